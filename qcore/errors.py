@@ -37,3 +37,9 @@ def first_line(error: BaseException) -> str:
     """What another library's exception says, short enough to end a sentence of ours."""
     lines = str(error).strip().splitlines()
     return lines[0][:300] if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch and ONNX Runtime say so only in the text of a general error."""
+    signs = ("can't allocate memory", "out of memory", "not enough memory", "bad_alloc", "failed to allocate")
+    return isinstance(error, MemoryError) or any(sign in str(error).casefold() for sign in signs)

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except ConnectionAbortedError as error:  # the fault is another process's
+    except (ConnectionAbortedError, MemoryError) as error:  # the fault is another process's, or the machine's
         print(f"qcore: {error}", file=sys.stderr)
         return 1
     except OSError as error:

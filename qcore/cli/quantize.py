@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from qcore.arguments import add_job_arguments, job_settings
+from qcore.cli.arguments import add_job_arguments, job_settings
 from qcore.errors import InputError
 from qcore.files import check_writable
 from qcore.plugin.registry import Registry
@@ -27,7 +27,7 @@ def _under_torchrun() -> bool:
 
 class Quantize:
     def configure(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("-o", "--output", metavar="OUT", type=Path, required=True, help="the file to write")
+        parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
         parser.add_argument("--save", metavar="RUN", type=Path, help="also keep the run, to export or tune it later")
         parser.add_argument("--min-sqnr", metavar="DB", type=float, help="in place of the recipe's floor for outputs")
         add_job_arguments(parser)
@@ -37,12 +37,16 @@ class Quantize:
         return job_settings(arguments) | own
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
+        from qcore.pipeline.backend import backend_entry, backend_for
+
+        arguments.backend = arguments.backend or backend_for(arguments.output, registry)
+        folder = bool(arguments.backend) and backend_entry(arguments.backend, registry).folder
         if _under_torchrun() and os.environ.get("RANK", "0") != "0":
             from qcore.pipeline.stages import quantize
 
             quantize(**self._settings(arguments, registry))
             return 0
-        output = check_writable(arguments.output, [Path(arguments.model)])
+        output = check_writable(arguments.output, [Path(arguments.model)], folder=folder)
         if arguments.save and check_writable(arguments.save).resolve() == output.resolve():
             raise InputError(f'--save and -o are both "{output}"; give each a file of its own')
 
@@ -51,7 +55,7 @@ class Quantize:
 
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             job = stages.start(**self._settings(arguments, registry))
-        check_writable(output, job.graph.sources)
+        check_writable(output, job.graph.sources, folder=folder)
         files = [source for source in job.graph.sources if not saved.is_run(source)]
         if arguments.save:
             check_writable(arguments.save, files)
@@ -69,5 +73,8 @@ class Quantize:
             print(json.dumps(sizes | report, indent=2))
         else:
             print(f"Wrote {output}: {_size(before)} -> {_size(export.size)}, {before / export.size:.2f}x smaller")
+            if export.companions:
+                extra = _size(sum(file.stat().st_size for file in export.companions))
+                print(f"Beside it, and not deployed: {', '.join(file.name for file in export.companions)} ({extra})")
             print("\n".join(summarize(report)))
         return 0

@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from qcore.arguments import add_data_arguments, data_settings
+from qcore.cli.arguments import add_data_arguments, data_settings
 from qcore.cli.quantize import _size
 from qcore.errors import InputError, listing
 from qcore.plugin.registry import Registry
@@ -49,7 +49,7 @@ class Verify:
         if math.isnan(arguments.min_sqnr):
             raise InputError('--min-sqnr takes a number, not "nan"')
 
-        from qcore.builtin.verify.report import verify
+        from qcore.builtin.onnxruntime.verify.report import verify
 
         settings = {name: getattr(arguments, name) for name in ("min_sqnr", "backend", "custom_ops")}
         settings |= data_settings(arguments)

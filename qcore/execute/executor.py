@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qcore.errors import InputError, first_line, suggest
+from qcore.errors import InputError, first_line, is_out_of_memory, listing, suggest
 from qcore.execute.control import CONTROL
-from qcore.execute.fallback import Fallback, check_known
 from qcore.execute.operators import find_kernel, find_weights
 from qcore.graph import paging
 from qcore.graph.graph import Graph
@@ -31,6 +30,8 @@ Watch = Callable[[Operation, list[Any], list[Any]], None]
 Plan = list[tuple[Operation, list[str]]]
 
 _FROZEN_BYTES = 256 << 20
+#: What torch and the kernels raise for inputs that do not fit an operator. Anything else is a fault of the kernel.
+_REFUSALS = (InputError, RuntimeError, IndexError, ValueError)
 
 
 class Executor:
@@ -52,7 +53,7 @@ class Executor:
         self.registry = registry or Registry()
         self.device = None if device is None else torch.device(device)
         self._kernels: dict[Operation, Callable[..., Any] | None] = {}
-        self._fallbacks: dict[Operation, Fallback] = {}
+        self._fallbacks: dict[Operation, Callable[[Mapping[str, Any]], list[Any]]] = {}
         self._layouts: dict[Operation, list[WeightInput]] = {}
         self._plans: dict[tuple[frozenset[str], tuple[str, ...]], Plan] = {}
         self._order: dict[Operation, int] = {}
@@ -70,7 +71,15 @@ class Executor:
 
     def check(self) -> None:
         """Raise one error that lists all the operators that nothing can run."""
-        check_known(self.graph, [operation for operation in self.graph.walk() if not self._kernel(operation)])
+        missing = [op for op in self.graph.walk() if not self._kernel(op) and op.kind not in CONTROL]
+        if fallback := self.registry.service("fallback"):
+            missing = fallback.unknown(self.graph, missing)
+        if missing:
+            raise InputError(
+                f"nothing can run the operators {listing(sorted({op.kind for op in missing}), 50)}; supply each from a "
+                "plugin's qcore_operators hook, or give their ONNX Runtime library with --custom-ops "
+                "(custom_ops= in Python)"
+            )
 
     def weights(self, operation: Operation) -> list[WeightInput]:
         """Which constant inputs of an operation are weights, and their layouts. Empty unless it is a layer."""
@@ -108,8 +117,13 @@ class Executor:
             return self._fallback(operation)({n: v for n, v in zip(operation.inputs, inputs, strict=True) if n})
         except Exception as error:
             shapes = ", ".join(str(list(item.shape)) for item in inputs if isinstance(item, Tensor))
-            message = f'the {operation.kind} "{operation.name}" failed on inputs of shape {shapes}: {first_line(error)}'
-            raise InputError(message) from error
+            where = f'the {operation.kind} "{operation.name}" failed on inputs of shape {shapes}'
+            if is_out_of_memory(error):
+                raise MemoryError(f"{where}, as memory ran out; try a smaller --batch-size") from error
+            if type(error) in _REFUSALS:
+                raise InputError(f"{where}: {first_line(error)}") from error
+            error.add_note(where)
+            raise
 
     def _plan(self, body: Body, given: Collection[str], wanted: tuple[str, ...]) -> Plan:
         key = (frozenset(given), wanted)
@@ -225,7 +239,9 @@ class Executor:
             self._kernels[operation] = find_kernel(self.registry, self.graph, operation)
         return self._kernels[operation]
 
-    def _fallback(self, operation: Operation) -> Fallback:
+    def _fallback(self, operation: Operation) -> Callable[[Mapping[str, Any]], list[Any]]:
         if operation not in self._fallbacks:
-            self._fallbacks[operation] = Fallback(self.graph, operation)
+            if (fallback := self.registry.service("fallback")) is None:
+                raise InputError(f"no kernel takes this {operation.kind}")
+            self._fallbacks[operation] = fallback(self.graph, operation)
         return self._fallbacks[operation]

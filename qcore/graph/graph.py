@@ -15,6 +15,9 @@ from qcore.errors import InputError, suggest
 from qcore.graph import paging
 from qcore.graph.operation import Body, Operation, ValueType
 
+#: The key in `Graph.metadata` of the paths of custom-op libraries. It is never saved, nor read from a file.
+CUSTOM_OPS = "custom_ops"
+
 
 class Graph(Body):
     """A model in ONNX's vocabulary.
@@ -39,6 +42,8 @@ class Graph(Body):
         self.metadata: dict[str, Any] = {}
         #: The files this was read from, which no export may overwrite.
         self.sources: tuple[Path, ...] = ()
+        #: Each `ReaderEntry` that the frontend brought along, such as the model's own tokenizer.
+        self.readers: tuple[Any, ...] = ()
         #: Declared types that ONNX cannot infer: those of the outputs of custom operators.
         self.declared: dict[str, ValueType] = {}
         #: The rest of the ONNX model, serialized and passed through: functions, metadata, documentation.
@@ -250,7 +255,7 @@ class Graph(Body):
         twin = Graph(self.inputs, self.outputs, name=self.name)
         twin.constants, twin.opsets = dict(self.constants), dict(self.opsets)
         twin.metadata, twin.declared = dict(self.metadata), dict(self.declared)
-        twin.sources, twin.envelope = self.sources, self.envelope
+        twin.sources, twin.readers, twin.envelope = self.sources, self.readers, self.envelope
         pending: list[tuple[Body, Body]] = [(self, twin)]
         while pending:
             source, destination = pending.pop()

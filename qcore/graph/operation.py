@@ -23,6 +23,19 @@ class ValueType:
         return f"{str(self.dtype or 'value').removeprefix('torch.')}[{dims}]"
 
 
+@dataclass(frozen=True)
+class ValueInfo:
+    """A value as it was seen on a sample."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    #: The number of elements for each sample.
+    elements: float
+    constant: bool = False
+    #: The largest size of an element. It is taken only around Add, where it tells a mask from data.
+    peak: float = 0.0
+
+
 @dataclass(eq=False)
 class Operation:
     """One ONNX node. An omitted input or output is "". Rewire it through its `Graph`, which keeps the indexes."""

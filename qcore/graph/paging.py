@@ -8,14 +8,16 @@ from __future__ import annotations
 import mmap
 import sys
 import weakref
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
-#: Below this size it is not worth mapping the weights in again at every use.
+from qcore.errors import InputError
+
+#: While all mapped files together are smaller, it is not worth mapping the weights in again at every use.
 LARGE_BYTES = 1 << 30
 _SMALLEST = 1 << 16
 #: The bits of an entry of Linux's pagemap for a page that is in memory or swapped out, and for one that is a file's.
@@ -24,21 +26,31 @@ _EXISTS, _OF_A_FILE = np.uint64(3 << 62), np.uint64(1 << 61)
 _addresses: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
-def manage(maps: Iterable[mmap.mmap]) -> None:
-    """Let `release` act on the files of one model, if it is large."""
-    maps = list(maps)
-    if sys.platform == "linux" and sum(map(len, maps)) >= LARGE_BYTES:
-        _addresses.update((mapped, np.frombuffer(mapped, np.uint8).ctypes.data) for mapped in maps)
+def map_file(path: Path) -> Tensor:
+    """A file's bytes, read only where they are used. Views of them can be weights; a write never reaches the file."""
+    try:
+        with path.open("rb") as file:
+            if not path.stat().st_size:
+                return torch.empty(0, dtype=torch.uint8)
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise InputError(f'the weights file "{path}" cannot be read: {error.strerror}') from error
+    content = torch.frombuffer(mapped, dtype=torch.uint8)
+    if sys.platform == "linux":
+        _addresses[mapped] = content.data_ptr()
+    return content
 
 
 def release(*values: object) -> None:
     """Give back the pages of those values that are mapped weights. They read the same afterwards."""
-    for value in values if _addresses else ():
+    if not _addresses or sum(map(len, _addresses)) < LARGE_BYTES:
+        return
+    for value in values:
         if isinstance(value, Tensor) and value.is_cpu and value.nbytes >= _SMALLEST:
-            storage = value.untyped_storage()
+            extent = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
             for mapped, address in _addresses.items():
-                if 0 <= storage.data_ptr() - address < len(mapped):
-                    _drop(mapped, address, storage.data_ptr() - address, storage.nbytes())
+                if 0 <= value.data_ptr() - address < len(mapped):
+                    _drop(mapped, address, value.data_ptr() - address, extent * value.itemsize)
 
 
 def _drop(mapped: mmap.mmap, address: int, offset: int, size: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ def to_onnx(graph: Graph, write_tensor: WriteTensor = tensors.fill_proto) -> Mod
 def write_onnx(graph: Graph, path: Path) -> None:
     """Write a model file, with large models' weights beside it in `<name>.data`."""
     if sum(tensor.nbytes for tensor in graph.constants.values()) <= INLINE_BYTES:
-        _write_whole(graph, path)
+        path.write_bytes(to_onnx(graph).SerializeToString())
         return
     side = path.with_name(path.name + ".data")
     with side.open("wb") as file:
@@ -54,43 +54,11 @@ def write_onnx(graph: Graph, path: Path) -> None:
         path.write_bytes(to_onnx(graph, write_tensor).SerializeToString())
 
 
-def _write_whole(graph: Graph, path: Path) -> None:
-    """The main graph's weights go straight to the file: serializing them would take three times their size."""
-    streamed = set(_homes(graph)[graph])
-    model = to_onnx(
-        graph, lambda proto, tensor, name: tensors.fill_proto(proto, tensor, name, data=name not in streamed)
-    )
-    weights = []
-    for proto in model.graph.initializer:
-        size = tensors.raw_size(graph.constants[proto.name])
-        head = proto.SerializeToString() + _field_head(TensorProto.RAW_DATA_FIELD_NUMBER, size)
-        weights.append((_field_head(GraphProto.INITIALIZER_FIELD_NUMBER, len(head) + size) + head, size, proto.name))
-    model.graph.ClearField("initializer")
-    nodes = model.graph.SerializeToString()
-    model.ClearField("graph")
-    total = len(nodes) + sum(len(head) + size for head, size, _ in weights)
-    with path.open("wb") as file:
-        file.writelines([model.SerializeToString(), _field_head(ModelProto.GRAPH_FIELD_NUMBER, total), nodes])
-        for head, _, name in weights:
-            file.writelines([head, tensors.raw_bytes(graph.constants[name])])
-
-
-def _field_head(number: int, size: int) -> bytes:
-    """What protobuf puts before a field of bytes: its tag and its size, seven bits to a byte."""
-    head = bytearray([number << 3 | 2])
-    while size >= 128:
-        head.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*head, size])
-
-
-def extract(graph: Graph, operation: Operation, inputs: dict[str, ValueType]) -> ModelProto:
-    """A model of one operation, which takes everything that it reads as `inputs`."""
-    model = to_onnx(_empty_like(graph, inputs, filter(None, operation.outputs)))
-    if operation.domain not in {item.domain for item in model.opset_import}:
-        model.opset_import.add(domain=operation.domain, version=graph.opsets[operation.domain])
-    model.graph.node.append(node_proto(graph, operation))
-    return model
+def set_property(graph: Graph, key: str, value: str) -> None:
+    """Set one of the model's metadata properties."""
+    model = onnx.ModelProto.FromString(graph.envelope)
+    onnx.helper.set_model_props(model, {item.key: item.value for item in model.metadata_props} | {key: value})
+    graph.envelope = model.SerializeToString()
 
 
 def node_proto(graph: Graph, operation: Operation) -> NodeProto:
@@ -98,12 +66,6 @@ def node_proto(graph: Graph, operation: Operation) -> NodeProto:
     node = NodeProto()
     _Writer(graph, None).node(node, operation)
     return node
-
-
-def _empty_like(graph: Graph, inputs: dict[str, ValueType], outputs: Iterable[str]) -> Graph:
-    empty = Graph(inputs, {name: graph.declared.get(name, ValueType()) for name in outputs})
-    empty.opsets, empty.envelope = graph.opsets, graph.envelope
-    return empty
 
 
 def value_info(name: str, kind: ValueType) -> onnx.ValueInfoProto:

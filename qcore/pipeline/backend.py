@@ -6,16 +6,21 @@ import os
 from pathlib import Path
 from typing import Protocol
 
+from qcore.errors import InputError
 from qcore.graph.graph import Graph
 from qcore.plugin import options
 from qcore.plugin.entries import BackendEntry
-from qcore.plugin.registry import Registry, claims
+from qcore.plugin.registry import Registry, confidence
 from qcore.quant.config import QuantConfig
-from qcore.target.target import Target
+from qcore.quant.target import Target
 
 
 class Backend(Protocol):
-    """A table of rules, and a writer. It may also have the method that `qcore verify --backend` calls."""
+    """A table of rules, and a writer.
+
+    It may also have `verify`, which `qcore verify --backend` calls, and `companions`: glob patterns for those of its
+    files that serve a vendor's tools and are not deployed.
+    """
 
     @property
     def target(self) -> Target: ...
@@ -23,15 +28,29 @@ class Backend(Protocol):
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         """Write `path`, and any side files beside it, leaving graph and config as they are. Return notes for the user.
 
-        The folder is a scratch one: its files are moved into place together once this returns.
+        They are in a scratch folder, and are moved into place together once this returns. For a backend whose entry
+        has `folder`, `path` is an empty folder.
         """
+
+
+def backend_entry(text: str | os.PathLike[str], registry: Registry) -> BackendEntry:
+    name = options.parse(os.fspath(text))[0]
+    claimants = (entry for entry in registry.entries(BackendEntry) if confidence(entry, name))
+    return registry.find(BackendEntry, name) or next(claimants, None) or registry.get(BackendEntry, name)
 
 
 def load_backend(text: str | os.PathLike[str], registry: Registry) -> Backend:
     """The backend that `NAME[:key=value,…]` stands for."""
-    name, settings = options.parse(os.fspath(text))
-    claimants = (entry for entry in registry.entries(BackendEntry) if claims(entry, name))
-    entry = registry.find(BackendEntry, name) or next(claimants, None) or registry.get(BackendEntry, name)
+    (name, settings), entry = options.parse(os.fspath(text)), backend_entry(text, registry)
     arguments = () if entry.name == name else (name,)
     backend: Backend = options.build(entry.load(), settings, f'the backend "{name}"', *arguments)
     return backend
+
+
+def backend_for(output: str | os.PathLike[str], registry: Registry) -> str | None:
+    """The name of the backend whose ending an output has, if there is one. A folder's ending is "/"."""
+    text = os.fspath(output).casefold().replace(os.sep, "/")
+    names = [entry.name for entry in registry.entries(BackendEntry) if text.endswith(tuple(entry.endings))]
+    if len(names) > 1:
+        raise InputError(f'the backends {" and ".join(names)} each write "{output}"; choose one with --backend')
+    return names[0] if names else None

@@ -5,44 +5,45 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
 from tqdm import tqdm
 
 from qcore.errors import InputError
-from qcore.execute.baseline import Baseline
-from qcore.execute.data.samples import Samples
 from qcore.execute.executor import Executor, Watch
-from qcore.execute.fidelity import EXACT_DB, Fidelity, compare, measure, with_held_values
-from qcore.execute.jumps import smooth_outputs
-from qcore.execute.probe import Fact, probe
-from qcore.execute.team import Team
+from qcore.execute.probe import probe
+from qcore.execute.processes import ProcessGroup
+from qcore.execute.samples import Samples
 from qcore.graph.graph import Graph
-from qcore.graph.operation import Operation
+from qcore.graph.operation import Operation, ValueInfo
+from qcore.pipeline.judge import Judge
 from qcore.pipeline.recipe import Recipe
 from qcore.plugin import options
 from qcore.plugin.entries import STAGES, ObserverEntry, PassEntry
 from qcore.plugin.registry import Registry
+from qcore.quant import rules
 from qcore.quant.config import QuantConfig
+from qcore.quant.costs import Work, measure_work
 from qcore.quant.observer import Observer
-from qcore.target import rules
-from qcore.target.costs import Work, measure_work
-from qcore.target.placement import place
-from qcore.target.target import Target
+from qcore.quant.target import Target
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
-#: The first of the spread, which passes that take a subset tune on.
-_TUNING_SAMPLES = 32
-#: Rewrites whose error stays above this cannot matter beside that of quantizing.
-_SAME_FUNCTION_DB = 40.0
+#: How many samples are never held out, and how many at most are.
+_FITTING_SAMPLES, _HELD_SAMPLES = 32, 64
+#: Samples enough to reach most branches of a model that has some.
+_BRANCH_SAMPLES = 64
 
 
 @dataclass
 class Job:
-    """One quantization in progress. A pass edits `graph` or `config` in place, or assigns a new one."""
+    """One quantization in progress. A pass edits `graph` or `config` in place, or assigns a new one.
+
+    `pending`, `earlier` and `run_through` are for whoever drives the job, and no pass needs them.
+    """
 
     graph: Graph
     recipe: Recipe
@@ -53,7 +54,7 @@ class Job:
     data: Samples | None = None
     device: torch.device | None = None
     #: The processes that share the work.
-    team: Team = field(default_factory=Team)
+    team: ProcessGroup = field(default_factory=ProcessGroup)
     #: JSON data that passes want in the result and in `--json`, each under its own name.
     details: dict[str, Any] = field(default_factory=dict)
     #: Sentences for the summary.
@@ -68,10 +69,14 @@ class Job:
     earlier: dict[str, Any] = field(default_factory=dict)
     #: The number of samples that `check` measures on.
     check_samples: int = 32
-    _baseline: Baseline = field(default_factory=Baseline, init=False, repr=False)
     _running: str = field(default="", init=False, repr=False)
-    _facts: tuple[object, dict[str, Fact]] = field(default=(None, {}), init=False, repr=False)
-    _checked: tuple[Sequence[object], dict[str, Fidelity]] = field(default=((None,), {}), init=False, repr=False)
+    _probed: tuple[object, dict[str, ValueInfo]] = field(default=(None, {}), init=False, repr=False)
+
+    @cached_property
+    def judge(self) -> Judge:
+        """What measures the accuracy, for every pass and command alike."""
+        judge: Judge = (self.registry.service("judge") or Judge)(self)
+        return judge
 
     @property
     def samples(self) -> Samples:
@@ -95,47 +100,49 @@ class Job:
             operation for operation in self.graph.walk() if weights(operation) and (not patterns or operation in chosen)
         ]
 
-    def wishes(self) -> dict[Operation, rules.Wish]:
+    def requested_formats(self) -> dict[Operation, rules.RequestedFormat]:
         """What the recipe's rules ask for each operation."""
-        return rules.wishes(self.graph, self.recipe.all_rules, set(self.layers()))
+        return rules.requested_formats(self.graph, self.recipe.all_rules, set(self.layers()))
 
     def excluded(self) -> set[Operation]:
         """The operations whose weights a rule keeps in float, and that no pass should therefore change."""
-        keeping = rules.wishes(
+        keeping = rules.requested_formats(
             self.graph, [rules.Rule(weights=rules.Format(True)), *self.recipe.rules], set(self.layers())
         )
-        return {operation for operation, wish in keeping.items() if not wish.weights.quantize}
+        return {operation for operation, requested in keeping.items() if not requested.weights.quantize}
 
-    def facts(self) -> dict[str, Fact]:
+    def value_info(self) -> dict[str, ValueInfo]:
         """The type and shape of each value on the first samples; without samples, those of the constants.
 
         It walks the graph to see whether they still hold, so ask once, outside any loop over operations.
         """
         operations, shapes = self.graph.walk(), [tensor.shape for tensor in self.graph.constants.values()]
         state = [(operation, operation.inputs, operation.outputs) for operation in operations], shapes
-        if state != self._facts[0]:
+        if state != self._probed[0]:
             # Only other samples can reach other branches.
-            feeds = self.data and self.data.subset(64 if any(operation.bodies for operation in operations) else 1)
+            feeds = self.data and self.data.subset(
+                _BRANCH_SAMPLES if any(operation.bodies for operation in operations) else 1
+            )
             batches = zip(feeds, feeds.sizes, strict=True) if feeds else ()
-            self._facts = state, probe(self.executor(quantized=False), batches)
-        return self._facts[1]
+            self._probed = state, probe(self.executor(quantized=False), batches)
+        return self._probed[1]
 
     def work(self) -> dict[Operation, Work]:
         """The size of each operation's task, for `target.costs`."""
-        facts, weights = self.facts(), self.executor(quantized=False).weights
-        return {operation: measure_work(operation, weights(operation), facts) for operation in self.graph.walk()}
+        info, weights = self.value_info(), self.executor(quantized=False).weights
+        return {operation: measure_work(operation, weights(operation), info) for operation in self.graph.walk()}
 
     def plan(self, *extra: rules.Rule) -> QuantConfig:
         """The formats that placement would give the graph as it is now, under any extra rules, without scales."""
+        if (place := self.registry.service("placement")) is None:
+            raise InputError('no plugin offers the service "placement"')
         weights = self.executor(quantized=False).weights
-        return place(self.graph, self.target, [*self.recipe.all_rules, *extra], self.facts(), weights)
+        plan: QuantConfig = place(self.graph, self.target, [*self.recipe.all_rules, *extra], self.value_info(), weights)
+        return plan
 
     def observer(self, text: str) -> Observer:
         """A new observer, from `NAME[:key=value,…]`."""
-        name, settings = options.parse(text)
-        observer: Observer = options.build(
-            self.registry.get(ObserverEntry, name).load(), settings, f'the observer "{name}"'
-        )
+        observer: Observer = self.registry.build(ObserverEntry, text)
         return observer
 
     def build_pass(self, name: str, **settings: Any) -> Any:
@@ -162,68 +169,51 @@ class Job:
 
     def run_through(self, stage: str) -> None:
         """Run the pending passes up to the end of a stage."""
-        allowed = STAGES[: STAGES.index(stage) + 1]
-        while self.pending and (now := self.registry.get(PassEntry, self.pending[0]).stage) in allowed:
-            if now == "transform" and self.data:
-                self._transform()
+        for current in STAGES[: STAGES.index(stage) + 1]:
+            if current == "transform" and self._is_next(current) and self.data:
+                with self.judge.transforming():
+                    self._run_stage(current)
             else:
-                self.run_pass(self.pending.pop(0))
+                self._run_stage(current)
 
-    def _transform(self) -> None:
-        """Run that stage. Every later figure is against the graph that it leaves, so say if that is another model."""
-        before, state, names = self.graph.copy(), self._baseline.follow(self.graph), []
-        while self.pending and self.registry.get(PassEntry, self.pending[0]).stage == "transform":
-            names.append(self.pending.pop(0))
-            self.run_pass(names[-1])
-        if self._baseline.follow(self.graph) is state or before.inputs != self.graph.inputs:
-            return
-        original = Executor(before, registry=self.registry, device=self.device)
-        values = [name for name in self.judged() if name in before.outputs]  # inner values may be rescaled
-        measures = compare(original, self.executor(quantized=False), self.held_out().subset(1), values)
-        if (least := min((item.worst for item in measures.values()), default=EXACT_DB)) < _SAME_FUNCTION_DB:
-            self.warnings.append(
-                f"after {', '.join(names)} the float model has {least:.1f} dB against the original; "
-                "the figures above leave that error out"
-            )
+    def _is_next(self, stage: str) -> bool:
+        return bool(self.pending) and STAGES.index(self.registry.get(PassEntry, self.pending[0]).stage) <= STAGES.index(
+            stage
+        )
+
+    def _run_stage(self, stage: str) -> None:
+        while self._is_next(stage):
+            self.run_pass(self.pending.pop(0))
 
     def sweep(self, values: Sequence[str], watch: Callable[[int], Watch], description: str) -> None:
         """Run this process's share of the samples in float as far as `values`, each feed under `watch(its index)`.
 
-        A watch only observes here. The samples that `check` takes are run to the end, which saves it a sweep.
+        A watch only observes here.
         """
-        self._baseline.follow(self.graph)
-        executor, checked = self.executor(quantized=False), set(map(id, self.held_out().batches))
-        outputs = with_held_values(self.graph, [*self.graph.outputs, *self.judged()])
+        executor = self.executor(quantized=False)
         for index in self.progress(self.team.share(range(len(self.samples))), description):
-            batch = self.samples.batches[index]
-            self._baseline.run(executor, batch, outputs if id(batch) in checked else [], values, watch(index))
+            self.judge.run_in_float(executor, self.samples.batches[index], values, watch(index))
+
+    def _reserved(self) -> Samples:
+        """The samples that no pass fits anything to. There are none if there is only one feed."""
+        rest = self.samples.split(min(_FITTING_SAMPLES, self.samples.size // 2))[1]
+        return rest.subset(max(_HELD_SAMPLES, self.check_samples)) if rest else rest
 
     def held_out(self) -> Samples:
-        """The samples that outputs are checked on: others than `samples.subset` gives, where there are enough."""
-        rest = self.samples.split(_TUNING_SAMPLES)[1]
-        return rest.subset(self.check_samples) if rest.size >= _TUNING_SAMPLES else self.samples
+        """The samples that outputs are checked on. A single feed must serve for fitting too."""
+        return (self._reserved() or self.samples).subset(self.check_samples)
+
+    def fitting(self, count: int) -> Samples:
+        """About `count` samples for a pass to fit on, none of which is held out."""
+        return self.samples.without(self._reserved()).subset(count)
 
     def judged(self) -> list[str]:
         """The values that must stay accurate: the float outputs, or what a discrete output is chosen by."""
-        return smooth_outputs(self.graph, {name: fact.dtype.is_floating_point for name, fact in self.facts().items()})
+        return self.judge.values()
 
-    def check(self) -> dict[str, Fidelity]:
-        """The outputs and the `judged` values against float, on `held_out`."""
-        # Tensors are replaced and never changed, so the same objects mean the same model.
-        grids = (part for port, q in self.config.items() for part in (port, q, q.spec, q.scale, q.zero_point, q.codes))
-        state = [
-            self._baseline.follow(self.graph),
-            self.data,
-            self.check_samples,
-            *self.config.corrections.values(),
-            *grids,
-        ]
-        if list(map(id, state)) != list(map(id, self._checked[0])):
-            names, executor = [*self.graph.outputs, *self.judged()], self.executor(quantized=False)
-            wanted, batches = with_held_values(self.graph, names), self.team.share(self.held_out().batches)
-            references = (
-                (batch.read(), self._baseline.values(executor, batch, wanted))
-                for batch in self.progress(batches, "checking")
-            )
-            self._checked = state, measure(self.executor(), references, names, self.team)
-        return self._checked[1]
+    def check(self) -> dict[str, Any]:
+        """The `Fidelity` of the outputs and the `judged` values against float, on `held_out`."""
+        return self.judge.check()
+
+    # The names that the first release gave them.
+    facts, wishes = value_info, requested_formats

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from qcore.errors import listing
-from qcore.execute.fidelity import Fidelity
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 
@@ -24,34 +23,19 @@ def make_report(job: Job) -> dict[str, Any]:
     if job.data is None and job.earlier.get("passes") == job.history:
         note = ["These figures are from when the run was made; give samples to measure it again."]
         return job.earlier | {"notes": list(dict.fromkeys(job.earlier["notes"] + note * bool(job.earlier["samples"])))}
-    measures = job.check() if job.data and job.recipe.quantizes else {}
-    floor, warnings = job.recipe.min_sqnr, list(job.warnings)
-    for name in job.judged() if measures and floor is not None else ():
-        if floor is not None and measures[name].worst < floor:
-            part = "" if measures[name].sqnr < floor else "a small-valued part of "
-            warnings.append(f'{part}"{name}" has {measures[name].worst:.1f} dB, below the floor of {floor:g} dB')
+    outputs, warnings = job.judge.report() if job.data and job.recipe.quantizes else ([], [])
     weights = job.executor(quantized=False).weights
     return {
         "recipe": job.recipe.name,
         "backend": job.backend,
         "passes": job.history,
         "samples": job.data.size if job.data else 0,
-        "outputs": [
-            _output(name, measure)
-            for name, measure in measures.items()
-            if measure.count and (name in job.graph.outputs or measure.noise)
-        ],
+        "outputs": outputs,
         "layers": [_layer(job, op, weights(op)[0].index, weights(op)[0].data) for op in job.layers()],
         "notes": job.notes,
-        "warnings": warnings,
+        "warnings": [*job.warnings, *warnings],
         "details": job.details,
     }
-
-
-def _output(name: str, measure: Fidelity) -> dict[str, Any]:
-    if not measure.is_float:
-        return {"name": name, "agreement": round(measure.agreement, 4)}
-    return {"name": name, "sqnr_db": round(measure.sqnr, 2), "worst_part_db": round(measure.worst, 2)}
 
 
 def _layer(job: Job, operation: Operation, weight: int, data: int | None) -> dict[str, Any]:
@@ -88,7 +72,7 @@ def summarize(report: Mapping[str, Any]) -> list[str]:
     )
     reasons = defaultdict(list)
     for layer in report["layers"]:
-        if layer["mode"] in ("weight-only", "float") or layer["reason"].startswith("stepped back"):
+        if layer["mode"] in ("weight-only", "float") or layer["name"] in report["details"].get("step-back", ()):
             reasons[layer["mode"], layer["reason"]].append(layer["name"])
     lines += [f"  {mode}, {listing(names, 3)}: {reason}" for (mode, reason), names in reasons.items()]
     return [*lines, *report["notes"], *(f"Warning: {warning}" for warning in report["warnings"])]

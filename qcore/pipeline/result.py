@@ -13,15 +13,15 @@ import torch
 
 from qcore.execute.executor import Executor
 from qcore.execute.operators import find_weights
-from qcore.files import atomic_write, model_files
+from qcore.files import atomic_write, files_in
 from qcore.graph.graph import Graph
+from qcore.graph.writing import set_property
 from qcore.pipeline import saved
-from qcore.pipeline.backend import load_backend
+from qcore.pipeline.backend import backend_entry, load_backend
 from qcore.pipeline.recipe import Recipe, parse_recipe
 from qcore.pipeline.report import summarize
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
-from qcore.target.compact import set_property
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,13 @@ class Export:
     #: The model first, then its side files.
     files: tuple[Path, ...]
     notes: tuple[str, ...] = ()
+    #: Those of the files that only a vendor's tools read, such as a float copy of the model.
+    companions: tuple[Path, ...] = ()
 
     @property
     def size(self) -> int:
-        """The bytes that are deployed: the model and its weights, without tables or float companions."""
-        return sum(file.stat().st_size for file in model_files(self.files[0]) if file in self.files)
+        """The bytes of every file that is deployed."""
+        return sum(file.stat().st_size for file in self.files if file not in self.companions)
 
 
 @dataclass(repr=False)
@@ -57,18 +59,20 @@ class Result:
 
     def export(self, path: str | os.PathLike[str], backend: str | None = None) -> Export:
         """Write the model for its backend, or for another that can express the same formats."""
-        writer, graph = load_backend(backend or self.backend, self.registry), copy.copy(self.graph)
+        backend, graph = backend or self.backend, copy.copy(self.graph)
+        writer = load_backend(backend, self.registry)
+        target = writer.target
         for port, quantizer in self.config.items():
-            writer.target.check(
-                quantizer.spec, "weights" if self._is_weight(port.operation, port.value(graph)) else "activations"
-            )
+            is_weight = self._is_weight(port.operation, port.value(graph))
+            target.require(quantizer.spec, "weights" if is_weight else "activations")
         if self.config.quantizers():
             set_property(graph, "qcore.recipe", self.recipe.name)
-        with atomic_write(path, graph.sources) as scratch:
+        with atomic_write(path, graph.sources, folder=backend_entry(backend, self.registry).folder) as scratch:
             notes = writer.write(graph, self.config, scratch, self.registry)
-            written = sorted(scratch.parent.iterdir(), key=lambda file: (file != scratch, file))
-            files = tuple(Path(path).expanduser().with_name(file.name) for file in written)
-        return Export(files, tuple(notes))
+            written = sorted(files_in(scratch.parent), key=lambda file: file != scratch)
+        files = tuple(Path(path).expanduser().parent / file.relative_to(scratch.parent) for file in written)
+        patterns = getattr(writer, "companions", ())
+        return Export(files, tuple(notes), tuple(file for file in files[1:] if any(map(file.match, patterns))))
 
     def _is_weight(self, operation: str, value: str) -> bool:
         return value in self.graph.constants and bool(find_weights(self.registry, self.graph, self.graph[operation]))
@@ -93,6 +97,7 @@ class Result:
 
 def load_result(path: str | os.PathLike[str], *, registry: Registry | None = None) -> Result:
     """Open a saved run."""
-    with saved.read_run(Path(path).expanduser()) as (graph, config, about):
-        recipe = parse_recipe(about["recipe"], about["name"])
-        return Result(graph, config, recipe, about["backend"], about["report"], registry or Registry())
+    registry = registry or Registry()
+    with saved.read_run(Path(path).expanduser(), registry) as (graph, config, about):
+        recipe = parse_recipe(about["recipe"], about["name"], registry)
+        return Result(graph, config, recipe, about["backend"], about["report"], registry)

@@ -9,7 +9,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +19,16 @@ from torch import Tensor
 
 from qcore import limits
 from qcore.errors import InputError, first_line
-from qcore.execute.fallback import CUSTOM_OPS
 from qcore.graph import tensors
-from qcore.graph.graph import Graph
+from qcore.graph.graph import CUSTOM_OPS, Graph
 from qcore.graph.reading import from_onnx
 from qcore.graph.writing import to_onnx
+from qcore.plugin.registry import Registry
 from qcore.quant.config import Port, QuantConfig
 from qcore.quant.quantizer import Quantizer
 from qcore.quant.spec import QuantSpec
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "run.json"
 _GRID = ("scale", "zero_point", "codes")
 _DAMAGE = (
@@ -47,18 +46,11 @@ _DAMAGE = (
 
 
 def is_run(source: object) -> bool:
-    """By its suffix, or by the name of the first member, which a truncated file still has."""
+    """By its ending, or else by its manifest, as a run may have been saved under any name."""
     if not isinstance(source, str | os.PathLike):
         return False
     path = Path(source).expanduser()
-    if path.suffix.casefold() == ".qcore":
-        return True
-    try:
-        with path.open("rb") as file:
-            head = file.read(30 + len(_MANIFEST))
-    except (OSError, ValueError):
-        return False
-    return head.startswith(b"PK") and head.endswith(_MANIFEST.encode())
+    return path.suffix.casefold() == ".qcore" or (zipfile.is_zipfile(path) and zipfile.Path(path, _MANIFEST).exists())
 
 
 def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, Any]) -> None:
@@ -87,7 +79,7 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
         "reasons": config.reasons,
         "corrections": {name: keep(shift) for name, shift in config.corrections.items()},
         "quantizers": [
-            {"spec": asdict(q.spec), "observer": q.observer, "fixed_range": q.fixed_range, "ports": ports}
+            {"spec": q.spec.to_dict(), "observer": q.observer, "fixed_range": q.fixed_range, "ports": ports}
             | {part: keep(getattr(q, part)) for part in _GRID}
             for q, ports in config.quantizers().items()
         ],
@@ -100,7 +92,7 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
 
 
 @contextmanager
-def read_run(path: Path) -> Iterator[tuple[Graph, QuantConfig, dict[str, Any]]]:
+def read_run(path: Path, registry: Registry) -> Iterator[tuple[Graph, QuantConfig, dict[str, Any]]]:
     """The graph, the config and the manifest. What the block finds amiss in the manifest counts as damage too."""
     if not path.is_file():
         raise InputError(f'the saved run "{path}" does not exist')
@@ -108,19 +100,43 @@ def read_run(path: Path) -> Iterator[tuple[Graph, QuantConfig, dict[str, Any]]]:
         with zipfile.ZipFile(path) as archive:
             limits.UNPACKED_BYTES.check(sum(item.file_size for item in archive.infolist()), "it")
             manifest = json.loads(archive.read(_MANIFEST))
-            if manifest["format"] <= FORMAT:
-                graph, config = _unpack(archive, manifest)
-                graph.sources = (path,)
-                yield graph, config, manifest
-                return
+            _check_readable(path, manifest, registry)
+            if manifest["format"] == 1:
+                _mark_steps_back(manifest)
+            graph, config = _unpack(archive, manifest, registry)
+            graph.sources = (path,)
+            yield graph, config, manifest
+    except _NeedsMore:
+        raise
     except _DAMAGE as error:
         raise InputError(f'"{path}" is damaged, or is no saved run: {first_line(error)}') from error
-    raise InputError(
-        f'"{path}" has format {manifest["format"]}, but this qcore reads up to {FORMAT}; upgrade qcore-ptq'
-    )
 
 
-def _unpack(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> tuple[Graph, QuantConfig]:
+class _NeedsMore(InputError):
+    """The file is sound, but what is installed cannot read it."""
+
+
+def _check_readable(path: Path, manifest: dict[str, Any], registry: Registry) -> None:
+    if manifest["format"] > FORMAT:
+        raise _NeedsMore(
+            f'"{path}" has format {manifest["format"]}, but this qcore reads up to {FORMAT}; upgrade qcore-ptq'
+        )
+    try:
+        for kind in {item["spec"]["kind"] for item in manifest["quantizers"]}:
+            registry.format(kind)
+    except InputError as error:
+        raise _NeedsMore(f'"{path}" needs the plugin of one of its number formats: {error}') from error
+
+
+def _mark_steps_back(manifest: dict[str, Any]) -> None:
+    """From format 1, whose rules do not say which of them are `automatic`."""
+    if "step-back" in manifest["report"].get("details", {}):
+        for rule in manifest["recipe"]["rules"]:
+            if rule.get("optional") and rule.get("reason", "").startswith("stepped back to "):
+                rule["automatic"] = True
+
+
+def _unpack(archive: zipfile.ZipFile, manifest: dict[str, Any], registry: Registry) -> tuple[Graph, QuantConfig]:
     def read(file: str, type: int, shape: list[int]) -> Tensor:
         dtype = tensors.TORCH_TYPES[type]
         if archive.getinfo(file).file_size != math.prod(shape) * dtype.itemsize:
@@ -141,7 +157,8 @@ def _unpack(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> tuple[Graph, 
     for item in manifest["quantizers"]:
         grid = {part: item[part] and read(**item[part]) for part in _GRID}
         fixed = item["fixed_range"] and tuple(item["fixed_range"])
-        quantizer = Quantizer(QuantSpec(**item["spec"]), **grid, observer=item["observer"], fixed_range=fixed)
+        spec = QuantSpec(**item["spec"] | {"kind": registry.format(item["spec"]["kind"])})
+        quantizer = Quantizer(spec, **grid, observer=item["observer"], fixed_range=fixed)
         for port in (Port(*port) for port in item["ports"]):
             port.value(graph)  # it raises for a port that is not there
             config.set(port, quantizer)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import itertools
 import math
 import os
@@ -12,25 +14,22 @@ from typing import Any
 
 import torch
 
-from qcore.errors import InputError, first_line
-from qcore.execute.data.images import ImageOptions
-from qcore.execute.data.reading import read_samples
-from qcore.execute.fallback import CUSTOM_OPS
-from qcore.execute.team import Team
-from qcore.graph.graph import Graph
-from qcore.graph.opset import convert_opset
+from qcore.errors import InputError, first_line, suggest
+from qcore.execute.processes import ProcessGroup
+from qcore.execute.reading import read_samples
+from qcore.graph.graph import CUSTOM_OPS, Graph
 from qcore.graph.tensors import digest
 from qcore.pipeline import saved
-from qcore.pipeline.backend import load_backend
+from qcore.pipeline.backend import backend_entry, load_backend
 from qcore.pipeline.job import Job
 from qcore.pipeline.recipe import Recipe, load_recipe
 from qcore.pipeline.report import make_report
 from qcore.pipeline.result import Result, load_result
 from qcore.plugin import options
 from qcore.plugin.entries import STAGES, FrontendEntry, PassEntry
-from qcore.plugin.registry import Registry, claims
-from qcore.target.rules import FLOAT, Rule, check_rules, remember_origins
-from qcore.target.target import Target
+from qcore.plugin.registry import Registry, surest
+from qcore.quant.rules import FLOAT, Rule, check_rules, remember_origins
+from qcore.quant.target import Target
 
 #: What every recipe that quantizes needs, whether or not it lists them.
 _ESSENTIAL = ("widen-float16", "place", "calibrate")
@@ -42,19 +41,35 @@ RecipeChoice = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
 
 @torch.inference_mode(False)
-def load(model: Any, *, data: Any = None, registry: Registry | None = None, **settings: Any) -> Graph:
-    """Read a model through the frontend that accepts it, which takes the other keywords as its options."""
-    if isinstance(model, Graph):
-        return model.copy()
-    if isinstance(model, Result) or saved.is_run(model):
-        return (model if isinstance(model, Result) else load_result(model, registry=registry)).graph.copy()
-    # The ONNX frontend takes any path, so as to say what is wrong with it: it is asked last.
-    for entry in sorted((registry or Registry()).entries(FrontendEntry), key=lambda entry: entry.name == "onnx"):
-        if claims(entry, model):
-            graph: Graph = options.build(entry.load(), settings, f'the frontend "{entry.name}"').load(model, data)
-            return graph
-    hint = "; PyTorch modules need the package qcore-fxfront" if isinstance(model, torch.nn.Module) else ""
-    raise InputError(f"no frontend reads a {type(model).__name__}{hint}")
+def load(
+    model: Any, *, data: Any = None, frontend: str | None = None, registry: Registry | None = None, **settings: Any
+) -> Graph:
+    """Read a model through the frontend that is surest of it, or through `frontend`, as `NAME[:key=value,…]`.
+
+    The other keywords are that frontend's options.
+    """
+    if isinstance(model, Graph | Result) or saved.is_run(model):
+        _check_keywords(settings, [])
+        source = load_result(model, registry=registry) if saved.is_run(model) else model
+        return (source if isinstance(source, Graph) else source.graph).copy()
+    registry, (name, written) = registry or Registry(), options.parse(frontend or "")
+    entry = registry.get(FrontendEntry, name) if name else surest(registry.entries(FrontendEntry), model)
+    if entry is None:
+        hint = "; PyTorch modules need the package qcore-fxfront" if isinstance(model, torch.nn.Module) else ""
+        raise InputError(f"no frontend reads a {type(model).__name__}{hint}")
+    cls = entry.load()
+    _check_keywords(
+        settings, [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
+    )
+    graph: Graph = options.build(cls, written | settings, f'the frontend "{entry.name}"').load(model, data)
+    return graph
+
+
+def _check_keywords(given: Iterable[str], of_frontend: list[str]) -> None:
+    for keyword in given:
+        if keyword.replace("-", "_") not in of_frontend:
+            known = [*list(inspect.signature(start).parameters)[:-1], *of_frontend]
+            raise InputError(f'there is no argument "{keyword}"{suggest(keyword, known)}')
 
 
 @torch.inference_mode(False)
@@ -71,22 +86,27 @@ def start(
     batch_size: int | None = None,
     steps: int | None = None,
     collate_fn: Callable[[Any], Any] | None = None,
-    images: ImageOptions | None = None,
+    images: Any = None,
+    frontend: str | None = None,
+    reader: str | None = None,
     device: torch.device | str | None = None,
     distributed: bool = False,
     custom_ops: Iterable[str | os.PathLike[str]] = (),
     registry: Registry | None = None,
-    **frontend: Any,
+    **frontend_options: Any,
 ) -> Job:
     """Check every input, and set up a job on which no pass has run yet. The arguments are those of `quantize`."""
     registry = (registry or Registry()).copy()
     earlier = load_result(model, registry=registry) if saved.is_run(model) else model
     earlier = earlier if isinstance(earlier, Result) else None
-    chosen = (
-        earlier.recipe if earlier and recipe is None else load_recipe("int8" if recipe is None else recipe, registry)
-    )
     backend = os.fspath(backend or (earlier.backend if earlier else "onnxruntime"))
     target = load_backend(backend, registry).target
+    if earlier and recipe is None:
+        chosen = earlier.recipe
+    else:
+        chosen = load_recipe(backend_entry(backend, registry).recipe if recipe is None else recipe, registry)
+    if target.weight_only and not chosen.activations.pinned:
+        chosen = replace(chosen, activations=FLOAT)
     chosen, asked = _with_passes(chosen, passes, registry)
     if patterns := (keep_float,) if isinstance(keep_float, str) else tuple(keep_float):
         chosen = chosen.with_rules(Rule(patterns, weights=FLOAT, activations=FLOAT, reason="kept float on request"))
@@ -99,15 +119,16 @@ def start(
         job.details, job.history = dict(earlier.report["details"]), list(earlier.report["passes"])
         job.earlier = earlier.report
     else:  # the steps back of an earlier run are decided afresh
-        job.pending = _ordered(list(dict.fromkeys([*chosen.passes, *_ESSENTIAL * chosen.quantizes])), registry)
-        job.recipe = replace(chosen, rules=tuple(r for r in chosen.rules if not r.reason.startswith("stepped back")))
+        essential = [name for name in _ESSENTIAL if chosen.quantizes and registry.find(PassEntry, name)]
+        job.pending = _ordered(list(dict.fromkeys([*chosen.passes, *essential])), registry)
+        job.recipe = replace(chosen, rules=tuple(rule for rule in chosen.rules if not rule.automatic))
     built = [job.build_pass(name) for name in job.pending]
 
     # A frontend may take an example from the data, which a generator must then give again.
     data, preview = itertools.tee(data) if isinstance(data, Iterator) else (data, data)
     if collate_fn and isinstance(preview, Iterable) and not isinstance(preview, str):
         preview = map(collate_fn, preview)
-    job.graph = load(earlier or model, data=preview, registry=registry, **frontend)
+    job.graph = load(earlier or model, data=preview, frontend=frontend, registry=registry, **frontend_options)
     del preview  # or it would keep every batch
     if libraries := [str(Path(library).resolve()) for library in custom_ops]:
         job.graph.metadata[CUSTOM_OPS] = libraries
@@ -116,7 +137,7 @@ def start(
     job.executor(quantized=False).check()
     if data is not None:
         reading: dict[str, Any] = {"limit": samples, "steps": steps, "collate_fn": collate_fn, "images": images}
-        job.data = read_samples(data, job.graph, batch_size=batch_size, **reading)
+        job.data = read_samples(data, job.graph, batch_size=batch_size, reader=reader, registry=registry, **reading)
         _try_first_batch(job)
         job.graph.sources += job.data.sources
         job.notes += job.data.notes
@@ -126,8 +147,9 @@ def start(
         if callable(validate := getattr(step, "validate", None)):
             validate(job)
     opset = max(job.graph.opset, _WORKING_OPSET if chosen.quantizes else 0)
-    if (opset := min(opset, target.max_opset or opset)) != job.graph.opset:
-        job.graph = convert_opset(job.graph, opset)
+    opset = min(opset, target.max_opset or opset)
+    if opset != job.graph.opset and (convert := registry.service("opset-conversion")):
+        job.graph = convert(job.graph, opset)
     if distributed:
         _join(job)
     return job
@@ -149,9 +171,9 @@ def quantize(
 ) -> Result:
     """Quantize a model: a path, a ModelProto, a `Graph`, an earlier result, or whatever a frontend accepts.
 
-    `data` is a path, or any iterable of tensors, arrays, tuples or dicts. `recipe` is "int8" and `backend`
-    "onnxruntime" unless given. A pass is `NAME[:key=value,…]`, a `PassEntry`, or a pair of either and its options.
-    The other keywords are those of `start`.
+    `data` is a path, or any iterable of tensors, arrays, tuples or dicts. `backend` is "onnxruntime" unless given, and
+    `recipe` the backend's own, mostly "int8". A pass is `NAME[:key=value,…]`, a `PassEntry`, or a pair of either and
+    its options. The other keywords are those of `start`.
     """
     return finish(start(model, data, recipe=recipe, backend=backend, passes=passes, **settings))
 
@@ -162,14 +184,14 @@ def _check_recipe(recipe: Recipe, target: Target) -> None:
     if not recipe.quantizes and (recipe.activations.quantize or target.integer_io):
         raise InputError(f'the recipe "{recipe.name}" keeps weights in float, so it cannot have integer activations')
     if recipe.weights.quantize:
-        target.check(recipe.weights.spec(target.weights), "weights")
+        target.require(recipe.weights.spec(target.weights), "weights")
     if recipe.activations.quantize:
-        target.check(recipe.activations.spec(target.activations), "activations")
+        target.require(recipe.activations.spec(target.activations), "activations")
 
 
 def _has_static_ranges(job: Job) -> bool:
-    wished = [job.recipe.activations, *(wish.activations for wish in job.wishes().values())]
-    return any(wish.quantize and not wish.dynamic for wish in wished)
+    formats = [job.recipe.activations, *(requested.activations for requested in job.requested_formats().values())]
+    return any(format.quantize and not format.dynamic for format in formats)
 
 
 def _with_passes(recipe: Recipe, passes: Iterable[PassChoice], registry: Registry) -> tuple[Recipe, list[str]]:
@@ -208,7 +230,7 @@ def _ordered(names: Sequence[str], registry: Registry) -> list[str]:
 
 def _join(job: Job) -> None:
     """Meet the other processes, and make sure that each was given the same work."""
-    job.team = Team.join()
+    job.team = ProcessGroup.join()
     ends = [*job.data[:1], *job.data[-1:]] if job.data else []
     work = {
         "model": (
@@ -245,9 +267,9 @@ def _try_first_batch(job: Job) -> None:
     """Fall back on single samples where a batch of 1 is baked into the model though its input does not say so."""
     assert job.data is not None
     try:
-        job.facts()
+        job.value_info()
     except InputError:
         if max(job.data.sizes) == 1:
             raise
-        job.data = read_samples(job.data, job.graph, batch_size=1)
-        job.facts()
+        job.data = read_samples(job.data, job.graph, batch_size=1, registry=job.registry)
+        job.value_info()

@@ -44,12 +44,14 @@ class PassEntry(Entry):
     """A dataclass whose fields are its options, with a method `run(job)`.
 
     Passes run stage by stage. Within a stage `after` and `before` come first, then the order they were asked for in.
+    What a pass chose stays when other layers get another format. One that `repeats` runs again then, to fill the gaps.
     """
 
     stage: str = "transform"
     _: KW_ONLY
     after: Sequence[str] = ()
     before: Sequence[str] = ()
+    repeats: bool = False
 
     kind = "pass"
 
@@ -67,12 +69,25 @@ class PassEntry(Entry):
 class FrontendEntry(Entry):
     """A dataclass whose fields are its options, with a method `load(source, data) -> Graph`.
 
-    `accepts(source)` says whether a path or object is this frontend's. `data` is the user's, or None.
+    `accepts(source)` says how sure it is that a path or object is its own, from 0 or False to 1 or True; the surest
+    frontend reads it. `data` is the user's, or None.
     """
 
-    accepts: Callable[[Any], bool]
+    accepts: Callable[[Any], float]
 
     kind = "frontend"
+
+
+@dataclass(frozen=True)
+class ReaderEntry(Entry):
+    """A dataclass whose fields are its options, with a method `read(source, request)`. `accepts` is as a frontend's.
+
+    It returns `Samples`, or anything that another reader takes, such as a dict of arrays or an iterable of samples.
+    """
+
+    accepts: Callable[[Any], float]
+
+    kind = "reader"
 
 
 @dataclass(frozen=True)
@@ -80,11 +95,42 @@ class BackendEntry(Entry):
     """A dataclass whose fields are its options, which implements `qcore.Backend`.
 
     With `accepts`, it also serves the other names for which that is true, and gets the name as its first argument.
+    It is chosen for an output with one of its `endings`, and with `folder` it writes a folder, not a file. `recipe` is
+    the one that it takes by default.
     """
 
     accepts: Callable[[str], bool] | None = None
+    _: KW_ONLY
+    endings: Sequence[str] = ()
+    folder: bool = False
+    recipe: str = "int8"
 
     kind = "backend"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.endings, str):
+            object.__setattr__(self, "endings", (self.endings,))
+
+
+@dataclass(frozen=True)
+class FormatEntry(Entry):
+    """A `qcore.NumberFormat` of the same name, or its class. A recipe asks for it with `kind`."""
+
+    kind = "format"
+
+
+@dataclass(frozen=True)
+class MetricEntry(Entry):
+    """A dataclass whose fields are its options, which extends `qcore.Metric`."""
+
+    kind = "metric"
+
+
+@dataclass(frozen=True)
+class ServiceEntry(Entry):
+    """A part that the core calls but does not contain: "placement", "judge", "opset-conversion" or "fallback"."""
+
+    kind = "service"
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The seven hooks. Each takes no argument and returns a list of entries; none does any work."""
+"""The hooks. Each takes no argument and returns a list of entries; none does any work."""
 
 from __future__ import annotations
 
@@ -14,7 +14,25 @@ hookimpl = pluggy.HookimplMarker("qcore")
 
 @hookspec
 def qcore_frontends() -> Sequence[entries.FrontendEntry]:
-    """Readers that turn a file or object into a `Graph`."""
+    """Ways to turn a file or object into a `Graph`."""
+    return ()
+
+
+@hookspec
+def qcore_readers() -> Sequence[entries.ReaderEntry]:
+    """Ways to turn a file or object into samples."""
+    return ()
+
+
+@hookspec
+def qcore_formats() -> Sequence[entries.FormatEntry]:
+    """Number formats that a recipe can name."""
+    return ()
+
+
+@hookspec
+def qcore_metrics() -> Sequence[entries.MetricEntry]:
+    """Ways to judge a quantized output against its float self."""
     return ()
 
 
@@ -54,12 +72,22 @@ def qcore_commands() -> Sequence[entries.CommandEntry]:
     return ()
 
 
+@hookspec
+def qcore_services() -> Sequence[entries.ServiceEntry]:
+    """What keeps the core small. The built-in plugins offer all of them; without one, the core does without."""
+    return ()
+
+
 HOOKS: dict[str, type[entries.Entry]] = {
     "qcore_frontends": entries.FrontendEntry,
+    "qcore_readers": entries.ReaderEntry,
+    "qcore_formats": entries.FormatEntry,
+    "qcore_metrics": entries.MetricEntry,
     "qcore_passes": entries.PassEntry,
     "qcore_backends": entries.BackendEntry,
     "qcore_observers": entries.ObserverEntry,
     "qcore_operators": entries.OperatorEntry,
     "qcore_recipes": entries.RecipeEntry,
     "qcore_commands": entries.CommandEntry,
+    "qcore_services": entries.ServiceEntry,
 }

@@ -10,16 +10,17 @@ from collections.abc import Callable, Iterable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from functools import cache
-from importlib import import_module, metadata
+from importlib import metadata
 from typing import Any, TypeVar
 
 import pluggy
 
 from qcore.errors import InputError, first_line, suggest
-from qcore.plugin import hookspecs
-from qcore.plugin.entries import BackendEntry, Entry, FrontendEntry
+from qcore.plugin import hookspecs, options
+from qcore.plugin.entries import BackendEntry, Entry, FormatEntry, FrontendEntry, ReaderEntry, ServiceEntry, resolve
 
 E = TypeVar("E", bound=Entry)
+Claimant = TypeVar("Claimant", FrontendEntry, ReaderEntry)
 log = logging.getLogger(__name__)
 
 CORE = "qcore-ptq"
@@ -51,7 +52,7 @@ class Registry:
     def __init__(self, plugins: Iterable[object] = (), *, discover: bool = True) -> None:
         self.plugins: list[Plugin] = []
         self._claims: dict[tuple[str, str], list[tuple[Plugin, Entry]]] = defaultdict(list)
-        self._add(Plugin("builtin", CORE, _core_version()), _collect(import_module("qcore.builtin")))
+        self._try(Plugin("builtin", CORE, _core_version()), lambda: resolve("qcore.builtin:PLUGINS"))
         points = metadata.entry_points(group="qcore") if discover else ()
         for point in sorted(points, key=lambda point: (point.name, point.value)):
             package, version = (point.dist.name, point.dist.version) if point.dist else (point.module, "")
@@ -75,7 +76,9 @@ class Registry:
         entries = []
         try:
             with redirect_stdout(sys.stderr):  # a banner at import must not end up in the output of --json
-                entries = _collect(load())
+                loaded = load()
+                parts = loaded if isinstance(loaded, tuple) else [loaded]
+                entries = [entry for part in parts for entry in _collect(part)]
         except (Exception, SystemExit) as error:  # a stranger's import can do anything
             kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
             plugin.failure = kind + first_line(error)
@@ -117,6 +120,26 @@ class Registry:
             raise InputError(f'the {kind.kind} "{name}" comes from the package {package}, which is not installed')
         failed = "".join(f" (the plugin {p.package} failed to load: {p.failure})" for p in self.plugins if p.failure)
         raise InputError(f'there is no {kind.kind} "{name}"{failed}{suggest(name, self.names(kind))}')
+
+    def build(self, kind: type[Entry], text: str, /, **settings: Any) -> Any:
+        """An instance of the dataclass that `NAME[:key=value,…]` stands for, with these options as well."""
+        name, written = options.parse(text)
+        return options.build(self.get(kind, name).load(), written | settings, f'the {kind.kind} "{name}"')
+
+    def format(self, name: str) -> Any:
+        """What stands for a number format in `QuantSpec.kind`: the name of one of ONNX's own, or else the object."""
+        if (folded := name.strip().casefold()) in ("int", "e4m3", "e5m2"):
+            return folded
+        found = (self.find(FormatEntry, name) or self.get(FormatEntry, folded)).load()
+        found = found() if isinstance(found, type) else found
+        if str(getattr(found, "name", "")).casefold() != folded:
+            raise InputError(f'the format "{name}" must be a qcore.NumberFormat whose name is "{name}"')
+        return found
+
+    def service(self, name: str) -> Any:
+        """The object behind a `ServiceEntry`, or None."""
+        entry = self.find(ServiceEntry, name)
+        return entry and entry.load()
 
     def problems(self, plugin: Plugin) -> list[str]:
         """What is wrong with a plugin: its failure, and the names that it shares with others."""
@@ -169,12 +192,28 @@ def _collect(plugin: object) -> list[Entry]:
     return entries
 
 
-def claims(entry: FrontendEntry | BackendEntry, source: Any) -> bool:
-    """Whether an entry accepts a model or a name. Every entry is asked, so a faulty one must not stop the run."""
+def confidence(entry: FrontendEntry | ReaderEntry | BackendEntry, source: Any) -> float:
+    """How sure an entry is of a model, data or a name. Every entry is asked, so a faulty one must not stop the run."""
     try:
-        return bool(entry.accepts and entry.accepts(source))
+        answer = entry.accepts(source) if entry.accepts else 0
+        return answer if isinstance(answer, float) else float(bool(answer))
     except Exception as error:  # a stranger's function can do anything
         log.warning(
             'the %s "%s" is passed over, as its accepts() failed: %s', entry.kind, entry.name, first_line(error)
         )
-        return False
+        return 0.0
+
+
+def surest(entries: Iterable[Claimant], source: Any) -> Claimant | None:
+    """The frontend or reader that is surest of a source. A tie is for the user to settle."""
+    answers = [(confidence(entry, source), entry) for entry in entries]
+    best = max((answer for answer, _ in answers), default=0.0)
+    if not best > 0:
+        return None
+    first, *rivals = (entry for answer, entry in answers if answer == best)
+    if rivals:
+        raise InputError(
+            f'the {first.kind}s "{first.name}" and "{rivals[0].name}" are equally sure that they read this; '
+            f"choose one with --{first.kind}"
+        )
+    return first

@@ -1,1 +1,1 @@
-"""Number formats, their arithmetic, and where in a graph they apply."""
+"""Number formats, where in a graph they apply, and the rules of recipes and targets."""

@@ -11,10 +11,16 @@ from torch import Tensor
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.plugin.entries import WeightInput
-from qcore.quant.arithmetic import bias_codes, power_of_two_above
+from qcore.quant.formats import power_of_two_above
 from qcore.quant.quantizer import Quantizer
 
 Mode = Literal["integer", "dynamic", "weight-only", "float"]
+#: Half of int32 is the bias's, and half is left for the sum that it is added to.
+BIAS_LIMIT = 2.0**30
+
+
+def bias_codes(bias: Tensor, scale: Tensor) -> Tensor:
+    return (bias / scale).round().clamp(-BIAS_LIMIT, BIAS_LIMIT)
 
 
 class Port(NamedTuple):
@@ -117,7 +123,7 @@ class QuantConfig:
         data, weight = self.input(operation, layout.data), self.input(operation, layout.index)
         if not data or not weight or data.scale is None or weight.scale is None or data.spec.dynamic:
             return None
-        eight_bit = all(spec.kind == "int" and spec.bits <= 8 for spec in (data.spec, weight.spec))
+        eight_bit = all(spec.format.uniform and spec.bits <= 8 for spec in (data.spec, weight.spec))
         if not eight_bit or data.scale.ndim or weight.spec.granularity == "block":
             return None
         return data.scale.to(weight.scale.device) * weight.scale

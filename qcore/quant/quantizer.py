@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from qcore.errors import InputError
-from qcore.quant import arithmetic
-from qcore.quant.spec import QuantSpec
+from qcore.quant.spec import PAIR_LIMIT, QuantSpec
 
 #: The least peak that a row is divided by, so that a row of zeros stays finite.
 SMALLEST_PEAK = 1e-12
@@ -37,17 +36,18 @@ class Quantizer:
         return self.spec.dynamic or self.scale is not None
 
     def set_range(self, low: Tensor | float, high: Tensor | float) -> Quantizer:
-        """Choose the grid that spans a range. Codes chosen for another grid are dropped."""
-        self.scale, self.zero_point = arithmetic.parameters(self.spec, torch.as_tensor(low), torch.as_tensor(high))
+        """Choose the scale and zero point that span a range, widened to hold zero. Chosen codes are dropped."""
+        low, high = torch.as_tensor(low).float().clamp(max=0), torch.as_tensor(high).float().clamp(min=0)
+        self.scale, self.zero_point = self.spec.format.fit(self.spec, low, high)
         self.codes = None
         return self
 
     def fit(self, tensor: Tensor) -> Quantizer:
-        """Choose the grid that clips nothing of a tensor, and that keeps the pair bound if the format has it."""
-        low, high = self.spec.extremes(tensor.detach())
-        if self.spec.pair_bound:
-            sums = arithmetic.pair_sums(self.spec, tensor.detach()) * (self.spec.highest / (arithmetic.PAIR_LIMIT - 1))
-            high = torch.maximum(high, sums if high.ndim else sums.amax())
+        """Choose the scales that clip nothing of a tensor, and that keep the pair bound if the format has it."""
+        spec = self.spec
+        low, high = spec.extremes(tensor.detach())
+        if spec.pair_bound:
+            high = torch.maximum(high, spec.pair_sums(tensor.detach()) * (spec.highest / (PAIR_LIMIT - 1)))
         return self.set_range(low, high)
 
     def grid(self, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -63,21 +63,40 @@ class Quantizer:
         if self.codes is not None:
             return self.codes.to(tensor.device, self.spec.dtype)
         with torch.no_grad():
-            return arithmetic.encode(self.spec, tensor, *self.grid(tensor)).to(self.spec.dtype)
+            return self.spec.format.encode(self.spec, tensor, *self.grid(tensor)).to(self.spec.dtype)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if self.spec.dynamic:
             return self._dynamic(tensor)
-        scale, zero_point = self.grid(tensor)
         if self.codes is not None:
-            return (self.codes.to(tensor.device, tensor.dtype) - zero_point) * scale
-        return arithmetic.fake_quantize(self.spec, tensor, scale, zero_point)
+            return self.spec.format.decode(self.spec, self.codes.to(tensor.device, tensor.dtype), *self.grid(tensor))
+        return fake_quantize(self.spec, tensor, *self.grid(tensor))
 
     def _dynamic(self, tensor: Tensor) -> Tensor:
         peaks = None
         if self.spec.granularity == "row" and tensor.numel():
             peaks = tensor.detach().abs().amax(-1, keepdim=True).clamp_(min=SMALLEST_PEAK)
             tensor = tensor / peaks
-        grid = arithmetic.parameters(self.spec, *self.spec.extremes(tensor.detach()))
-        result = arithmetic.fake_quantize(self.spec, tensor, *(self.spec.expand(part, tensor.shape) for part in grid))
+        fitted = Quantizer(self.spec).set_range(*self.spec.extremes(tensor.detach()))
+        result = fake_quantize(self.spec, tensor, *fitted.grid(tensor))
         return result if peaks is None else result * peaks
+
+
+def span(spec: QuantSpec, scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest value that codes can stand for. A format's scales may be negative."""
+    one, other = (
+        spec.format.decode(spec, torch.full_like(scale, code), scale, zero_point) for code in spec.format.limits(spec)
+    )
+    return torch.minimum(one, other), torch.maximum(one, other)
+
+
+def fake_quantize(spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+    """`x` as its codes decode. Gradients pass through the rounding, to `x` and the scale (Esser et al. 2020)."""
+    with torch.no_grad():
+        codes = spec.format.encode(spec, x, scale, zero_point)
+    rounded = spec.format.decode(spec, codes, scale, zero_point)
+    if not (torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad)):
+        return rounded
+    low, high = span(spec, scale.detach(), zero_point)
+    steps = x.where((low <= x) & (x <= high), 0) / scale
+    return rounded + (steps - steps.detach()) * scale

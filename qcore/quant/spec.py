@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, get_args
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
 from qcore.errors import InputError, suggest
+from qcore.quant.formats import STANDARD, NumberFormat
 
-Kind = Literal["int", "e4m3", "e5m2"]
 Granularity = Literal["tensor", "channel", "block", "row"]
 Rounding = Literal["half_even", "half_up", "half_down", "half_away", "half_toward_zero"]
 
-FP8_TYPES = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+#: The most that two neighbouring codes may sum to under `pair_bound`.
+PAIR_LIMIT = 128
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class QuantSpec:
     """How a tensor's values are coded. The default is symmetric int8 with one scale."""
 
     bits: int = 8
-    kind: Kind = "int"
+    #: The number format: "int", "e4m3", "e5m2", or any other as its object.
+    kind: str | NumberFormat = "int"
     signed: bool = True
     #: Whether the zero point is fixed: at 0, or at the middle code of an unsigned format.
     symmetric: bool = True
@@ -43,44 +45,44 @@ class QuantSpec:
     pair_bound: bool = False
 
     def __post_init__(self) -> None:
-        for name, choices in (("kind", Kind), ("granularity", Granularity), ("rounding", Rounding)):
+        for name, choices in (("granularity", Granularity), ("rounding", Rounding)):
             if (value := getattr(self, name)) not in get_args(choices):
                 raise InputError(f'{name} cannot be "{value}"{suggest(str(value), get_args(choices))}')
         if not 2 <= self.bits <= 16:
             raise InputError(f"bits must be from 2 to 16, not {self.bits}")
-        if self.kind != "int" and (self.bits, self.signed, self.symmetric, self.rounding) != (
-            8,
-            True,
-            True,
-            "half_even",
-        ):
-            raise InputError(f"{self.kind} has 8 bits, is signed and symmetric, and rounds half to even")
+        if isinstance(self.kind, str) and self.kind not in STANDARD:
+            raise InputError(f'kind cannot be "{self.kind}"{suggest(self.kind, STANDARD)}')
+        self.format.check(self)
         if self.block < 1 or self.groups < 1:
             raise InputError("block and groups must be at least 1")
         if self.granularity == "row" and not self.dynamic:
             raise InputError('granularity "row" needs dynamic ranges')
 
     @property
+    def format(self) -> NumberFormat:
+        return STANDARD[self.kind] if isinstance(self.kind, str) else self.kind
+
+    @property
     def lowest(self) -> float:
-        if self.kind != "int":
-            return -self.highest
-        return (-(1 << (self.bits - 1)) if self.signed else 0) + self.narrow
+        """The lowest code."""
+        return self.format.limits(self)[0]
 
     @property
     def highest(self) -> float:
-        if self.kind != "int":
-            return torch.finfo(FP8_TYPES[self.kind]).max
-        return (1 << (self.bits - self.signed)) - 1
+        """The highest code."""
+        return self.format.limits(self)[1]
 
     @property
     def dtype(self) -> torch.dtype:
         """The narrowest torch type that holds the codes."""
-        if self.kind != "int":
-            return FP8_TYPES[self.kind]
-        return ((torch.uint8, torch.int8), (torch.uint16, torch.int16))[self.bits > 8][self.signed]
+        return self.format.dtype(self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its fields as JSON data, with the format by name. `Registry.format` turns that back."""
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"kind": self.format.name}
 
     def __str__(self) -> str:
-        name = f"fp8 {self.kind}" if self.kind != "int" else f"{'' if self.signed else 'u'}int{self.bits}"
+        name = self.format.label(self)
         unit = f"in blocks of {self.block}" if self.granularity == "block" else f"per {self.granularity}"
         return f"{name} {unit}" + ", dynamic" * self.dynamic + ", power of two" * self.power_of_two
 
@@ -90,16 +92,23 @@ class QuantSpec:
         grouped: Tensor = weight.unflatten(0, (self.groups, -1)).movedim(axis + 1, 1).flatten(0, 1)
         return (grouped.movedim(1, -1) if grouped.ndim > 2 else grouped).reshape(len(grouped), -1)
 
+    def pair_sums(self, weight: Tensor) -> Tensor:
+        """Under each scale, the largest size of a sum of two neighbours in `rows`."""
+        rows = self.rows(weight)
+        even = rows.shape[1] // 2 * 2
+        sums = (rows[:, 0:even:2] + rows[:, 1:even:2]).abs_().amax(1) if even else rows.new_zeros(len(rows))
+        return sums.amax() if self.granularity == "tensor" else sums
+
     def extremes(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
         """The least and greatest value under each scale, in the shape that the scales have."""
-        units = self._units(tensor)
+        units = self.units(tensor)
         return units.amin(-1), units.amax(-1)
 
     def sums(self, tensor: Tensor) -> Tensor:
         """The sum of the values under each scale, in the shape that the scales have."""
-        return self._units(tensor).sum(-1)
+        return self.units(tensor).sum(-1)
 
-    def _units(self, tensor: Tensor) -> Tensor:
+    def units(self, tensor: Tensor) -> Tensor:
         """The elements that share a scale along the last axis, filled up with zeros."""
         if self.granularity == "channel":
             return self.rows(tensor)

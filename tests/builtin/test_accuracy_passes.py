@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qcore
-from qcore.builtin.passes.rounding import balanced_codes
+from qcore.builtin.calibrate.rounding import balanced_codes
 from qcore.testing import GraphBuilder, assert_keeps_function, assert_matches_runtime, run_in_runtime, sqnr
 
 

@@ -7,7 +7,7 @@ import torch
 
 import qcore
 from qcore import Body, InputError, ValueType
-from qcore.builtin.verify.steps import compare_layers
+from qcore.builtin.onnxruntime.verify.steps import compare_layers
 from qcore.testing import GraphBuilder, assert_matches_runtime, run_in_runtime, runtime_kernels, sqnr
 
 #: Pinning the activations' format asks for integer kernels however small the model is.

@@ -24,11 +24,23 @@ def test_help_and_the_list_import_neither_torch_nor_onnx(command):
     assert run.stdout.endswith("heavy: []\n")
 
 
-def test_the_core_lists_its_version_and_all_seven_kinds(capsys):
+def test_the_core_lists_its_version_and_every_kind(capsys):
     assert main(["plugins", "--json"]) == 0
     core = json.loads(capsys.readouterr().out)["plugins"][0]
     assert (core["package"], core["version"], core["problems"]) == ("qcore-ptq", metadata.version("qcore-ptq"), [])
-    assert list(core["offers"]) == ["frontends", "passes", "backends", "observers", "operators", "recipes", "commands"]
+    assert list(core["offers"]) == [
+        "frontends",
+        "readers",
+        "formats",
+        "metrics",
+        "passes",
+        "backends",
+        "observers",
+        "operators",
+        "recipes",
+        "commands",
+        "services",
+    ]
     assert "int8" in core["offers"]["recipes"]
 
 

@@ -76,7 +76,7 @@ def test_an_interrupted_export_leaves_the_earlier_output_and_nothing_else(monkey
         raise KeyboardInterrupt
 
     (tmp_path / "out.onnx").write_bytes(b"earlier")
-    monkeypatch.setattr("qcore.builtin.runtime.backend.write_onnx", interrupted)
+    monkeypatch.setattr("qcore.builtin.onnxruntime.backend.write_onnx", interrupted)
     assert main(COMMAND) == 130
     assert sorted(file.name for file in tmp_path.iterdir()) == ["data.npz", "model.onnx", "out.onnx"]
     assert (tmp_path / "out.onnx").read_bytes() == b"earlier"

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import qcore
-from qcore.builtin.verify import speed
-from qcore.builtin.verify.report import verify
-from qcore.builtin.verify.steps import compare_layers
+from qcore.builtin.onnxruntime.verify import speed
+from qcore.builtin.onnxruntime.verify.report import verify
+from qcore.builtin.onnxruntime.verify.steps import compare_layers
 from qcore.cli import main
 from qcore.testing import GraphBuilder, run_in_runtime
 

@@ -18,7 +18,7 @@ from qcore.testing import GraphBuilder
 #: Notes how many feeds each process calibrates on and which blocks it trains, and can kill the second at a block.
 WATCHED = """
 import os, sys
-from qcore.builtin.observers import MeanSquaredError
+from qcore.builtin.calibrate.observers import MeanSquaredError
 from qcore.cli import main
 from qcore_blocktune.training import Blocktune
 

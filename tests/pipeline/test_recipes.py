@@ -73,26 +73,26 @@ def test_a_recipe_reads_the_same_however_it_was_saved(content, tmp_path):
 @pytest.mark.parametrize(
     ("right", "wrong", "message"),
     [
-        ("min_sqnr", "min_snr", 'line 2: .*"min_snr"; did you mean "min_sqnr"'),
-        ("bits = 8", "bit = 8", 'line 5: .*did you mean "bits"'),
-        ("bits = 4", 'bits = "four"', "line 10: .*a whole number"),
-        ("bits = 4", "bits = 40", "line 10: .*from 2 to 16"),
-        ('"kl"', '"k1"', 'line 11: there is no observer "k1"'),
-        ("position", "postion", 'line 14: .*did you mean "position"'),
-        ("step-back", "stepback", 'line 22: .*did you mean "step-back"'),
-        ("samples", "sample", 'line 23: .*did you mean "samples"'),
+        ("min_sqnr", "min_snr", '"min_snr"; did you mean "min_sqnr"'),
+        ("bits = 8", "bit = 8", r'in \[activations\]: .*did you mean "bits"'),
+        ("bits = 4", 'bits = "four"', "in rule 1: .*a whole number"),
+        ("bits = 4", "bits = 40", "in rule 1: .*from 2 to 16"),
+        ('"kl"', '"k1"', 'in rule 1: there is no observer "k1"'),
+        ("position", "postion", 'in rule 2: .*did you mean "position"'),
+        ("step-back", "stepback", r'in \[passes\]: .*did you mean "step-back"'),
+        ("samples", "sample", r'in \[passes\]: .*did you mean "samples"'),
         ('"int8"', '"int9"', 'did you mean "int8"'),
         ('"int8"', '"mine.toml"', "extends itself"),
         ("[-2, 2]", "[2, -2]", "must be finite and rise"),
         ("[passes]", "[passes", "not valid TOML.*line 21"),
         ('"MatMul"', '["MatMul", "Gem"]', 'no operator of type "Gem"'),
-        ('"head*"', "[]", 'line 9: "name" is empty'),
-        ("bits = 4", "input_range = [0, 1]", "line 10: .*belongs under activations"),
+        ('"head*"', "[]", 'in rule 1: "name" is empty'),
+        ("bits = 4", "input_range = [0, 1]", "in rule 1: .*belongs under activations"),
         ("head*", "haed*", 'matches no layer; did you mean "head.0"'),
         ('"MatMul"', '"MatMull"', 'did you mean "MatMul"'),
     ],
 )
-def test_a_mistake_is_named_with_its_line(net, tmp_path, right, wrong, message):
+def test_a_mistake_is_named_with_its_place(net, tmp_path, right, wrong, message):
     with pytest.raises(InputError, match=message):
         qcore.start(net.graph, net.samples(), recipe=written(tmp_path, TEXT.replace(right, wrong)))
 

@@ -20,11 +20,9 @@ PACKAGES = [
 
 
 def test_the_lazy_table_the_typed_imports_and_all_agree():
-    tree = ast.parse(Path(qcore.__file__).read_text(encoding="utf-8"))
-    imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and node.module.startswith("qcore."))
-    typed = sorted((alias.name, node.module) for node in imports for alias in node.names)
-    assert typed == sorted((name, f"qcore.{module}") for module, names in qcore._MODULES.items() for name in names)
-    assert [name for name, _ in typed] == sorted(qcore.__all__)
+    tree = ast.parse(Path(qcore.__file__).with_suffix(".pyi").read_text(encoding="utf-8"))
+    typed = {alias.asname: node.module for node in tree.body for alias in node.names}
+    assert typed == {name: f"qcore.{module}" for name, module in qcore._HOMES.items()}
     assert all(hasattr(qcore, name) for name in qcore.__all__)
 
 

@@ -38,7 +38,7 @@ def test_the_sensitive_layer_of_twenty_is_first_with_the_error_it_would_have_had
 def test_each_figure_is_what_running_the_layer_by_hand_gives(deep):
     graph, feeds = deep(1, depth=3)
     recipe = {"extends": "int8", "rules": [{"name": "layer1", "activations": {"output_range": [0, 50]}}]}
-    analysis, feed = analyze(graph, feeds, recipe=recipe, **UNGUARDED), joined(feeds)
+    analysis, feed = analyze(graph, [joined(feeds)], recipe=recipe, **UNGUARDED), joined(feeds)
     result, row = analysis.result, by_name(analysis)["layer1"]
     layer, last = result.graph["layer1"], result.graph["layer2"]
     given, output = qcore.Executor(result.graph).run(feed, [layer.inputs[0], last.inputs[0]]).values()
@@ -59,7 +59,7 @@ def test_each_figure_is_what_running_the_layer_by_hand_gives(deep):
 
 def test_the_effect_is_near_that_of_quantizing_only_that_layer(deep):
     graph, feeds = deep(depth=4)[0], [{"x": batch} for batch in torch.randn(3, 20, 16, 8, 8)]
-    analysis, feed = analyze(graph, feeds, recipe="w8"), joined(feeds)
+    analysis, feed = analyze(graph, [joined(feeds)], recipe="w8"), joined(feeds)
     result = analysis.result
     (expected,) = qcore.Executor(result.graph).run(feed).values()
     for name, row in by_name(analysis).items():
@@ -96,7 +96,8 @@ def test_the_flag_to_try_next_gains_about_what_it_promises(deep, through):
 
 
 def test_where_no_layer_stands_out_the_flag_raises_the_floor(deep):
-    verdict = analyze(*deep(depth=40), min_sqnr=1).report["verdict"]
+    graph, feeds = deep(depth=40)
+    verdict = analyze(graph, [joined(feeds)], min_sqnr=1).report["verdict"]
     flag, floor = verdict["flags"].split()
     assert flag == "--min-sqnr"
     assert float(floor) >= verdict["sqnr_db"] + 3
@@ -177,7 +178,7 @@ def test_the_dump_has_the_codes_of_ranges_taken_at_run_time(granularity, tmp_pat
 def test_a_corrected_layers_effect_does_not_depend_on_the_batch_size():
     net = GraphBuilder()
     level = net.op("Add", net.input("batch", 64), torch.tensor(20.0))  # so that most of the error is its mean
-    graph, feeds = net.build(net.op("Gemm", level, net.random(64, 64), net.random(64), name="fc")), net.samples(1, 32)
+    graph, feeds = net.build(net.op("Gemm", level, net.random(64, 64), net.random(64), name="fc")), net.samples(1, 128)
     with torch.inference_mode():
         found = [analyze(graph, feeds, recipe="w8", passes=["bias-correction"], batch_size=size) for size in (1, 32)]
     effects = [by_name(analysis)["fc"]["effect_db"] for analysis in found]

@@ -39,7 +39,7 @@ class Error:
                 self._sums[name] = _powers(target.float(), found[name].float()) + self._sums.get(name, 0)
         return self
 
-    def merged(self, team: qcore.Team) -> Error:
+    def merged(self, team: qcore.ProcessGroup) -> Error:
         """That of all processes together."""
         total = Error()
         for sums in team.gather({name: powers.cpu() for name, powers in self._sums.items()}):

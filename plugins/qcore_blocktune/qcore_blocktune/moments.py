@@ -33,7 +33,7 @@ class Moments:
             strip = slice(start, start + _STRIP)
             self._square[:, strip, start:].baddbmm_(shifted[:, :, strip].mT, shifted[:, :, start:])
 
-    def merge(self, team: qcore.Team) -> None:
+    def merge(self, team: qcore.ProcessGroup) -> None:
         """Take in the rows of the other processes, once all sums are around the same origin."""
         if team.size == 1:
             return

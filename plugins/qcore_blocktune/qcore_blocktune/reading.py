@@ -64,14 +64,14 @@ def _shortcut(job: qcore.Job, block: Block, operation: Operation) -> str:
     while (adder := job.graph.sole_consumer(value, "Add")) and adder in block.operations:
         other = adder.inputs[adder.inputs[0] == value]
         if other in block.inputs:
-            return other if job.facts()[other].shape == job.facts()[operation.outputs[0]].shape else ""
+            return other if job.value_info()[other].shape == job.value_info()[operation.outputs[0]].shape else ""
         if other not in job.graph.constants:
             break
         value = adder.outputs[0]
     return ""
 
 
-def read(layers: Sequence[Layer], turn: Turn, rows: int, team: qcore.Team) -> list[Reading]:
+def read(layers: Sequence[Layer], turn: Turn, rows: int, team: qcore.ProcessGroup) -> list[Reading]:
     """One sweep over the frontier, which must be cut before the layers."""
     alike, frontier = defaultdict(list), turn.frontier
     for layer in layers:
@@ -130,7 +130,7 @@ class Reading:
         else:
             self.moments.add(features, targets)
 
-    def merge(self, team: qcore.Team) -> None:
+    def merge(self, team: qcore.ProcessGroup) -> None:
         """Take in what the other processes have read. Unless each has seen the layer's input, none uses it."""
         if not all(team.gather(self.moments is not None)):
             self.moments = None

@@ -150,7 +150,7 @@ def _shuffled(count: int, generator: torch.Generator) -> Iterator[int]:
         yield from torch.randperm(count, generator=generator).tolist()
 
 
-def _sum_gradients(optimizer: torch.optim.Optimizer, team: qcore.Team) -> None:
+def _sum_gradients(optimizer: torch.optim.Optimizer, team: qcore.ProcessGroup) -> None:
     """A parameter that one process's batch did not reach still takes part."""
     if team.size > 1:
         learned = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
@@ -159,7 +159,7 @@ def _sum_gradients(optimizer: torch.optim.Optimizer, team: qcore.Team) -> None:
         team.add(tensor.grad for tensor in learned)
 
 
-def _progress(turn: Turn, team: qcore.Team) -> Iterator[float]:
+def _progress(turn: Turn, team: qcore.ProcessGroup) -> Iterator[float]:
     """From 0 to 1, by steps or by the clock if that is ahead: a block that runs short of time still ends annealed."""
     start = time.monotonic()
     for step in range(turn.effort):

@@ -95,7 +95,7 @@ def test_a_transposed_convolution_is_trained():
     net = GraphBuilder()
     graph = net.build(net.op("ConvTranspose", net.input("batch", 8, 4, 4), net.random(8, 3, 2, 2), group=2))
     feeds = [{"x": feed["x"] + 2} for feed in net.samples(16)]
-    result = qcore.quantize(graph, feeds, {"weights": {"bits": 4}}, passes=["gptq", "blocktune:iterations=40"])
+    result = qcore.quantize(graph, feeds, {"weights": {"bits": 4}}, passes=["gptq", "blocktune:iterations=200"])
     assert result.report["details"]["blocktune"]["after"] < 0.7 * result.report["details"]["blocktune"]["before"]
     assert_matches_runtime(result, feeds[:1])
 

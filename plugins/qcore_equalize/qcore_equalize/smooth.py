@@ -73,7 +73,7 @@ class _Migration:
         job.details[self.name] = done
 
     def _measure(self, job: Job, sites: list[Site]) -> dict[Site, Profile]:
-        samples, facts = job.samples, job.facts()
+        samples, facts = job.samples, job.value_info()
         counts = sorted(facts[site.value].elements / len(site.labels) for site in sites if site.value in facts)
         enough = math.ceil(self.rows / max(counts[len(counts) // 2], 1)) if counts else self.samples
         feeds = samples.subset(min(self.samples, enough))

@@ -15,10 +15,11 @@ from qcore_search.tradeoff import Link, Option, Tradeoff
 OBJECTIVES = {"time": (1.0, 0.05), "size": (0.02, 1.0)}
 
 
-def _formats(job: qcore.Job) -> dict[qcore.Operation, qcore.Wish]:
+def _formats(job: qcore.Job) -> dict[qcore.Operation, qcore.RequestedFormat]:
     """What the rules ask, apart from how the ranges of activations are chosen."""
     return {
-        op: replace(wish, activations=replace(wish.activations, observer=None)) for op, wish in job.wishes().items()
+        op: replace(wish, activations=replace(wish.activations, observer=None))
+        for op, wish in job.requested_formats().items()
     }
 
 
@@ -27,7 +28,7 @@ class Estimates:
 
     def __init__(self, job: qcore.Job, formats: Mapping[str, qcore.Rule], noise: Noise, minimize: str) -> None:
         self._job, self._formats, self._noise = job, formats, noise
-        self._work, self._facts, self._weights = job.work(), job.facts(), job.executor(quantized=False).weights
+        self._work, self._facts, self._weights = job.work(), job.value_info(), job.executor(quantized=False).weights
         graph, config = job.graph, job.config
         #: For an activation that runs inside a kernel, the operation that it belongs to.
         self._heads = {member: head for head in self._work for member in config.fused(graph, head)}

@@ -21,6 +21,8 @@ from qcore_targets.writer import ChipWriter
 class QdqBackend:
     """A subclass gives the table, and may add side files and a real runtime."""
 
+    companions = ("*.float.onnx", "*.float.onnx.data", "*.cache", "*.encodings", "*.fix.json")
+
     @property
     def chip(self) -> Chip:
         raise NotImplementedError

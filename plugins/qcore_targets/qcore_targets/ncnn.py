@@ -36,6 +36,8 @@ class Ncnn:
     #: The inputs' shapes for pnnx, such as [1,3,224,224], if the model leaves more than its batch open.
     shapes: str | None = None
 
+    companions = ("*.table", "*.float.param", "*.float.bin")
+
     @property
     def target(self) -> ChipTarget:
         return NcnnTarget.of(built_in("ncnn"))

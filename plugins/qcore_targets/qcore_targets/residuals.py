@@ -33,7 +33,7 @@ def find_residuals(chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig) ->
 
 
 def fuse_residuals(
-    chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Mapping[qcore.Operation, qcore.Wish]
+    chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Mapping[qcore.Operation, qcore.RequestedFormat]
 ) -> None:
     for layer, adder, skip in list(find_residuals(chip, graph, config)):
         data = config.input(layer)

@@ -18,7 +18,7 @@ from qcore_targets.shifts import fit_shifts
 
 log = logging.getLogger(__name__)
 
-Wishes = Mapping[qcore.Operation, qcore.Wish]
+Wishes = Mapping[qcore.Operation, qcore.RequestedFormat]
 #: A quarter of int32: the bias may yet be corrected, and the sum is added to it.
 _BIAS_ROOM = 2.0**29
 
@@ -135,7 +135,7 @@ class ChipTarget(qcore.Target):
             quantizer.fixed_range = fixed
 
     def _adjust_stored(
-        self, config: qcore.QuantConfig, port: qcore.Port, operation: qcore.Operation, wish: qcore.Wish
+        self, config: qcore.QuantConfig, port: qcore.Port, operation: qcore.Operation, wish: qcore.RequestedFormat
     ) -> None:
         """The weight of a float kernel stays float, unless the runtime can decode it."""
         formats, quantizer = self.chip.weight_only, config.input(operation, port.position)

@@ -72,7 +72,7 @@ def test_a_limit_applies_to_an_attribute_left_at_its_default(tmp_path, plain):
         (LAYERS + "[weights]\nbits = true", "weights.bits must be a whole number, not true"),
         (LAYERS + "[weights]\nbits = [8, 32]", "bits must be from 2 to 16"),
         (LAYERS + "[weights]\nbits = []", "bits is an empty list"),
-        (LAYERS + "[weights]\nkind = 'e4m3'\nbits = 4", "e4m3 has 8 bits"),
+        (LAYERS + "[weights]\nkind = 'e4m3'\nbits = 4", "e4m3 has bits = 8, not 4"),
         (LAYERS + "[activations]\ngranularity = 'channel'", 'must be "tensor"'),
         (LAYERS + "same_grid = ['Maxpool']", 'did you mean "MaxPool"'),
         (LAYERS + "same_grid = 'Add'\nrequantizing = 'Add'", "Add is in both"),

@@ -1,5 +1,8 @@
 """Torch kernels for ONNX operators. This module only lists them, and imports none."""
 
+from qcore.plugin.entries import OperatorEntry
+from qcore.plugin.hookspecs import hookimpl
+
 #: Operator type: its kernel as "module:function", and the oldest opset that the kernel is right for.
 KERNELS: dict[str, tuple[str, int]] = {
     "Conv": ("layers:conv", 1),
@@ -138,3 +141,25 @@ KERNELS: dict[str, tuple[str, int]] = {
     "Attention": ("attention:attention", 1),
     "RotaryEmbedding": ("attention:rotary_embedding", 1),
 }
+#: Operator type: the function in `layouts` that says where its weights are.
+_LAYOUTS = {
+    "Conv": "conv",
+    "ConvTranspose": "conv_transpose",
+    "Gemm": "gemm",
+    "MatMul": "matmul",
+    "Einsum": "einsum",
+    "Gather": "gather",
+    "LSTM": "recurrent",
+    "GRU": "recurrent",
+    "RNN": "recurrent",
+}
+
+
+@hookimpl
+def qcore_operators() -> list[OperatorEntry]:
+    entries = []
+    for name in {**KERNELS, **_LAYOUTS}:
+        kernel, since = KERNELS.get(name, (None, 1))
+        weights = f"{__name__}.layouts:{_LAYOUTS[name]}" if name in _LAYOUTS else ()
+        entries.append(OperatorEntry(name, kernel and f"{__name__}.{kernel}", since=since, weights=weights))
+    return entries

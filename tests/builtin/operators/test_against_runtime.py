@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qcore
-from qcore.execute.fallback import Fallback
+from qcore.builtin.onnxruntime.fallback import Fallback
 from qcore.graph.operation import ValueType
 from qcore.testing import GraphBuilder, run_in_runtime
 

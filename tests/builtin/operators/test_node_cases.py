@@ -13,9 +13,9 @@ import torch
 from onnx.backend.test.case.node import collect_testcases
 
 import qcore
+from qcore.builtin.onnxruntime.fallback import Fallback
 from qcore.builtin.operators import KERNELS
 from qcore.execute.control import CONTROL
-from qcore.execute.fallback import Fallback
 from qcore.graph.tensors import to_numpy, to_torch
 
 DOCS = Path(__file__).parents[3] / "docs" / "operators.md"

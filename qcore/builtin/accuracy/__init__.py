@@ -1,0 +1,19 @@
+"""Metrics, the sensitivity of each quantizer, and the search for formats."""
+
+from qcore.plugin.entries import MetricEntry, PassEntry, ServiceEntry
+from qcore.plugin.hookspecs import hookimpl
+
+
+@hookimpl
+def qcore_passes() -> list[PassEntry]:
+    return [PassEntry("step-back", f"{__name__}.step_back:StepBack", "finalize")]
+
+
+@hookimpl
+def qcore_metrics() -> list[MetricEntry]:
+    return [MetricEntry("sqnr", f"{__name__}.sqnr:Sqnr")]
+
+
+@hookimpl
+def qcore_services() -> list[ServiceEntry]:
+    return [ServiceEntry("judge", f"{__name__}.judge:OutputJudge")]

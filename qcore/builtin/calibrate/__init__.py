@@ -1,0 +1,21 @@
+"""Choosing scales, codes and biases."""
+
+from qcore.plugin.entries import ObserverEntry, PassEntry
+from qcore.plugin.hookspecs import hookimpl
+
+
+@hookimpl
+def qcore_passes() -> list[PassEntry]:
+    at = __name__
+    return [
+        PassEntry("scale-channels", f"{at}.channel_scaling:ScaleChannels", "transform"),
+        PassEntry("calibrate", f"{at}.calibrate:Calibrate", "calibrate", repeats=True),
+        PassEntry("balance-rounding", f"{at}.rounding:BalanceRounding", "calibrate", after=["calibrate"], repeats=True),
+        PassEntry("bias-correction", f"{at}.bias_correction:BiasCorrection", "tune", repeats=True),
+    ]
+
+
+@hookimpl
+def qcore_observers() -> list[ObserverEntry]:
+    classes = {"minmax": "MinMax", "percentile": "Percentile", "mse": "MeanSquaredError", "kl": "KullbackLeibler"}
+    return [ObserverEntry(name, f"{__name__}.observers:{cls}") for name, cls in classes.items()]

@@ -1,0 +1,120 @@
+"""Bias correction (Nagel et al. 2019), measured layer by layer on the quantized model's own values."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from qcore.builtin.accuracy.discrete import RANDOM, downstream
+from qcore.errors import check_counts
+from qcore.execute.frontier import Frontier
+from qcore.graph.operation import Operation
+from qcore.pipeline.job import Job
+
+#: A channel that is active less often than this gets less than its whole correction, which rests on few values.
+_RARE = 0.02
+
+
+def mean_shift(errors: Tensor, counts: Tensor, total: float) -> Tensor:
+    """For each channel the mean error, from sums and counts of shape [samples, channels], of `total` values each.
+
+    It is shrunk by the share of it that sampling noise explains (James and Stein 1961).
+    """
+    weight = counts.sum(0) + _RARE * total
+    shift = (errors.sum(0) / weight).nan_to_num(0, 0, 0)
+    if len(errors) < 4:
+        return shift
+    noise = ((errors - counts * shift).square().sum(0) / weight).sum()
+    return shift * (1 - noise / (shift.square() * weight).sum()).nan_to_num(0).clamp(min=0)
+
+
+@dataclass(frozen=True)
+class BiasCorrection:
+    """Shift each quantized layer's bias so that its channels have the mean that they have in float.
+
+    The mean is taken where the Relu or Clip behind a layer lets the value through. Errors where it cuts do no harm,
+    and to correct for those too would put them into the values that count.
+    """
+
+    #: How many of the samples the means are taken on.
+    samples: int = 16
+
+    def __post_init__(self) -> None:
+        check_counts(samples=self.samples)
+
+    def run(self, job: Job) -> None:
+        axes = _correctable(job)
+        if not axes:
+            return
+        streams = {"float": job.executor(quantized=False), "quantized": job.executor()}
+        following = dict(pairwise(job.graph.operations))
+        with torch.no_grad(), Frontier(streams, job.fitting(self.samples)) as frontier:
+            for operation in job.progress(list(axes), "correcting biases"):
+                _correct(job, frontier, operation, axes[operation], following.get(operation))
+
+
+def _correct(job: Job, frontier: Frontier, layer: Operation, axis: int, following: Operation | None) -> None:
+    """The layer runs once: its output is shifted as the new bias would shift it, and only then rounded."""
+    config, raw, layout = job.config, layer.outputs[0], frontier.streams["float"].weights(layer)[0]
+    rounding, stored = config.output(layer), None if layout.bias is None else job.graph.constant(layer, layout.bias)
+    config.set_output(layer, 0, None)
+    try:
+        frontier.advance(following)
+    finally:
+        config.set_output(layer, 0, rounding)
+    before = config.bias(layer, layout, stored)
+    config.corrections[layer.name] = config.corrections.get(layer.name, 0) + _measure(frontier, job, layer, axis)
+    after = config.bias(layer, layout, stored)
+    assert after is not None
+    shift = after if before is None else after - before
+    for index in range(len(frontier)):
+        value = frontier.feed("quantized", index, [raw])[raw]
+        value = value + shift.to(value.device).reshape(*shift.shape, *[1] * (value.ndim - 1 - axis % value.ndim))
+        frontier.replace("quantized", index, raw, rounding(value) if rounding else value)
+
+
+def _measure(frontier: Frontier, job: Job, operation: Operation, axis: int) -> Tensor:
+    graph, rounding = job.graph, job.config.output(operation)
+    raw = clamped = operation.outputs[0]
+    while clamp := graph.sole_consumer(clamped, "Relu", "Clip", "Min"):
+        if any(name and name not in graph.constants for name in clamp.inputs[1:]):
+            break
+        clamped = clamp.outputs[0]
+    errors, counts, total = [], [], 0
+    for index in range(len(frontier)):
+        wanted, found = frontier.run("float", index, [raw, clamped]), frontier.feed("quantized", index, [raw])[raw]
+        if found.shape != wanted[raw].shape:  # behind NMS or the like, the two need not hold the same things
+            continue
+        passed = wanted[clamped if wanted[clamped].shape == found.shape else raw]
+        active = torch.eq(wanted[raw], passed, out=torch.empty_like(found))
+        errors.append(_by_sample((wanted[raw] - (rounding(found) if rounding else found)).mul_(active), axis))
+        counts.append(_by_sample(active, axis))
+        total += found.numel() // found.shape[axis]
+    return mean_shift(torch.cat(errors), torch.cat(counts), total) if errors else torch.zeros(wanted[raw].shape[axis])
+
+
+def _by_sample(values: Tensor, axis: int) -> Tensor:
+    """Sums of shape [samples, channels]."""
+    moved = values.movedim(axis, -1)
+    moved = (moved if moved.ndim > 1 else moved[None]).unsqueeze(1)
+    return moved.sum(list(range(1, moved.ndim - 1))).cpu()
+
+
+def _correctable(job: Job) -> dict[Operation, int]:
+    """The top-level layers with quantized weights and a place for a bias, each with its output's channel axis."""
+    graph, weights, axes = job.graph, job.executor(quantized=False).weights, {}
+    random = downstream(graph, lambda operation: operation.kind in RANDOM)  # the two streams would draw differently
+    for operation in graph.operations:
+        for layout in weights(operation)[:1] if random.isdisjoint(operation.outputs) else ():
+            computed = layout.bias and operation.input(layout.bias) and graph.constant(operation, layout.bias) is None
+            # An Add between a kernel and its Q would take the layer off an NPU.
+            closed = job.config.mode(graph, operation) == "integer" and operation.kind not in job.target.float_output
+            if computed or (closed and layout.bias is None):
+                continue
+            used = graph.is_used(operation.outputs[0])
+            if used and layout.output_axis is not None and job.config.input(operation, layout.index):
+                axes[operation] = layout.output_axis
+    return axes

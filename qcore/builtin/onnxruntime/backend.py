@@ -1,0 +1,129 @@
+"""ONNX Runtime on a CPU: which patterns its optimizer turns into integer kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from qcore.builtin.onnxruntime.costs import RuntimeCosts
+from qcore.builtin.onnxruntime.writer import RuntimeWriter
+from qcore.errors import InputError, listing
+from qcore.graph.graph import Graph
+from qcore.graph.operation import Operation
+from qcore.graph.writing import write_onnx
+from qcore.plugin.registry import Registry
+from qcore.quant.config import QuantConfig
+from qcore.quant.formats import NumberFormat
+from qcore.quant.spec import QuantSpec
+from qcore.quant.target import Role, Target
+
+_CLAMPS = frozenset({"Relu", "Clip", "Min"})
+
+
+@dataclass(frozen=True)
+class RuntimeTarget(Target):
+    assume_vnni: bool = False
+
+    def stores(self, format: NumberFormat, role: Role) -> bool:
+        """A weight in any codebook is stored with its table, and looked up as the file loads."""
+        is_codebook = format.levels(QuantSpec(kind=format, **format.defaults)) is not None
+        return super().stores(format, role) or (role == "weights" and is_codebook)
+
+    def check(self, spec: QuantSpec, role: Role) -> None:
+        needed = RuntimeWriter.opset_for(spec, "stored" if role == "weights" else "activation")
+        if self.max_opset and needed > self.max_opset:
+            raise InputError(f"{role} in {spec} need opset {needed}, above the cap of {self.max_opset}")
+        exact = replace(self.activations, dynamic=True, granularity=spec.granularity)
+        if spec.dynamic and (spec != exact or spec.granularity not in ("tensor", "row")):
+            raise InputError(f"onnxruntime takes ranges at run time only for asymmetric uint8, not for {spec}")
+
+    def obstacle(self, graph: Graph, operation: Operation) -> str | None:
+        attributes, weight = operation.attributes, graph.constant(operation, 1)
+        if operation.kind in ("MatMul", "Gemm") and (weight is None or weight.ndim != 2):
+            return "its integer kernels take one constant matrix, on the right"
+        if operation.kind in ("Conv", "Gemm") and operation.input(2):
+            bias = graph.constant(operation, 2)
+            if bias is None or bias.ndim != 1 or (len(bias) == 1 and weight is not None and 1 not in weight.shape):
+                return "its bias is not one constant for each channel"
+        if operation.kind == "Gemm" and any(
+            attributes.get(k, v) != v for k, v in {"alpha": 1, "beta": 1, "transA": 0}.items()
+        ):
+            return "its integer kernel takes no alpha, beta or transposed input"
+        if operation.kind == "LSTM" and (attributes.get("layout") or graph.constant(operation, 2) is None):
+            return "its integer kernel takes constant weights and time first"
+        if operation.kind == "AveragePool" and "dilations" in attributes:
+            return "its integer kernel takes no dilations"
+        if operation.kind == "AveragePool" and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+            return "its integer kernel averages the last windows wrongly with both ceil_mode and count_include_pad"
+        if operation.kind == "MaxPool" and any(operation.outputs[1:]):
+            return "its integer kernel gives no indices"
+        if operation.kind == "Resize" and attributes.get("mode", "nearest") != "nearest":
+            return "only nearest resizing has an integer kernel"
+        return None
+
+    def weight_spec(self, graph: Graph, operation: Operation, spec: QuantSpec) -> QuantSpec:
+        """Without VNNI, x86 adds uint8 × int8 products in pairs in 16 bits. Depthwise kernels widen first."""
+        if spec.granularity == "block":
+            raise InputError(
+                f'"{operation.name}" has weights in blocks, which onnxruntime takes only with float activations'
+            )
+        if self.max_opset and self.max_opset < 13:  # DequantizeLinear has no axis before
+            spec = replace(spec, granularity="tensor")
+        weight = graph.constants[operation.inputs[1]]
+        depthwise = operation.kind == "Conv" and weight.shape[:2] == (operation.attributes.get("group", 1), 1)
+        saturates = spec.kind == "int" and spec.bits == 8 and spec.signed
+        if not saturates or depthwise or self.assume_vnni:
+            return spec
+        # The bound is on stored codes, which a zero point shifts: 7 bits keep it wherever they lie.
+        return replace(spec, pair_bound=True) if spec.symmetric else replace(spec, bits=7)
+
+
+@dataclass(frozen=True)
+class OnnxRuntime:
+    """ONNX Runtime on any CPU."""
+
+    #: Use the full range of weight codes, which only CPUs with VNNI, and Arm, sum without saturating.
+    assume_vnni: bool = False
+    #: The newest opset that the file may have.
+    opset: int | None = None
+    #: Make the model take and give codes in place of floats. Their scales are in its metadata.
+    integer_io: bool = False
+
+    def __post_init__(self) -> None:
+        if self.opset is not None and self.opset < 11:
+            raise InputError("the opset cannot be capped below 11, where the integer operators are complete")
+
+    @property
+    def target(self) -> Target:
+        return RuntimeTarget(
+            "onnxruntime",
+            float_output=frozenset({"Gemm", "MatMul"}),
+            dynamic=frozenset({"Gemm", "MatMul", "LSTM"}),
+            fusions=dict.fromkeys(("Conv", "Gemm", "MatMul", "Add", "Mul"), _CLAMPS),
+            requantizing=frozenset(
+                {"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu"}
+            ),
+            same_grid=frozenset(
+                {"MaxPool", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split", "Resize"}
+            ),
+            integer_io=self.integer_io,
+            only_if_faster=not self.integer_io,
+            costs=RuntimeCosts(),
+            max_opset=self.opset,
+            assume_vnni=self.assume_vnni,
+        )
+
+    def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
+        writer = RuntimeWriter(graph, config, self.target, registry)
+        write_onnx(writer.lower(), path)
+        if exposed := [operation.name for operation in graph.walk() if self._saturates(graph, config, operation)]:
+            writer.notes.append(f"The weights of {listing(exposed, 3)} may saturate on x86 CPUs without VNNI.")
+        return writer.notes
+
+    def _saturates(self, graph: Graph, config: QuantConfig, operation: Operation) -> bool:
+        """Whether a layer lacks the pair bound that this backend would have given it."""
+        weight, target = config.input(operation, 1), self.target
+        if not (weight and config.input(operation) and operation.kind in target.layers | target.dynamic):
+            return False
+        plain = graph.constant(operation, 1) is not None and weight.spec.granularity != "block"
+        return plain and target.weight_spec(graph, operation, weight.spec).pair_bound and not weight.spec.pair_bound

@@ -1,0 +1,73 @@
+"""What a file shows, on any CPU, of integer kernels that give wrong numbers without an error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from qcore.builtin.onnxruntime.verify.kernels import INTEGER, Layer, decoder
+from qcore.builtin.onnxruntime.verify.model import QuantizedFile
+from qcore.graph.operation import Operation
+from qcore.quant.spec import PAIR_LIMIT
+
+#: Scales are float32 products, or rounded to float16.
+_SCALE_TOLERANCE = 1e-2
+
+
+def saturating(file: QuantizedFile, layers: list[Layer]) -> list[str]:
+    """The integer layers in which two neighbouring weights can overflow the 16-bit sums of x86 without VNNI."""
+    return [
+        layer.operation.name
+        for layer in layers
+        if layer.mode == "integer" and any(map(_breaks_bound, _signed_rows(file, layer.operation)))
+    ]
+
+
+def _breaks_bound(rows: Tensor) -> bool:
+    even = rows.shape[-1] // 2 * 2
+    return bool(((rows[..., 0:even:2].short() + rows[..., 1:even:2]).abs() > PAIR_LIMIT).any())
+
+
+def _signed_rows(file: QuantizedFile, operation: Operation) -> Iterator[Tensor]:
+    """Each int8 weight, with its last axis in the order in which the kernel sums."""
+    if operation.type in INTEGER:
+        names = [operation.input(index) for index in INTEGER[operation.type]]
+    else:
+        names = [source.input(0)] if (source := decoder(file, operation.input(1))) else []
+    for codes in map(file.constant, names):
+        if codes is None or codes.dtype != torch.int8 or codes.ndim < 2:
+            continue
+        if "Conv" not in operation.type:
+            yield codes if operation.attributes.get("transB") else codes.transpose(-1, -2)
+        elif codes.shape[:2] != (operation.attributes.get("group", 1), 1):  # depthwise kernels widen first
+            yield codes.movedim(1, -1).flatten(1)
+
+
+def mistakes(file: QuantizedFile, layers: list[Layer]) -> list[str]:
+    """Q/DQ patterns that the optimizer fuses into a kernel that computes something else."""
+    found = []
+    for operation in (layer.operation for layer in layers if layer.mode == "integer"):
+        data, weight, bias = (decoder(file, operation.input(index)) for index in range(3))
+        if operation.type in INTEGER or not data or not weight:
+            continue
+        data_scale, scale = file.constant(data.input(1)), file.constant(weight.input(1))
+        codes = file.constant(weight.input(0))
+        if scale is None or codes is None:
+            continue
+        axis = weight.attributes.get("axis", 1) % codes.ndim
+        channels = 0 if operation.type == "Conv" or operation.attributes.get("transB") else codes.ndim - 1
+        if scale.numel() > 1 and axis != channels:
+            found.append(
+                f'the weight of "{operation.name}" has scales along axis {axis}, but its integer kernel applies '
+                f"them along the output channels, axis {channels}"
+            )
+        elif bias and data_scale is not None and (bias_scale := file.constant(bias.input(1))) is not None:
+            ratio = bias_scale.double().flatten() / (data_scale.double() * scale.double().flatten())
+            if ((ratio - 1).abs() > _SCALE_TOLERANCE).any():
+                found.append(
+                    f'the bias of "{operation.name}" has a scale other than input scale × weight scale, '
+                    "which its integer kernel assumes"
+                )
+    return found

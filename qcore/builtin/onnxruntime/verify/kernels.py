@@ -1,0 +1,125 @@
+"""The layers of a quantized file, and the kind of kernel that ONNX Runtime gives each."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import onnx
+import torch
+
+from qcore.builtin.onnxruntime.verify.model import QuantizedFile
+from qcore.builtin.onnxruntime.verify.sessions import Session
+from qcore.graph.operation import Operation
+from qcore.graph.reading import nested_graphs
+
+Mode = Literal["integer", "fallback", "weight-only", "float"]
+
+#: Operators that multiply integers: the input of each weight, and the input of that weight's zero point.
+INTEGER: dict[str, dict[int, int]] = {
+    "QLinearConv": {3: 5},
+    "QLinearMatMul": {3: 5},
+    "QGemm": {3: 5},
+    "ConvInteger": {1: 3},
+    "MatMulInteger": {1: 3},
+    "MatMulIntegerToFloat": {1: 5},
+    "DynamicQuantizeMatMul": {1: 3},
+    "DynamicQuantizeLSTM": {1: 9, 2: 11},
+    "QAttention": {1: 7},
+}
+_PACKED = frozenset({"MatMulNBits", "MatMulBnb4", "MatMulFpQ4"})
+_EITHER_SIDE = frozenset({"MatMul", "Gemm", "Einsum", "FusedMatMul", "FusedGemm"})
+_FLOAT = _EITHER_SIDE | {"Conv", "ConvTranspose", "FusedConv", "LSTM", "GRU", "RNN", "Attention"}
+_BYTES = (torch.int8, torch.uint8)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """An operation that multiplies by a weight, and how it runs."""
+
+    operation: Operation
+    mode: Mode
+    #: Why a fallback got no integer kernel, as far as the file shows.
+    reason: str = ""
+
+
+def weight_index(file: QuantizedFile, operation: Operation) -> int | None:
+    """The input that holds a layer's weight; None for any other operation."""
+    if operation.type in INTEGER:
+        candidates = [min(INTEGER[operation.type]), 0]
+    else:
+        candidates = [1, 0] if operation.type in _EITHER_SIDE else [1] * (operation.type in _FLOAT | _PACKED)
+    if file.static.issuperset(operation.outputs):
+        return None
+    return next((index for index in candidates if operation.input(index) in file.static), None)
+
+
+def decoder(file: QuantizedFile, value: str) -> Operation | None:
+    """The DequantizeLinear that gives a value."""
+    producer = file.graph.producer(value)
+    return producer if producer and producer.type == "DequantizeLinear" else None
+
+
+def find_layers(file: QuantizedFile) -> list[Layer]:
+    """Every layer at any depth, in order. Tables are left out, as looking a row up multiplies nothing."""
+    fused, layers = _fused(file), []
+    for operation in file.graph.walk():
+        if (index := weight_index(file, operation)) is None:
+            continue
+        weight, data = operation.input(index), operation.input(int(index == 0))
+        if operation.type in INTEGER or operation.name in fused:
+            layers.append(Layer(operation, "integer"))
+        elif (weights := decoder(file, weight)) and (activations := decoder(file, data)):
+            layers.append(Layer(operation, "fallback", _obstacle(file, operation, activations, weights)))
+        else:
+            stored = operation.type in _PACKED or _is_decoded(file, weight)
+            layers.append(Layer(operation, "weight-only" if stored else "float"))
+    return layers
+
+
+def _fused(file: QuantizedFile) -> set[str]:
+    """The nodes that the optimizer turns into integer kernels. It adds to names as it fuses, so tag them."""
+    tagged = onnx.ModelProto()
+    tagged.CopyFrom(file.proto)
+    names: list[str] = []
+    for node in (node for body in nested_graphs(tagged.graph) for node in body.node):
+        names.append(node.name)
+        node.name = f"<layer {len(names) - 1}>"
+    with tempfile.TemporaryDirectory() as folder:
+        Session(file.path, file.custom_ops, edited=tagged, optimized_copy=(path := Path(folder) / "optimized.onnx"))
+        optimized = onnx.load(path, load_external_data=False)
+    kernels = (node for body in nested_graphs(optimized.graph) for node in body.node if node.op_type in INTEGER)
+    return {names[int(tag)] for node in kernels for tag in re.findall(r"<layer (\d+)>", node.name)}
+
+
+def _is_decoded(file: QuantizedFile, value: str) -> bool:
+    """Whether a constant is computed from codes."""
+    producer = file.graph.producer(value)
+    if producer is None:
+        return file.graph.constants[value].itemsize == 1 or file.graph.constants[value].dtype == torch.int16
+    return producer.type == "DequantizeLinear" or any(_is_decoded(file, name) for name in producer.reads)
+
+
+def _obstacle(file: QuantizedFile, operation: Operation, activations: Operation, weights: Operation) -> str:
+    zero_point, codes = file.constant(activations.input(2)), file.constant(weights.input(0))
+    readers = [reader.type for reader in file.graph.consumers(operation.outputs[0])]
+    if operation.type not in ("Conv", "Gemm", "MatMul"):
+        return f"ONNX Runtime has no integer {operation.type}"
+    if activations.input(2) in file.nibbles or (zero_point is not None and zero_point.dtype not in _BYTES):
+        return "its activations are not 8-bit integers"
+    if weights.input(0) in file.nibbles or (codes is not None and codes.dtype not in _BYTES):
+        return "its weights are not 8-bit integers where they are dequantized"
+    if {item.name for item in file.proto.graph.input} & set(weights.inputs):
+        return "its weight is also listed as an input of the graph"
+    if operation.type == "Conv" and readers in (["Relu"], ["Clip"]):
+        return f"its {readers[0]} is not followed by a QuantizeLinear whose range makes it redundant"
+    if operation.type == "Conv" and (readers != ["QuantizeLinear"] or file.graph.is_output(operation.outputs[0])):
+        return "its output must feed one QuantizeLinear and nothing else"
+    if (operation.input(2) and not decoder(file, operation.input(2))) or readers == ["Add"]:
+        return "its bias is float, where the kernel takes int32 behind a DequantizeLinear"
+    if zero_point is not None and zero_point.dtype == torch.int8:
+        return "its activations are int8, and x86 kernels want uint8"
+    return "the optimizer did not recognize its Q/DQ pattern"

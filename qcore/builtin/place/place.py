@@ -1,0 +1,33 @@
+"""The pass that decides which values are quantized, and in which format."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from qcore.builtin.place.placement import add_borders
+from qcore.pipeline.job import Job
+
+
+@dataclass(frozen=True)
+class Place:
+    """Put quantizers where the backend and the recipe want them. Where it runs again, what still fits is kept."""
+
+    def run(self, job: Job) -> None:
+        if job.target.integer_io:
+            add_borders(job.graph)
+        old, new = job.config, job.plan()
+        placed = {port: q for port, q in old.items() if port.operation in job.graph and q.scale is not None}
+        ranges = {(port.value(job.graph), q.spec, q.observer, q.fixed_range): q for port, q in placed.items()}
+        for port, quantizer in new.items():
+            value = port.value(job.graph)
+            if value in job.graph.constants:  # a weight's codes belong to one layer
+                known = placed[port] if port in placed and placed[port].spec == quantizer.spec else None
+            else:
+                known = ranges.get((value, quantizer.spec, quantizer.observer, quantizer.fixed_range))
+            if known and quantizer.scale is None:
+                quantizer.scale, quantizer.zero_point, quantizer.codes = known.scale, known.zero_point, known.codes
+        before, after = ({(port, q.spec) for port, q in config.items()} for config in (old, new))
+        # A correction makes up for the errors of the formats that its layer had.
+        layers = {port.operation for port, _ in after} - {port.operation for port, _ in before ^ after}
+        new.corrections = {name: shift for name, shift in old.corrections.items() if name in layers}
+        job.config = new

@@ -1,0 +1,212 @@
+"""Giving quantizers to the inputs and outputs of a graph, by a target's rules and a recipe's."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import torch
+
+from qcore.builtin.place.regions import Regions, Sets
+from qcore.errors import InputError
+from qcore.graph import paging
+from qcore.graph.graph import Graph
+from qcore.graph.operation import Operation, ValueInfo
+from qcore.plugin.entries import WeightInput
+from qcore.quant.config import Port, QuantConfig
+from qcore.quant.quantizer import Quantizer
+from qcore.quant.rules import Format, Rule, requested_formats
+from qcore.quant.spec import QuantSpec
+from qcore.quant.target import Target
+
+#: What the nodes that decode one stored weight take in a file.
+_DECODING_BYTES = 96
+#: Where an axis cuts blocks shorter than this, their scales take about as much room as the codes.
+_SHORTEST_BLOCK = 16
+#: The key in `Graph.metadata` of the operations that `add_borders` added.
+_BORDERS = "borders"
+
+
+def place(
+    graph: Graph,
+    target: Target,
+    rules: Sequence[Rule],
+    value_info: Mapping[str, ValueInfo],
+    layouts: Callable[[Operation], list[WeightInput]],
+) -> QuantConfig:
+    """A config whose quantizers have their formats but no scales yet. The graph is left as it is."""
+    requests = requested_formats(graph, rules, {operation for operation in graph.walk() if layouts(operation)})
+    regions = Regions(graph, target, requests, value_info, layouts)
+    config = QuantConfig(integer_bias=target.integer_bias, bias_bits=target.bias_bits)
+    _place_static(regions, config)
+    for operation in regions.operations:
+        if operation in regions.dynamic:
+            spec = replace(requests[operation].activations, dynamic=True).spec(target.activations)
+            target.require(spec, "activations")
+            config.set_input(operation, regions.data_inputs(operation)[0], Quantizer(spec))
+        for layout in layouts(operation):
+            config.set_input(operation, layout.index, _weight_quantizer(regions, operation, layout))
+        if reason := _reason(regions, config, operation):
+            config.reasons[operation.name] = reason
+    _tie_tables(regions, config)
+    if target.integer_io:
+        _place_io(regions, config)
+    target.adjust(graph, config, requests)
+    return config
+
+
+def _place_static(regions: Regions, config: QuantConfig) -> None:
+    graph, target = regions.graph, regions.target
+    uses: list[tuple[Port, Format]] = []
+    grids = Sets[str]()
+    for operation, chain in regions.static.items():
+        requested, tail = regions.requests[operation].activations, regions.tail(operation)
+        ports = [Port(operation.name, "input", index) for index in regions.data_inputs(operation)]
+        uses += [(port, requested) for port in ports]
+        if regions.quantizes_output(operation):
+            own = regions.requests[tail].activations
+            requested = replace(requested, output_range=own.output_range or requested.output_range)
+            for index, name in enumerate(tail.outputs):
+                if name in regions.value_info and regions.value_info[name].dtype == torch.float32:
+                    uses.append((Port(tail.name, "output", index), requested))
+                    for port in ports if operation.kind in target.same_grid else ():
+                        grids.join(port.value(graph), name)
+        config.reasons.update((member.name, f'fused into "{operation.name}"') for member in chain)
+    shared = defaultdict(list)
+    for port, requested in uses:
+        spec = requested.spec(target.activations)
+        if spec.granularity != "tensor":
+            raise InputError(
+                f'"{port.operation}" asks for static activations per {spec.granularity}; they have one scale'
+            )
+        target.require(spec, "activations")
+        shared[grids.find(port.value(graph)), spec.dtype].append((port, requested, spec))
+    default = _default_observer(regions)
+    for members in shared.values():
+        # A value is made as wide as its widest reader wants it. Only a layer that wants less rounds it again.
+        widest = max((spec for _, _, spec in members), key=lambda spec: spec.bits)
+        quantizers: dict[QuantSpec, Quantizer] = {}
+        for port, requested, spec in members:
+            spec = spec if port.side == "input" and regions.layouts(graph[port.operation]) else widest
+            quantizer = quantizers.setdefault(spec, Quantizer(spec, observer=default or "minmax"))
+            if requested.observer and requested.observer != default:
+                quantizer.observer = requested.observer
+            fixed = requested.input_range if port.side == "input" else requested.output_range
+            quantizer.fixed_range = fixed or quantizer.fixed_range
+            config.set(port, quantizer)
+
+
+def _default_observer(regions: Regions) -> str | None:
+    """The one that most operations ask for. Where two meet at a value, the other was asked for on purpose."""
+    asked = [requested.activations.observer for requested in regions.requests.values()]
+    return max(dict.fromkeys(asked), key=asked.count, default=None)
+
+
+def _weight_quantizer(regions: Regions, operation: Operation, layout: WeightInput) -> Quantizer | None:
+    requested, weight = regions.requests[operation].weights, regions.graph.constants[operation.inputs[layout.index]]
+    if not requested.quantize:
+        return None
+    spec = requested.spec(regions.target.weights)
+    if spec.dynamic:
+        raise InputError("weights cannot have dynamic ranges; put dynamic = true under activations")
+    always = "block" in spec.format.defaults
+    if spec.granularity == "block" and (axis := _block_axis(weight.shape, layout, spec.block, always)) is not None:
+        spec = replace(spec, axis=axis)
+    else:
+        granularity = "channel" if spec.granularity == "block" else spec.granularity
+        spec = replace(spec, granularity=granularity, axis=layout.axis, groups=layout.groups)
+    integer = operation in regions.static or operation in regions.dynamic
+    if integer:
+        spec = regions.target.weight_spec(regions.graph, operation, spec)
+    regions.target.require(spec, "weights")
+    scales = weight.shape[layout.axis] * layout.groups if spec.granularity == "channel" else 1
+    if weight.dtype != torch.float32:
+        regions.reasons[operation] = f"its weight is {str(weight.dtype).removeprefix('torch.')}"
+    elif not _is_finite(weight):
+        if integer:
+            raise InputError(f'the weight of "{operation.name}" holds NaN or infinity')
+        regions.reasons[operation] = "its weight holds NaN or infinity"
+    elif not (integer or requested.pinned) and weight.numel() * 3 < scales * 4 + _DECODING_BYTES:
+        regions.reasons[operation] = "its weight is too small to gain from integers"
+    else:
+        return Quantizer(spec, observer=requested.observer or "minmax")
+    return None
+
+
+def _is_finite(weight: torch.Tensor) -> bool:
+    bounds = weight.aminmax()
+    paging.release(weight)
+    return all(bound.isfinite() for bound in bounds)
+
+
+def _block_axis(shape: Sequence[int], layout: WeightInput, block: int, always: bool) -> int | None:
+    """The axis of input channels, which blocks run along. None for a table or a short axis, unless `always`."""
+    last = len(shape) - 1
+    if layout.data is None or last < 1:
+        return last if always else None
+    transposed = layout.axis == 1 and layout.output_axis == 1  # a ConvTranspose has its inputs first
+    axis = last - 1 if layout.axis == last else 0 if transposed else layout.axis + 1
+    return axis if always or shape[axis] >= min(block, _SHORTEST_BLOCK) else None
+
+
+def _tie_tables(regions: Regions, config: QuantConfig) -> None:
+    """A table that is also a layer's weight takes that layer's pair bound: with equal codes it is stored once."""
+    bounded, tables = set(), []
+    for operation in regions.operations:
+        for layout in regions.layouts(operation):
+            if quantizer := config.input(operation, layout.index):
+                memory = regions.graph.constants[operation.inputs[layout.index]].data_ptr()
+                if quantizer.spec.pair_bound:
+                    bounded.add(memory)
+                elif layout.data is None:
+                    tables.append((quantizer, memory))
+    for quantizer, memory in tables:
+        quantizer.spec = replace(quantizer.spec, pair_bound=memory in bounded)
+
+
+def add_borders(graph: Graph) -> None:
+    """For integer inputs and outputs: an Identity at each, to hold its grid whatever the layer beside it does."""
+    borders = graph.metadata[_BORDERS] = [name for name in graph.metadata.get(_BORDERS, []) if name in graph]
+    done = {value for name in borders for value in (*graph[name].inputs, *graph[name].outputs)}
+    for name, kind in graph.inputs.items():
+        if kind.dtype == torch.float32 and name not in done and graph.consumers(name):
+            graph.replace_uses(name, inner := graph.unique_name(f"{name}_decoded"))
+            borders.append(graph.add("Identity", [name], [inner], before=graph.operations[0]).name)
+    for name, kind in graph.outputs.items():
+        if kind.dtype == torch.float32 and name not in done and (producer := graph.producer(name)):
+            graph.replace_uses(name, inner := graph.unique_name(f"{name}_float"))
+            graph.rewire(producer, outputs=(inner if value == name else value for value in producer.outputs))
+            borders.append(graph.add("Identity", [inner], [name]).name)
+
+
+def _place_io(regions: Regions, config: QuantConfig) -> None:
+    """A border shares the grid of an integer neighbour, so that nothing is converted between them."""
+    graph = regions.graph
+    for border in (graph[name] for name in graph.metadata.get(_BORDERS, []) if name in graph):
+        (inner,), (outer,) = border.inputs, border.outputs
+        readers = (config.input(op, op.inputs.index(outer)) for op in graph.consumers(outer) if op in regions.static)
+        quantizer = config.source(graph, inner) or next(filter(None, readers), Quantizer(regions.target.activations))
+        config.set_input(border, 0, quantizer)
+        config.set_output(border, 0, quantizer)
+
+
+def _reason(regions: Regions, config: QuantConfig, operation: Operation) -> str | None:
+    requested, layouts = regions.requests[operation], regions.layouts(operation)
+    if operation in regions.static:
+        return requested.reason or ("it has an integer kernel" if layouts else "its neighbours are integer")
+    if operation in regions.dynamic:
+        chosen = "the recipe asks for ranges taken at run time" if requested.activations.dynamic else None
+        return (
+            requested.reason
+            or chosen
+            or "its input is float, so ranges taken at run time are as fast and more accurate"
+        )
+    if operation in regions.reasons or not layouts:
+        return regions.reasons.get(operation) or (None if requested.activations.quantize else requested.reason)
+    if layouts[0].data is None and config.input(operation, layouts[0].index):
+        return requested.reason or "it is a table, read a row at a time"
+    return (
+        requested.reason
+        or f"the recipe keeps its {'activations' if requested.weights.quantize else 'weights'} in float"
+    )

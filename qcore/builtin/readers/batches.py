@@ -1,0 +1,112 @@
+"""Choosing samples from blocks, and putting them together as feeds."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qcore.builtin.readers.blocks import Block
+from qcore.builtin.readers.conversion import convert
+from qcore.execute.samples import spread
+
+
+class Span(NamedTuple):
+    """Consecutive samples of a block."""
+
+    block: Block
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The samples of one feed."""
+
+    spans: tuple[Span, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(span.size for span in self.spans)
+
+    @property
+    def filling(self) -> int:
+        """How many repeats bring it to the size that the model demands."""
+        block = self.spans[0].block
+        return block.batch - self.size if block.fixed else 0
+
+    def read(self) -> dict[str, Any]:
+        first = self.spans[0].block
+        parts = [span.block.read(span.start, span.stop) for span in self.spans]
+        feed = {}
+        for name, kind in first.inputs.items():
+            values = [convert(part[name], kind) for part in (parts if name in first.axes else parts[:1])]
+            feed[name] = values[0]
+            if len(values) > 1:
+                join: Any = torch.cat if isinstance(values[0], Tensor) else np.concatenate
+                feed[name] = join(values, first.axes[name])
+            if name in first.axes and self.filling:
+                rows = [row % self.size for row in range(first.batch)]
+                feed[name] = convert(feed[name][(*[slice(None)] * first.axes[name], rows)], kind)
+        return feed
+
+
+def choose(spans: Sequence[Span], count: int) -> list[Span]:
+    """A spread of exactly `count` samples, or all. Complete feeds stay whole, except that the last may be cut short."""
+    ends = list(itertools.accumulate(span.size for span in spans))
+    if count >= ends[-1]:
+        return list(spans)
+    if all(span.block.whole for span in spans):
+        return _choose_whole(spans, count, ends[-1])
+    chosen: list[Span] = []
+    for position in spread(ends[-1], count):
+        index = bisect.bisect(ends, position)
+        block, row = spans[index].block, spans[index].stop - (ends[index] - position)
+        if chosen and chosen[-1].block is block and chosen[-1].stop == row:
+            chosen[-1] = chosen[-1]._replace(stop=row + 1)
+        else:
+            chosen.append(Span(block, row, row + 1))
+    return chosen
+
+
+def _choose_whole(spans: Sequence[Span], count: int, total: int) -> list[Span]:
+    first = spread(len(spans), -(-count * len(spans) // total))
+    chosen = {}
+    for index in dict.fromkeys([*first, *range(len(spans))]):  # the rest make up for a spread of small feeds
+        if count:
+            span = spans[index]
+            chosen[index] = span._replace(stop=min(span.stop, span.start + count))
+            count -= chosen[index].size
+    return [chosen[index] for index in sorted(chosen)]
+
+
+def cut(spans: Sequence[Span], batch_size: int | None) -> Iterator[Batch]:
+    """Batches in order: of the size that the model demands, else of `batch_size`, else of each block's own."""
+
+    def family(span: Span) -> tuple[Any, int]:
+        block = span.block
+        apart = not block.axes or (block.whole and batch_size is None)
+        return block if apart else block.kin, block.batch if block.fixed else batch_size or block.batch
+
+    for (_, size), group in itertools.groupby(spans, family):
+        batch: list[Span] = []
+        room = size
+        for block, start, stop in group:
+            while start < stop:
+                batch.append(Span(block, start, min(stop, start + room)))
+                start, room = batch[-1].stop, room - batch[-1].size
+                if not room:
+                    yield Batch(tuple(batch))
+                    batch, room = [], size
+        if batch:
+            yield Batch(tuple(batch))

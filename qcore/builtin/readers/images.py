@@ -1,0 +1,195 @@
+"""Samples from image files, in the size and layout that the model takes."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import dataclass
+from importlib.util import find_spec
+from numbers import Real
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from qcore.builtin.readers.arrays import Array
+from qcore.builtin.readers.blocks import Origin
+from qcore.builtin.readers.intake import Intake
+from qcore.builtin.readers.npy import first_bytes
+from qcore.builtin.readers.shapes import Dims
+from qcore.errors import InputError, first_line, listing, suggest
+from qcore.execute.samples import spread
+from qcore.graph.operation import ValueType
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
+Resize = Literal["crop", "stretch", "letterbox"]
+_CHANNELS = (1, 3, 4)
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """How image files become samples: resized, scaled to 0..1, then `(pixel - mean) / std`.
+
+    `mean` and `std` have one value, or one for each channel in the order that the model gets them.
+    `input_shape` gives sizes that the model leaves open: (height, width), or its shape with or without the batch.
+    """
+
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    bgr: bool = False
+    resize: Resize = "crop"
+    input_shape: tuple[int, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std", "input_shape"):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, (value,) if isinstance(value, Real) else tuple(value))
+        if self.resize not in get_args(Resize):
+            raise InputError(
+                f'there is no way to resize called "{self.resize}"{suggest(self.resize, get_args(Resize))}'
+            )
+        if not all(map(math.isfinite, (*(self.mean or ()), *(self.std or ())))) or min(self.std or [1]) <= 0:
+            raise InputError("the mean must be finite, and the std finite and above zero")
+        if max(self.mean or [0]) > 1 and min(self.std or [1]) >= 1:
+            raise InputError("the mean and std apply to pixels in 0..1, but these look like 0..255; divide them by 255")
+        shape = self.input_shape
+        if shape is not None and (len(shape) not in (2, 3, 4) or min(shape) < 1):
+            raise InputError(f"the input shape {list(shape)} must be 2 to 4 positive sizes, as in 224,224 or 3,224,224")
+
+
+@dataclass(frozen=True)
+class _Layout:
+    #: The model's axes, as letters of "NCHW".
+    axes: str
+    channels: int
+    height: int | None
+    width: int | None
+
+
+def read_images(intake: Intake, files: list[Path], options: ImageOptions, root: Path) -> None:
+    if len(intake.inputs) != 1:
+        raise InputError(
+            f"images feed a model with one input, but this takes {listing(intake.inputs)}; "
+            "pass .npz files or FILE.py:function"
+        )
+    if find_spec("PIL") is None:
+        raise InputError('reading images needs Pillow; install it with "pip install pillow"')
+    from qcore.builtin.readers.pixels import decode
+
+    ((name, kind),) = intake.inputs.items()
+    layout = _layout(name, kind, options.input_shape)
+    _check(options, name, kind, layout)
+    wanted = min(intake.limit or len(files), len(files))
+    decoded: dict[int, Array] = {}
+    skipped: list[Path] = []
+    for index in dict.fromkeys([*spread(len(files), wanted), *range(len(files))]):  # the rest replace unreadable ones
+        try:
+            pixels = decode(files[index], layout.channels, (layout.height, layout.width), options.resize)
+        except InputError:
+            raise
+        except Exception as error:  # the decoders' exceptions share no base class
+            log.info("skipped the image %s: %s", files[index], first_line(error))
+            skipped.append(files[index])
+            continue
+        decoded[index] = _spooled(intake, torch.from_numpy(pixels), options, kind, layout)
+        if not (layout.height or layout.width) and decoded[index].shape != next(iter(decoded.values())).shape:
+            raise InputError(
+                f'input "{name}" leaves the image size open and the images differ in size; '
+                "choose one with --input-shape, as in 224,224"
+            )
+        if len(decoded) == wanted:
+            break
+    if not decoded:
+        first_bytes(skipped[0])
+        raise InputError(f'no image in "{root}" can be read, so there are no samples: "{skipped[0]}" is damaged')
+    for index in sorted(decoded):
+        intake.add({(name,): decoded[index]}, Origin(str(files[index])), "samples" if "N" in layout.axes else "feed")
+    intake.notes.append(_describe(options, kind, layout))
+    if skipped:
+        names = listing(f'"{file.relative_to(root)}"' for file in skipped)
+        intake.notes.append(f"skipped {len(skipped)} unreadable image{'s' * (len(skipped) > 1)}: {names}")
+
+
+def _layout(name: str, kind: ValueType, given: tuple[int, ...] | None) -> _Layout:
+    declared: Dims = (None,) * 4 if kind.shape is None else kind.shape
+    dims = [dim if isinstance(dim, int) else None for dim in declared]
+    conflict = InputError(f'input "{name}" takes {kind}, which the input shape {list(given or ())} does not fit')
+    if len(dims) not in (3, 4):
+        raise InputError(f'input "{name}" takes {kind}, which is not an image; pass .npz files or FILE.py:function')
+
+    def settle(axis: int, size: int) -> None:
+        if dims[axis] not in (None, size):
+            raise conflict
+        dims[axis] = size
+
+    for offset, size in enumerate(reversed(given[-3:]) if given and len(given) > 2 else ()):
+        settle(-1 - offset, size)
+    if len(dims) == 3:
+        grey = dims[-1] not in _CHANNELS and dims[0] not in (3, 4)
+        axes = "NHW" if grey else "CHW" if dims[0] in (3, 4) else "HWC"
+    else:
+        axes = "NHWC" if dims[3] in _CHANNELS and dims[1] not in _CHANNELS else "NCHW"
+    if given and len(given) == 2:
+        settle(axes.index("H"), given[0])
+        settle(axes.index("W"), given[1])
+    sizes = dict(zip(axes, dims, strict=True))
+    channels = sizes.get("C", 1) or 3
+    if channels not in _CHANNELS:
+        raise InputError(f'input "{name}" takes {kind}, which has no axis of 1, 3 or 4 channels; pass .npz files')
+    return _Layout(axes, channels, sizes["H"], sizes["W"])
+
+
+def _takes_floats(kind: ValueType) -> bool:
+    return kind.dtype is None or kind.dtype.is_floating_point
+
+
+def _check(options: ImageOptions, name: str, kind: ValueType, layout: _Layout) -> None:
+    if kind.opaque or kind.dtype in (torch.int8, torch.bool):
+        raise InputError(f'input "{name}" takes {kind}, which cannot hold pixels; pass .npz files or FILE.py:function')
+    for option, values in {"mean": options.mean, "std": options.std}.items():
+        if values is not None and not _takes_floats(kind):
+            raise InputError(f'input "{name}" takes {kind}, raw pixels in 0..255, so a {option} cannot be applied')
+        if values is not None and len(values) not in (1, layout.channels):
+            raise InputError(
+                f'the {option} has {len(values)} values, but input "{name}" has {layout.channels} '
+                f"channel{'s' * (layout.channels > 1)}; give one value, or one for each"
+            )
+
+
+def _spooled(intake: Intake, pixels: Tensor, options: ImageOptions, kind: ValueType, layout: _Layout) -> Array:
+    """The image as a sample. It waits as bytes, a quarter of the size, and is normalized when read."""
+    spool, key = intake.spool, intake.spool.put(pixels)
+    order = ["NHWC".index(axis) for axis in layout.axes]
+    shape = tuple((1, *pixels.shape)[axis] for axis in order)
+
+    def rows(start: int, stop: int) -> Any:
+        image = spool.store[key].to(torch.float32, copy=True)
+        if options.bgr and layout.channels > 1:
+            image = image[:, :, [2, 1, 0, 3][: layout.channels]]
+        if _takes_floats(kind):
+            image = (image / 255 - torch.tensor(options.mean or 0.0)) / torch.tensor(options.std or 1.0)
+        else:
+            image = image.round()
+        image = image[None].permute(*order, *(axis for axis in range(4) if axis not in order)).reshape(shape)
+        return image[start:stop].to(kind.dtype or torch.float32)
+
+    return Array(shape, rows)
+
+
+def _describe(options: ImageOptions, kind: ValueType, layout: _Layout) -> str:
+    colours = "grey" if layout.channels == 1 else ("BGR" if options.bgr else "RGB") + "A" * (layout.channels == 4)
+    if layout.height and layout.width:
+        size = f"{options.resize} to {layout.height}×{layout.width}"
+    elif layout.height or layout.width:
+        size = f"scaled to {'height' if layout.height else 'width'} {layout.height or layout.width}"
+    else:
+        size = "not resized"
+    parts = [colours, layout.axes, size, "pixels in 0..1" if _takes_floats(kind) else "pixels in 0..255"]
+    for option, values in {"mean": options.mean, "std": options.std}.items():
+        parts += [f"{option} {','.join(f'{value:g}' for value in values)}"] if values else []
+    if _takes_floats(kind) and not (options.mean or options.std):
+        parts.append("no mean or std")
+    return "images: " + ", ".join(parts)

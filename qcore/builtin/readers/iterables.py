@@ -1,0 +1,62 @@
+"""Samples from a list, a dataset, a DataLoader or a generator, which is read once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch.utils.data import Dataset, IterableDataset, RandomSampler
+
+from qcore.builtin.readers.blocks import Origin
+from qcore.builtin.readers.intake import Intake
+from qcore.builtin.readers.naming import flatten
+from qcore.builtin.usercode import describe
+from qcore.errors import InputError
+from qcore.execute.samples import spread
+
+#: An iterable of unknown length that goes on for longer than this is taken to be endless.
+MOST_ITEMS = 100_000
+#: A spread of samples is drawn from at least this many of a loader's batches, where it has them.
+_SPREAD_BATCHES = 32
+
+
+def read_iterable(intake: Intake, data: Any, collate_fn: Callable[[Any], Any] | None, steps: int | None) -> None:
+    length, limit = _length(data), intake.limit
+    indexed = length is not None and isinstance(data, Sequence | Dataset) and not isinstance(data, IterableDataset)
+    if not indexed and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
+        raise InputError(f"the data is of type {type(data).__name__}; pass a path, arrays, or an iterable of samples")
+    length = length if length is None or steps is None else min(length, steps)
+    # What has no known end cannot be spread over, and the start of a shuffled loader is a spread already.
+    from_start = steps is None and (length is None or isinstance(getattr(data, "sampler", None), RandomSampler))
+    # The items to keep, once the first has shown their size, each with the number of its first sample.
+    wanted: dict[int, int] = {}
+
+    def items() -> Iterator[tuple[int, Any]]:
+        try:
+            for index, item in enumerate(itertools.islice(range(length or 0) if indexed else data, steps)):
+                if not wanted or index in wanted:
+                    item = data[index] if indexed else item
+                    yield index, collate_fn(item) if collate_fn else item
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"reading the data failed after {intake.size} samples with {describe(error)}") from error
+
+    for index, item in items():
+        intake.add(flatten(item, intake.inputs), Origin(first=wanted.get(index, intake.size)), "batch", keep=True)
+        if limit and from_start and intake.size >= limit:
+            intake.notes.append(f"used the first {limit} samples")
+            break
+        if limit and length and not from_start and index == 0 and intake.size:
+            enough = max(_SPREAD_BATCHES, -(-limit // intake.size) * (1 if intake.size == 1 else 4))
+            wanted.update((chosen, chosen * intake.size) for chosen in spread(length, enough))
+        if length is None and steps is None and limit is None and index >= MOST_ITEMS:
+            raise InputError(f"the data has over {MOST_ITEMS:,} batches and may be endless; pass steps= or samples=")
+
+
+def _length(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError):  # a DataLoader has `__len__` even when its dataset does not
+        return None

@@ -1,1 +1,0 @@
-"""The ONNX Runtime backend."""

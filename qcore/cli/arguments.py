@@ -1,0 +1,88 @@
+"""The flags that commands share, for plugins' commands too. Nothing heavy is imported until they are read."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(word) for word in re.split(r"[,x×\s]+", text.strip("[]() ")) if word]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f'"{text}" is not a list of numbers') from None
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f'"{text}" is not a whole number above 0')
+    return int(text)
+
+
+def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    group = parser.add_argument_group("samples")
+    forms = "an .npz or .npy, a folder of those or of images, or FILE.py:function"
+    group.add_argument("--data", metavar="PATH", required=required, help=forms)
+    group.add_argument("--reader", metavar="NAME[:key=value,…]", help="default: the one that is surest of the data")
+    group.add_argument("--samples", metavar="N", type=_count, help="use a seeded spread of N samples")
+    group.add_argument(
+        "--batch-size", metavar="N", type=_count, help="samples in a batch, where the model leaves it open"
+    )
+    group = parser.add_argument_group("image folders")
+    for flag in ("--mean", "--std"):
+        group.add_argument(
+            flag, type=_numbers, nargs="+", metavar="X", help="one value or one a channel, on pixels in 0..1"
+        )
+    group.add_argument("--bgr", action="store_true", help="the model takes blue first")
+    group.add_argument("--resize", type=str.lower, choices=["crop", "stretch", "letterbox"], help="default: crop")
+    group.add_argument(
+        "--input-shape", type=_numbers, nargs="+", metavar="N", help="where the model leaves it open: 3,224,224"
+    )
+
+
+def data_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keywords `samples`, `batch_size` and `images`, and `reader` if it is given."""
+    from qcore.builtin.readers.images import ImageOptions
+
+    given: dict[str, Any] = {name: getattr(arguments, name) for name in ("bgr", "resize") if getattr(arguments, name)}
+    for name, kind in (("mean", float), ("std", float), ("input_shape", int)):
+        if words := getattr(arguments, name):
+            given[name] = tuple(kind(number) for word in words for number in word)
+    images = ImageOptions(**given) if given else None
+    reader = {"reader": arguments.reader} if arguments.reader else {}
+    return {"samples": arguments.samples, "batch_size": arguments.batch_size, "images": images} | reader
+
+
+def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = False) -> None:
+    """MODEL, and every flag that says how to quantize it."""
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file, a saved run, or what an installed frontend reads")
+    parser.add_argument("--frontend", metavar="NAME[:key=value,…]", help="default: the one that is surest of MODEL")
+    parser.add_argument(
+        "--recipe", metavar="NAME|FILE.toml", help='default: int8, or the backend\'s own; "qcore plugins" lists them'
+    )
+    parser.add_argument(
+        "--backend", metavar="NAME[:key=value,…]", help="default: by the ending of the output, else onnxruntime"
+    )
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    parser.add_argument(
+        "--pass", dest="passes", metavar="NAME[:key=value,…]", help="add a pass, or set its options", **repeated
+    )
+    parser.add_argument("--skip", metavar="NAME", help="leave out one of the recipe's passes", **repeated)
+    parser.add_argument(
+        "--keep-float", metavar="GLOB", help="leave layers alone, by their name or their weight's", **repeated
+    )
+    parser.add_argument(
+        "--custom-ops", metavar="LIBRARY", type=Path, help="an ONNX Runtime custom-op library", **repeated
+    )
+    parser.add_argument("--device", help="a torch device, such as cuda")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    add_data_arguments(parser, required=needs_data)
+
+
+def job_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """All the keywords of `qcore.quantize` or `qcore.start`, `model` and `data` among them."""
+    plain = ("model", "data", "frontend", "recipe", "backend", "keep_float", "custom_ops", "device")
+    passes = [*arguments.passes, *((name, None) for name in arguments.skip)]
+    return {name: getattr(arguments, name) for name in plain} | data_settings(arguments) | {"passes": passes}

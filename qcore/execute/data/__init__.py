@@ -1,1 +1,0 @@
-"""Samples: from files, folders and iterables to checked feeds that can be read again."""

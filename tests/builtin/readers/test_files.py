@@ -1,0 +1,150 @@
+import sys
+import tracemalloc
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from qcore import limits
+from qcore.builtin.readers import arrays, npy
+from qcore.errors import InputError
+from qcore.execute.reading import read_samples
+from qcore.graph.operation import ValueType
+
+X = np.arange(21 * 3 * 5, dtype=np.float32).reshape(21, 3, 5)
+IDS = ValueType(torch.int64, ("batch", "length"))
+
+
+def joined(samples, name="x"):
+    return torch.cat([feed[name] for feed in samples]).numpy()
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+@pytest.mark.parametrize("dtype", ["<f4", ">f4", ">f8", "<i4"])
+@pytest.mark.parametrize("order", "CF")
+def test_every_encoding_reads_the_same(model, tmp_path, monkeypatch, save, dtype, order):
+    monkeypatch.setattr(npy, "_CHUNK_BYTES", 400)
+    monkeypatch.setattr(npy, "_SLAB_BYTES", 200)
+    monkeypatch.setattr(arrays, "_SPOOL_MEMORY", 500)
+    save(tmp_path / "data", X.astype(dtype, order=order))
+    (path,) = tmp_path.iterdir()
+    samples = read_samples(path, model(x=("batch", 3, 5)))
+    assert (samples.sizes, samples.size, samples.sources) == ([8, 8, 5], 21, (path,))
+    np.testing.assert_array_equal(samples[-1]["x"], X[16:], strict=True)
+    np.testing.assert_array_equal(joined(samples), X, strict=True)
+
+
+@pytest.mark.parametrize(("save", "order"), [(np.savez, "C"), (np.savez_compressed, "C"), (np.savez, "F")])
+def test_memory_does_not_grow_with_the_samples(model, tmp_path, monkeypatch, save, order):
+    monkeypatch.setattr(npy, "_CHUNK_BYTES", 256 << 10)
+    monkeypatch.setattr(arrays, "_SPOOL_MEMORY", 0)
+    save(tmp_path / "data.npz", x=np.ones((512, 8192), np.float32, order=order))
+    tracemalloc.start()
+    total = sum(float(feed["x"].sum()) for feed in read_samples(tmp_path / "data.npz", model(x=("batch", 8192))))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert total == 512 * 8192
+    assert peak < 3 << 20  # of 16 MB
+
+
+def test_a_folder_keeps_its_feeds_in_natural_order(model, tmp_path):
+    shapes = {"1": (2, 3), "2": (2, 7), "10": (11, 12), "11": (1, 12)}
+    for name, shape in shapes.items():
+        np.savez(tmp_path / name, ids=np.ones(shape, np.int32), label=np.array([None]))
+    (tmp_path / "._1.npz").write_bytes(b"resource fork")
+    (tmp_path / "notes.txt").write_text("about")
+    samples = read_samples(tmp_path, model(ids=IDS))
+    assert [feed["ids"].shape for feed in samples] == list(shapes.values())
+    assert samples.notes == ['ignored "label", which the model does not take', 'converted "ids" from int32 to int64']
+    assert len(samples.sources) == 4
+    assert [read_samples(tmp_path, model(ids=IDS), limit=n).size for n in range(1, 17)] == list(range(1, 17))
+
+
+def test_a_folder_of_single_samples_or_of_shards_is_batched(model, tmp_path):
+    for index, sample in enumerate(X):
+        np.save(tmp_path / str(index), sample)
+    np.save(tmp_path / "shard", X.repeat(4, 0))
+    samples = read_samples(tmp_path, model(x=("batch", 3, 5)))
+    assert max(samples.sizes) == 8
+    np.testing.assert_array_equal(joined(samples), np.concatenate([X, X.repeat(4, 0)]))
+
+
+def test_a_folder_with_a_file_for_each_input(model, tmp_path):
+    np.save(tmp_path / "x", X)
+    np.save(tmp_path / "y", -X[:, 0])
+    samples = read_samples(tmp_path, model(y=("batch", 5), x=("batch", 3, 5)))
+    np.testing.assert_array_equal(joined(samples, "y"), -joined(samples)[:, 0])
+    assert samples.size == 21
+
+
+@pytest.mark.parametrize("names", [("", "stale"), ("x", "y")])
+def test_onnx_test_data(model, tmp_path, names):
+    for index in range(2):
+        (folder := tmp_path / f"test_data_set_{index}").mkdir()
+        for file, name, value in zip(["input_0", "input_1", "output_0"], [*names, "z"], X[3 * index :], strict=False):
+            onnx.save_tensor(onnx.numpy_helper.from_array(value, name), folder / f"{file}.pb")
+    graph = model(x=(3, 5), y=(3, 5))
+    np.testing.assert_array_equal([feed["y"].numpy() for feed in read_samples(tmp_path, graph)], X[[1, 4]])
+    (folder / "input_1.pb").write_bytes((folder / "input_1.pb").read_bytes()[:-9])
+    with pytest.raises(InputError, match=r"input_1\.pb.* is truncated"):
+        read_samples(tmp_path, graph)
+
+
+def test_a_function_supplies_the_samples(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    file = tmp_path / "feeds.py"
+    file.write_text("def load():\n    yield from [[1.0, 2.0]] * 3\ndef broken():\n    yield [1, 2]\n    {}['key']")
+    samples = read_samples(f"{file}:load", model(x=("batch", 2)))
+    assert (joined(samples).tolist(), samples.sources) == ([[1, 2]] * 3, (file,))
+    with pytest.raises(InputError, match="after 1 samples with KeyError"):
+        read_samples(f"{file}:broken", model(x=("batch", 2)))
+
+
+def truncated(save):
+    def write(file):
+        save(file, X)
+        file.truncate(file.tell() // 2)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda file: None, "is empty"),
+        (lambda file: file.write(b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
+        (lambda file: file.write(b"a,b\n1,2\n"), "is not an .npz"),
+        (lambda file: file.write(b"\x93NUMPY\x01\x00\x05\x00{'des"), "damaged"),
+        (truncated(np.save), "truncated"),
+        (truncated(np.savez), "truncated"),
+        (lambda file: np.save(file, {"x": X}), "pickled"),
+        (lambda file: np.savez(file, x=np.array([X, None], object)), "pickled"),
+        (lambda file: torch.save(torch.ones(2), file), "PyTorch pickle"),
+        (np.savez, "no samples"),
+        (lambda file: np.savez(file, x=X[:0]), "no samples"),
+    ],
+)
+def test_a_bad_file_is_named_in_one_sentence(model, tmp_path, write, message):
+    with (path := tmp_path / "data.npz").open("wb") as file:
+        write(file)
+    with pytest.raises(InputError, match=message) as caught:
+        read_samples(path, model(x=("batch", 3, 5)))
+    assert str(path) in str(caught.value)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_missing_file_and_an_empty_folder(model, tmp_path):
+    with pytest.raises(InputError, match="has no samples"):
+        read_samples(tmp_path, model(x=(1,)))
+    np.savez(tmp_path / "calibration", X)
+    with pytest.raises(InputError, match=r'does not exist; did you mean "calibration\.npz"'):
+        read_samples(tmp_path / "calibraton.npz", model(x=(1,)))
+
+
+@pytest.mark.parametrize("limit", ["UNPACKED_BYTES", "TENSOR_BYTES"])
+def test_sizes_past_a_limit_are_refused(model, tmp_path, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, limits.Limit("bytes", 50))
+    np.savez_compressed(tmp_path / "data", X)
+    with pytest.raises(InputError, match="past the limit of 50"):
+        read_samples(tmp_path / "data.npz", model(x=("batch", 3, 5)))

@@ -1,0 +1,150 @@
+import numpy as np
+import pytest
+import torch
+
+from qcore import limits
+from qcore.builtin.readers.images import ImageOptions
+from qcore.errors import InputError
+from qcore.execute.reading import read_samples
+from qcore.graph.operation import ValueType
+
+Image = pytest.importorskip("PIL.Image")
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 8, 3), np.uint8)
+NCHW = ("batch", 3, 6, 8)
+
+
+@pytest.fixture
+def read(model, tmp_path):
+    def first_feed(kind=NCHW, **options):
+        return read_samples(tmp_path, model(x=kind), images=ImageOptions(**options))[0]["x"].numpy()
+
+    return first_feed
+
+
+@pytest.fixture
+def photo(tmp_path):
+    Image.fromarray(PIXELS).save(tmp_path / "photo.png")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "colour", "expected"),
+    [
+        ("a.JPG", "RGB", (200, 100, 50), (200, 100, 50)),
+        ("a.jpeg", "CMYK", (55, 155, 205, 0), (200, 100, 50)),
+        ("写真.webp", "RGB", (200, 100, 50), (200, 100, 50)),
+        ("a.bmp", "P", (200, 100, 50), (200, 100, 50)),
+        ("a.png", "RGBA", (200, 100, 50, 128), (200, 100, 50)),
+        ("a.png", "LA", (90, 128), (90, 90, 90)),
+        ("a.png", "1", 1, (255, 255, 255)),
+        ("a.png", "I;16", 90 * 257, (90, 90, 90)),
+        ("a.TIFF", "I;16B", 90 * 257, (90, 90, 90)),
+        ("a.tif", "F", 0.2, (51, 51, 51)),
+    ],
+)
+@pytest.mark.parametrize("resize", ["crop", "letterbox"])
+def test_every_format_and_mode_gives_its_colour(read, tmp_path, name, mode, colour, expected, resize):
+    Image.new(mode, (16, 12), colour).save(tmp_path / name)
+    np.testing.assert_allclose(read(resize=resize)[0, :, 3, 3] * 255, expected, atol=3)
+
+
+@pytest.mark.usefixtures("photo")
+def test_layout_and_type_come_from_the_model_and_the_right_size_is_not_resized(read):
+    scaled = np.float32(PIXELS) / 255
+    np.testing.assert_array_equal(read()[0], scaled.transpose(2, 0, 1))
+    np.testing.assert_array_equal(read((3, 6, 8)), scaled.transpose(2, 0, 1))
+    np.testing.assert_array_equal(read((1, "h", "w", 3))[0], scaled)
+    np.testing.assert_array_equal(read(ValueType(torch.uint8, (1, 6, 8, 3)))[0], PIXELS, strict=True)
+    for grey in [("n", 1, 6, 8), ("n", 6, 8, 1), ("n", 6, 8)]:
+        np.testing.assert_allclose(read(grey).reshape(6, 8), scaled @ [0.299, 0.587, 0.114], atol=1 / 255)
+
+
+@pytest.mark.usefixtures("photo")
+def test_normalization_follows_the_swap_to_bgr_and_is_reported(model, tmp_path):
+    options = ImageOptions(mean=(0.1, 0.2, 0.3), std=(0.5,), bgr=True)
+    samples = read_samples(tmp_path, model(x=(1, 6, 8, 3)), images=options)
+    np.testing.assert_allclose(samples[0]["x"][0], (PIXELS[..., ::-1] / 255 - [0.1, 0.2, 0.3]) / 0.5, atol=1e-6)
+    assert samples.notes == ["images: BGR, NHWC, crop to 6×8, pixels in 0..1, mean 0.1,0.2,0.3, std 0.5"]
+
+
+def test_exif_rotation_is_applied(read, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(PIXELS)).save(tmp_path / "turned.png", exif=exif)
+    np.testing.assert_array_equal(read(ValueType(torch.uint8, (1, 6, 8, 3)))[0], PIXELS)
+
+
+def test_the_three_ways_to_resize(read, tmp_path):
+    Image.fromarray(np.uint8([[0] * 8 + [255] * 16 + [0] * 8] * 8)).save(tmp_path / "wide.png")
+    kind = ValueType(torch.uint8, (1, 1, 8, 8))
+    crop, stretch, letterbox = (read(kind, resize=way)[0, 0] for way in ("crop", "stretch", "letterbox"))
+    assert (crop == 255).all()
+    assert stretch[0, [0, 4, 7]].tolist() == [0, 255, 0]
+    assert letterbox[:, 4].tolist() == [114] * 3 + [255] * 2 + [114] * 3
+
+
+@pytest.mark.usefixtures("photo")
+def test_open_sizes_come_from_the_input_shape_or_the_aspect(read, tmp_path):
+    assert read(("n", 3, 12, "w")).shape == (1, 3, 12, 16)
+    Image.new("RGB", (5, 5)).save(tmp_path / "small.png")
+    for shape in [(4, 10), (3, 4, 10), (1, 3, 4, 10)]:
+        assert read(("n", "c", "h", "w"), input_shape=shape).shape == (2, 3, 4, 10)
+    assert read(("n", "h", "w", "c"), input_shape=(9, 10, 3)).shape == (2, 9, 10, 3)
+    with pytest.raises(InputError, match="--input-shape"):
+        read(("n", 3, "h", "w"))
+
+
+def test_a_limit_spreads_over_classes_and_unreadable_images_are_named(model, tmp_path):
+    for label in range(4):
+        (folder := tmp_path / f"class {label}").mkdir()
+        for index in range(5):
+            Image.new("L", (2, 2), label).save(folder / f"{index}.png")
+        for junk in (".DS_Store", "._0.png", "labels.txt"):
+            (folder / junk).write_text("junk")
+    (folder / "3.png").write_bytes((folder / "3.png").read_bytes()[:45])
+    graph = model(x=ValueType(torch.uint8, ("batch", 1, 2, 2)))
+    samples = read_samples(tmp_path, graph)
+    assert (samples.sizes, len(samples.sources)) == ([8, 8, 3], 20)
+    assert samples.notes[1].replace("\\", "/") == 'skipped 1 unreadable image: "class 3/3.png"'
+    assert read_samples(tmp_path, graph, limit=4)[0]["x"].unique().tolist() == [0, 1, 2, 3]
+    assert read_samples(tmp_path, graph, limit=18).size == 18
+
+
+@pytest.mark.usefixtures("photo")
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        (NCHW, {"mean": (0.1, 0.2)}, "has 2 values"),
+        (NCHW, {"std": (0,)}, "above zero"),
+        (NCHW, {"mean": (123, 117, 104), "std": (58,)}, "divide them by 255"),
+        (NCHW, {"resize": "leterbox"}, 'did you mean "letterbox"'),
+        (NCHW, {"input_shape": (7, 7)}, "does not fit"),
+        (ValueType(torch.uint8, NCHW), {"mean": 0.5}, "raw pixels"),
+        (("batch", 10), {}, "not an image"),
+        (("batch", 16, 8, 8), {}, "no axis of 1, 3 or 4 channels"),
+    ],
+)
+def test_options_that_do_not_fit_are_refused(read, kind, options, message):
+    with pytest.raises(InputError, match=message):
+        read(kind, **options)
+
+
+def test_options_without_images_are_refused(model, tmp_path):
+    np.save(tmp_path / "data", x := np.zeros((1, 3, 6, 8)))
+    for data in (x, [x], tmp_path, tmp_path / "data.npy"):
+        with pytest.raises(InputError, match="only to an image folder"):
+            read_samples(data, model(x=NCHW), images=ImageOptions(bgr=True))
+
+
+@pytest.mark.parametrize(("content", "message"), [("junk", "no image"), ("version https://git-lfs", "LFS pointer")])
+def test_a_folder_without_a_readable_image_is_refused(read, tmp_path, content, message):
+    (tmp_path / "a.jpg").write_text(content)
+    with pytest.raises(InputError, match=message):
+        read()
+
+
+@pytest.mark.usefixtures("photo")
+def test_an_image_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(limits, "IMAGE_PIXELS", limits.Limit("pixels", 40))
+    with pytest.raises(InputError, match=r"photo\.png.* has 48 pixels"):
+        read()
