@@ -8,6 +8,7 @@ _MODULES = {
     "builtin.accuracy.sensitivity": "output_noise",
     "builtin.onnx.qdq": "QdqWriter",
     "builtin.onnx.shapes": "Shapes",
+    "builtin.onnxruntime.session": "Session",
     "builtin.onnxruntime.verify.report": "verify",
     "builtin.readers.images": "ImageOptions",
     "builtin.usercode": "load_function",

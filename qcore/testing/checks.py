@@ -14,46 +14,30 @@ import onnx
 import torch
 from torch import Tensor
 
-from qcore.builtin.onnxruntime.fallback import import_runtime
+from qcore.builtin.onnxruntime.session import Model, Session
 from qcore.graph.graph import Graph
 from qcore.graph.reading import nested_graphs
-from qcore.graph.tensors import to_numpy, to_torch
-from qcore.graph.writing import to_onnx
 from qcore.pipeline.job import Job
 from qcore.pipeline.result import Result
 from qcore.pipeline.stages import PassChoice, start
 
-Model = Graph | onnx.ModelProto | str | os.PathLike[str]
 Feeds = Sequence[Mapping[str, Any]]
 
-
-def _open(model: Model, *, optimize: bool = True, optimized_copy: Path | None = None) -> Any:
-    runtime = import_runtime()
-    options = runtime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    # MatMulNBits would otherwise quantize its activations too.
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-    if not optimize:
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if optimized_copy:
-        options.optimized_model_filepath = str(optimized_copy)
-    model = to_onnx(model) if isinstance(model, Graph) else model
-    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else os.fspath(model)
-    return runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+#: MatMulNBits would otherwise round its activations too.
+_EXACT = {"session.qdq_matmulnbits_accuracy_level": "1"}
 
 
 def run_in_runtime(model: Model, feed: Mapping[str, Any], *, optimize: bool = True) -> dict[str, Any]:
     """The outputs of a graph, model or file in ONNX Runtime, as tensors."""
-    session = _open(model, optimize=optimize)
-    outputs = session.run(None, {name: to_numpy(value) for name, value in feed.items()})
-    return {output.name: to_torch(value) for output, value in zip(session.get_outputs(), outputs, strict=True)}
+    return Session(model, optimize=optimize, settings=_EXACT).run(feed)
 
 
 def runtime_kernels(model: Model) -> Counter[str]:
     """The operators that ONNX Runtime runs after optimizing a model, at any depth."""
     with tempfile.TemporaryDirectory() as folder:
-        _open(model, optimized_copy=Path(folder) / "optimized.onnx")
-        optimized = onnx.load(Path(folder) / "optimized.onnx", load_external_data=False)
+        path = os.path.join(folder, "optimized.onnx")
+        Session(model, settings=_EXACT, configure=lambda options: setattr(options, "optimized_model_filepath", path))
+        optimized = onnx.load(path, load_external_data=False)
     return Counter(node.op_type for graph in nested_graphs(optimized.graph) for node in graph.node)
 
 

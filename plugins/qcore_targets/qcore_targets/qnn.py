@@ -16,7 +16,7 @@ import qcore
 from qcore_targets.backend import QdqBackend
 from qcore_targets.baking import activation_grids, bake
 from qcore_targets.chip import Chip
-from qcore_targets.running import Feeds, failures_of, is_installed, require, run_session
+from qcore_targets.running import Feeds, failures_of, is_installed, require
 from qcore_targets.table import built_in
 
 #: What a graph keeps on the CPU without any harm.
@@ -57,14 +57,14 @@ class Qnn(QdqBackend):
     def run(self, path: Path, feeds: Feeds) -> dict[str, Any]:
         if not is_installed("onnxruntime_qnn"):
             return super().run(path, feeds)
-        sessions: dict[tuple[Any, ...], Any] = {}
+        sessions: dict[tuple[Any, ...], qcore.Session] = {}
         outputs = []
         with failures_of("QNN", path):
             for feed in feeds:
                 shapes = {name: tuple(value.shape) for name, value in feed.items()}
                 if (key := tuple(shapes.items())) not in sessions:
                     sessions = {key: _open_on_htp(path, shapes)}
-                outputs.append(run_session(sessions[key], feed))
+                outputs.append(sessions[key].run(feed))
             notes = [note for session in sessions.values() for note in _assignment(session)]
         return {"outputs": outputs, "runtime": "QNN's HTP backend", "notes": notes}
 
@@ -89,7 +89,7 @@ def _encodings(quantizer: qcore.Quantizer) -> list[dict[str, Any]]:
     ]
 
 
-def _open_on_htp(path: Path, shapes: dict[str, tuple[int, ...]]) -> Any:
+def _open_on_htp(path: Path, shapes: dict[str, tuple[int, ...]]) -> qcore.Session:
     """The NPU takes only static shapes. Without one, as on x86, the backend emulates it."""
     runtime, provider = (require(module, "running on QNN") for module in ("onnxruntime", "onnxruntime_qnn"))
     if not any(device.ep_name == provider.EP_NAME for device in runtime.get_ep_devices()):
@@ -100,16 +100,19 @@ def _open_on_htp(path: Path, shapes: dict[str, tuple[int, ...]]) -> Any:
     for given in (given for given in model.graph.input if given.name in shapes):
         for dimension, size in zip(given.type.tensor_type.shape.dim, shapes[given.name], strict=False):
             dimension.dim_value = size
-    options = runtime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    options.add_provider_for_devices(devices[:1], {"backend_path": provider.get_qnn_htp_path()})
-    return runtime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+    return qcore.Session(
+        model,
+        settings={"session.record_ep_graph_assignment_info": "1"},
+        providers=(),
+        configure=lambda options: options.add_provider_for_devices(
+            devices[:1], {"backend_path": provider.get_qnn_htp_path()}
+        ),
+    )
 
 
-def _assignment(session: Any) -> list[str]:
+def _assignment(session: qcore.Session) -> list[str]:
     on_npu, on_cpu = Counter[str](), Counter[str]()
-    for part in session.get_provider_graph_assignment_info():
+    for part in session.native.get_provider_graph_assignment_info():
         kinds = (node.op_type for node in part.get_nodes() if node.op_type not in _CONVERSIONS)
         (on_cpu if part.ep_name == "CPUExecutionProvider" else on_npu).update(kinds)
     left = ", ".join(f"{count} {kind}" for kind, count in on_cpu.most_common()) or "none"

@@ -60,17 +60,7 @@ def as_tensor(value: Any) -> Any:
     return torch.tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind in "fiub" else value
 
 
-def run_session(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:
-    names = (output.name for output in session.get_outputs())
-    return dict(zip(names, map(as_tensor, session.run(None, as_arrays(feed))), strict=True))
-
-
 def run_as_written(path: Path, feeds: Feeds) -> Outputs:
     """ONNX Runtime with its optimizer off, whose own kernels and their faults would say nothing of another chip."""
-    runtime = require("onnxruntime", "running the file")
-    options = runtime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    with failures_of("ONNX Runtime", path):
-        session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-        return [run_session(session, feed) for feed in feeds]
+    session = qcore.Session(path, optimize=False)
+    return [session.run(feed) for feed in feeds]

@@ -3,37 +3,22 @@
 from __future__ import annotations
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import onnx
 from onnx import ModelProto
 from torch import Tensor
 
+from qcore.builtin.onnxruntime.session import Session, as_arrays, has_runtime, import_runtime
 from qcore.errors import InputError, first_line, is_out_of_memory
 from qcore.graph.graph import CUSTOM_OPS, Graph
 from qcore.graph.operation import Operation, ValueType
-from qcore.graph.tensors import ONNX_TYPES, to_numpy, to_torch
+from qcore.graph.tensors import ONNX_TYPES, to_torch
 from qcore.graph.writing import node_proto, to_onnx
 
 log = logging.getLogger(__name__)
-
-
-def has_runtime() -> bool:
-    return find_spec("onnxruntime") is not None
-
-
-def import_runtime() -> Any:
-    """The onnxruntime module, which is an extra, with its usage reports off."""
-    if not has_runtime():
-        raise InputError('this needs ONNX Runtime; install it with "pip install onnxruntime"')
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    return onnxruntime
 
 
 def _type_of(value: Any) -> ValueType:
@@ -81,7 +66,7 @@ class Fallback:
         if key not in self._runners:
             self._runners[key] = self._open(extract(self.graph, self.operation, types))
         try:
-            results = iter(self._runners[key]({name: to_numpy(value) for name, value in values.items()}))
+            results = iter(self._runners[key](as_arrays(values)))
         except Exception as error:  # the runtime's exceptions share no base class
             raise (MemoryError if is_out_of_memory(error) else InputError)(first_line(error)) from error
         outputs = [to_torch(next(results)) if name else None for name in self.operation.outputs]
@@ -100,7 +85,6 @@ class Fallback:
             )
         missing = {op.kind: op for op in unknown if (op.domain, op.type) not in known}
         if graph.metadata.get(CUSTOM_OPS):
-            _options(graph)
             missing = {kind: op for kind, op in missing.items() if not _is_registered(graph, op)}
         return list(missing.values())
 
@@ -108,9 +92,9 @@ class Fallback:
         refusal = "it is not installed"
         if has_runtime():
             try:
-                return partial(_session(self.graph, model).run, None)
-            except Exception as error:  # the runtime's exceptions share no base class
-                refusal = first_line(error)
+                return partial(_session(self.graph, model).native.run, None)
+            except InputError as error:
+                refusal = first_line(error.__cause__ or error)
         from onnx.reference import ReferenceEvaluator
 
         try:
@@ -121,22 +105,11 @@ class Fallback:
         return partial(evaluator.run, None)
 
 
-def _session(graph: Graph, model: onnx.ModelProto) -> Any:
-    session = import_runtime().InferenceSession
-    return session(model.SerializeToString(), _options(graph), providers=["CPUExecutionProvider"])
+def _session(graph: Graph, model: onnx.ModelProto) -> Session:
+    def without_arena(options: Any) -> None:
+        options.enable_cpu_mem_arena = False  # there is a session for each node, and each would keep its peak
 
-
-def _options(graph: Graph) -> Any:
-    options = import_runtime().SessionOptions()
-    options.log_severity_level = 4
-    options.intra_op_num_threads = 1  # a pool for each node would starve torch's
-    options.enable_cpu_mem_arena = False
-    for library in graph.metadata.get(CUSTOM_OPS, ()):
-        try:
-            options.register_custom_ops_library(library)
-        except Exception as error:  # the runtime's exceptions share no base class
-            raise InputError(f'the custom-op library "{library}" cannot be loaded: {first_line(error)}') from error
-    return options
+    return Session(model, custom_ops=graph.metadata.get(CUSTOM_OPS, ()), configure=without_arena)
 
 
 def _is_registered(graph: Graph, operation: Operation) -> bool:
@@ -144,6 +117,8 @@ def _is_registered(graph: Graph, operation: Operation) -> bool:
     guess = ValueType(next(iter(ONNX_TYPES)))
     try:
         _session(graph, extract(graph, operation, dict.fromkeys(operation.reads, guess)))
-    except Exception as error:  # any other complaint is about the guessed types
-        return "not a registered" not in str(error)
+    except InputError as error:
+        if "custom-op library" in str(error):
+            raise
+        return "not a registered" not in str(error)  # any other complaint is about the guessed types
     return True

@@ -6,13 +6,13 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 import torch
 
+from qcore.builtin.onnxruntime.session import import_runtime
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
-from qcore.builtin.onnxruntime.verify.sessions import Session
 from qcore.graph.operation import Operation
 from qcore.graph.reading import nested_graphs
 
@@ -89,7 +89,15 @@ def _fused(file: QuantizedFile) -> set[str]:
         names.append(node.name)
         node.name = f"<layer {len(names) - 1}>"
     with tempfile.TemporaryDirectory() as folder:
-        Session(file.path, file.custom_ops, edited=tagged, optimized_copy=(path := Path(folder) / "optimized.onnx"))
+        path = Path(folder) / "optimized.onnx"
+
+        def save_optimized(options: Any) -> None:
+            # The last level only changes memory layouts, and renames nodes as it does.
+            options.graph_optimization_level = import_runtime().GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+            options.optimized_model_filepath = str(path)
+
+        beyond_2_gb = {"session.optimized_model_external_initializers_file_name": "weights"}
+        file.open(tagged, beyond_2_gb, configure=save_optimized)
         optimized = onnx.load(path, load_external_data=False)
     kernels = (node for body in nested_graphs(optimized.graph) for node in body.node if node.op_type in INTEGER)
     return {names[int(tag)] for node in kernels for tag in re.findall(r"<layer (\d+)>", node.name)}

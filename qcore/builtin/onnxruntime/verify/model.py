@@ -16,7 +16,7 @@ from torch import Tensor
 
 from qcore.builtin.onnx.frontend.parsing import parse_model
 from qcore.builtin.onnx.frontend.weights import WeightReader
-from qcore.builtin.onnxruntime.verify.sessions import Libraries
+from qcore.builtin.onnxruntime.session import Libraries, Session
 from qcore.errors import InputError, first_line, listing
 from qcore.execute.executor import Executor
 from qcore.graph.graph import CUSTOM_OPS, Graph
@@ -82,6 +82,11 @@ class QuantizedFile:
                 self.graph.constants[operation.outputs[0]] = to_torch(array)
                 names.add(operation.outputs[0])
         return names
+
+    def open(self, edited: onnx.ModelProto, settings: Mapping[str, str], **options: Any) -> Session:
+        """A session of an edited copy of the model, which finds external weights beside the file."""
+        folder = {"session.model_external_initializers_file_folder_path": str(self.path.absolute().parent)}
+        return Session(edited, custom_ops=self.custom_ops, settings={**folder, **settings}, **options)
 
     def constant(self, name: str) -> Tensor | None:
         """A value that depends on no input, also where it is cast, transposed or quantized on its way."""

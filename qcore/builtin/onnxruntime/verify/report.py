@@ -13,11 +13,11 @@ from typing import Any, get_args
 from tqdm import tqdm
 
 from qcore.builtin.onnx.frontend import OnnxFrontend
+from qcore.builtin.onnxruntime.session import Libraries, Session, as_arrays
 from qcore.builtin.onnxruntime.verify import hazards, speed
 from qcore.builtin.onnxruntime.verify.kernels import Mode, find_layers
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.onnxruntime.verify.outputs import compare_outputs
-from qcore.builtin.onnxruntime.verify.sessions import Libraries, Session, as_arrays
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
 from qcore.builtin.readers.images import ImageOptions
 from qcore.errors import InputError, listing
@@ -61,7 +61,7 @@ def verify(
     report["bytes_before"] = sum(file.stat().st_size for file in set(graph.sources))
     feeds = read_samples(data, graph, limit=samples, batch_size=batch_size, images=images, registry=registry)
     singles = read_samples(feeds, graph, batch_size=1)
-    reference = Session(original, custom_ops)
+    reference = Session(original, custom_ops=custom_ops)
     try:
         reference.run(feeds[0])
     except InputError:  # a batch of 1 may be baked into the model, though its input does not say so
@@ -82,7 +82,7 @@ def verify(
     try:
         file = QuantizedFile(quantized, custom_ops, registry)
         file.check_interface(graph)
-        session = Session(quantized, custom_ops)
+        session = Session(quantized, custom_ops=custom_ops)
         report |= _inspect(file, reference, session, singles.subset(_TIMED_SAMPLES))
         results = map(file.decode, results or (session.run(file.encode(feed)) for feed in feeds))
     except InputError as error:
@@ -113,9 +113,10 @@ def _below(outputs: list[dict[str, Any]], floor: float) -> list[str]:
 
 def _inspect(file: QuantizedFile, reference: Session, session: Session, singles: Samples) -> dict[str, Any]:
     """Everything but fidelity: size, speed, kernels, and the ways in which a kernel can be wrong."""
+    session.run(file.encode(singles[0]))  # a failure is reported here, as the timed calls are bare
     calls = [
-        (partial(reference.call, as_arrays(feed)), partial(session.call, as_arrays(file.encode(feed))))
-        for feed in singles
+        (partial(reference.native.run, None, as_arrays(feed)), partial(session.native.run, None, as_arrays(coded)))
+        for feed, coded in zip(singles, map(file.encode, singles), strict=True)
     ]
     timing, layers = speed.measure(calls), find_layers(file)
     counts = Counter(layer.mode for layer in layers)

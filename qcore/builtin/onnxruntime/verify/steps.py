@@ -17,7 +17,6 @@ from torch import Tensor
 
 from qcore.builtin.onnxruntime.verify.kernels import INTEGER, weight_index
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
-from qcore.builtin.onnxruntime.verify.sessions import Session
 from qcore.errors import InputError
 from qcore.execute.executor import Executor
 from qcore.graph.graph import Graph
@@ -93,7 +92,7 @@ def _run_exposed(file: QuantizedFile, feed: Mapping[str, Any], names: list[str])
     exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in file.graph.outputs)
     # MatMulNBits would otherwise quantize activations that the file leaves in float.
     settings = {"session.qdq_matmulnbits_accuracy_level": "1"}
-    return Session(file.path, file.custom_ops, edited=exposed, settings=settings).run(feed)
+    return file.open(exposed, settings).run(feed)
 
 
 def _unsaturated(file: QuantizedFile) -> Graph:

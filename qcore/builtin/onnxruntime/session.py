@@ -1,0 +1,91 @@
+"""A model in ONNX Runtime, with tensors in and out, and its failures as sentences."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto
+
+from qcore.errors import InputError, first_line, is_out_of_memory
+from qcore.graph.graph import Graph
+from qcore.graph.tensors import to_numpy, to_torch
+from qcore.graph.writing import to_onnx
+
+Model = Graph | ModelProto | str | os.PathLike[str]
+Libraries = Iterable[str | os.PathLike[str]]
+
+
+def has_runtime() -> bool:
+    return find_spec("onnxruntime") is not None
+
+
+def import_runtime() -> Any:
+    """The onnxruntime module, which is an extra, with its usage reports off."""
+    if not has_runtime():
+        raise InputError('this needs ONNX Runtime; install it with "pip install onnxruntime"')
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
+
+
+class Session:
+    """A file, graph or ONNX model in ONNX Runtime: on one CPU thread, and otherwise as a default session runs it.
+
+    `settings` are the runtime's configuration entries, and `configure` may change its `SessionOptions` in any other
+    way. What the runtime cannot load or run is an `InputError`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        custom_ops: Libraries = (),
+        optimize: bool = True,
+        threads: int = 1,
+        settings: Mapping[str, str] | None = None,
+        providers: Sequence[str] = ("CPUExecutionProvider",),
+        configure: Callable[[Any], None] | None = None,
+    ) -> None:
+        runtime = import_runtime()
+        options = runtime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 4, threads
+        if not optimize:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        for key, value in (settings or {}).items():
+            options.add_session_config_entry(key, value)
+        for library in custom_ops:
+            with _failures(f'the custom-op library "{library}" cannot be loaded'):
+                options.register_custom_ops_library(str(Path(library).resolve()))
+        if configure:
+            configure(options)
+        if isinstance(model, Graph):
+            model = to_onnx(model)
+        source = model.SerializeToString() if isinstance(model, ModelProto) else os.fspath(model)
+        self._name = "the model" if isinstance(model, ModelProto) else f'"{model}"'
+        with _failures(f"ONNX Runtime cannot load {self._name}"):
+            #: The runtime's own `InferenceSession`.
+            self.native = runtime.InferenceSession(source, options, providers=providers, enable_fallback=False)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name."""
+        with _failures(f"ONNX Runtime cannot run {self._name}"):
+            values = self.native.run(None, as_arrays(feed))
+        return {output.name: to_torch(value) for output, value in zip(self.native.get_outputs(), values, strict=True)}
+
+
+def as_arrays(feed: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: to_numpy(value) for name, value in feed.items()}
+
+
+@contextmanager
+def _failures(problem: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the runtime's exceptions share no base class
+        raise (MemoryError if is_out_of_memory(error) else InputError)(f"{problem}: {first_line(error)}") from error
