@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -35,7 +34,7 @@ def run_in_runtime(model: Model, feed: Mapping[str, Any], *, optimize: bool = Tr
 def runtime_kernels(model: Model) -> Counter[str]:
     """The operators that ONNX Runtime runs after optimizing a model, at any depth."""
     with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "optimized.onnx")
+        path = str(Path(folder, "optimized.onnx"))
         Session(model, settings=_EXACT, configure=lambda options: setattr(options, "optimized_model_filepath", path))
         optimized = onnx.load(path, load_external_data=False)
     return Counter(node.op_type for graph in nested_graphs(optimized.graph) for node in graph.node)
