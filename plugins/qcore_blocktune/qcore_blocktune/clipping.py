@@ -21,9 +21,10 @@ def searched_grid(spec: QuantSpec, weight: Tensor, importance: Tensor, least: Te
             spec.sums((grid.set_range(low * share, high * share)(weight) - weight).square_().mul_(importance))
             for share in _SHARES
         ]
-        best = weight.new_tensor(_SHARES)[torch.stack(errors).argmin(0)]
+        best = weight.new_tensor(_SHARES)[torch.stack(errors).argmin(0)] * (1 if spec.power_of_two else _WIDENING)
         grid.set_range(low * best, high * best)
     assert grid.scale is not None
-    scale = grid.scale * _WIDENING if spec.bits < 8 and not spec.power_of_two else grid.scale
-    scale = scale if least is None else torch.maximum(scale, least.to(scale.device))
-    return Quantizer(spec, scale.log2().ceil().exp2() if spec.power_of_two else scale, grid.zero_point)
+    assert grid.zero_point is not None
+    if least is None:
+        return grid
+    return Quantizer(spec, *spec.format.storable(spec, grid.scale.maximum(least.to(weight.device)), grid.zero_point))

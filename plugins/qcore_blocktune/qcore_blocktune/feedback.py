@@ -93,10 +93,10 @@ def round_with_feedback(
         for offset, (value, step, zero, code, error) in enumerate(zip(*parts, strict=True)):
             row = slice(offset, offset + 1)
             aim = wanted[:, row].baddbmm_(feedback[:, row, start : start + offset], errors[:, start : start + offset])
-            torch.addcdiv(zero, aim, step, out=code).round_()
+            code.copy_(spec.format.encode(spec, aim, step, zero))
             if (partner := partners.get(start + offset)) is not None:
                 code.clamp_(-PAIR_LIMIT - codes[:, partner, None], PAIR_LIMIT - codes[:, partner, None])
-            torch.addcmul(value, zero - code.clamp_(spec.lowest, spec.highest), step, out=error)
+            torch.sub(value, spec.format.decode(spec, code, step, zero), out=error)
     return codes[:, order.argsort()]
 
 

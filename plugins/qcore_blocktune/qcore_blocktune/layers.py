@@ -52,8 +52,8 @@ class Ties:
                 self._followers[first.quantizer] = [use.quantizer for use in later]
 
     def may_change(self, quantizer: Quantizer) -> bool:
-        """Whether a weight's codes are integers that this use of it may choose."""
-        return quantizer in self._followers and quantizer.spec.kind == "int"
+        """Whether this use of a weight may choose its codes."""
+        return quantizer in self._followers
 
     def followers(self, quantizer: Quantizer) -> list[Quantizer]:
         return self._followers.get(quantizer, [])

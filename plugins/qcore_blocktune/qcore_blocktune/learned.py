@@ -105,7 +105,9 @@ class LearnedWeight(LearnedScale):
         codes = self.position.nan_to_num().round()
         if self.spec.pair_bound:
             codes = self._within_pair_bound(codes)
-        return Quantizer(self.spec, self.grown(), self.zero_point, codes.to(self.spec.dtype))
+        scale = self.grown()
+        zero_point = torch.zeros_like(scale) if self.zero_point is None else self.zero_point.to(scale.device)
+        return Quantizer(self.spec, *self.spec.format.storable(self.spec, scale, zero_point), codes.to(self.spec.dtype))
 
     def _within_pair_bound(self, codes: Tensor) -> Tensor:
         """A pair that broke the bound goes back to the codes that it began with."""

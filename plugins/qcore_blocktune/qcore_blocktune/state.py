@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from qcore import QuantConfig
@@ -26,10 +27,20 @@ def changes(old: State, new: State) -> State:
     return {key: new.get(key) for key in old | new if old.get(key) is not new.get(key)}
 
 
+def portable(state: State) -> State:
+    """With codes of the types that neither NumPy nor pickle can hold, such as FP8, widened to float32."""
+    plain = (torch.int8, torch.uint8, torch.int16)
+    return {key: tensor if tensor is None or tensor.dtype in plain else tensor.float() for key, tensor in state.items()}
+
+
 def apply(config: QuantConfig, changed: State) -> None:
     for (name, side, position, field), tensor in changed.items():
         if side != "bias":
-            setattr((config.input if side == "input" else config.output)(name, position), field, tensor)
+            quantizer = (config.input if side == "input" else config.output)(name, position)
+            assert quantizer is not None
+            if field == "codes" and tensor is not None:  # they may be `portable`
+                tensor = tensor.to(quantizer.spec.dtype)
+            setattr(quantizer, field, tensor)
         elif tensor is None:
             config.corrections.pop(name, None)
         else:

@@ -31,7 +31,8 @@ class Student:
             for layout in self.executor.weights(layer):
                 original = self.job.config.input(layer, layout.index)
                 # What suits a tied weight here may harm its other uses, which this block's loss does not see.
-                if original and self.ties.may_change(original) and not self.ties.followers(original):
+                free = original and self.ties.may_change(original) and not self.ties.followers(original)
+                if original and free and original.spec.format.uniform:
                     weight = self.job.graph.constants[layer.inputs[layout.index]].to(self.job.device)
                     self.weights[original] = LearnedWeight(original, weight, rounding, learn=scales)
                     self.config.set_input(layer, layout.index, self.weights[original])
@@ -88,4 +89,4 @@ class Student:
 
 def _is_static_activation(graph: qcore.Graph, quantizer: Quantizer, ports: list[Port]) -> bool:
     computed = not any(port.value(graph) in graph.constants for port in ports)
-    return computed and quantizer.spec.kind == "int" and not quantizer.spec.dynamic
+    return computed and quantizer.spec.format.uniform and not quantizer.spec.dynamic

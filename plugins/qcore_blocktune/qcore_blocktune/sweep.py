@@ -171,7 +171,7 @@ class Sweep:
             initial, before = state.capture(job.config), self.loss(block, held, "quantized", targets)
             record |= tune(turn)
             job.target.constrain(job.graph, job.config)
-            state.apply(job.config, job.team.agree(state.changes(initial, state.capture(job.config))))
+            state.apply(job.config, job.team.agree(state.portable(state.changes(initial, state.capture(job.config)))))
             after = self.loss(block, held, "quantized", targets)
         if not _is_better(after, before):
             state.restore(job.config, initial)
@@ -179,7 +179,7 @@ class Sweep:
         log.info("%s, %s: loss %.4g -> %.4g, %s", self.name, block.name, before, after, record["outcome"])
         self.records.append(record)
         if self._checkpoint:
-            self._checkpoint.save(index, record, state.changes(initial, state.capture(job.config)))
+            self._checkpoint.save(index, record, state.portable(state.changes(initial, state.capture(job.config))))
 
     def loss(self, block: Block, frontier: qcore.Frontier, stream: str, targets: qcore.Store) -> float:
         """The error of a block as it would be deployed, on the inputs that one of the streams gives it."""
