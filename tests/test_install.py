@@ -50,6 +50,13 @@ def test_the_tutorial_plugin_installs_and_runs_from_the_command_line(folder):
     assert report["details"]["clip-weights"] == {"clipped": int((before.abs() > 0.25).sum())}
 
 
+def test_the_example_format_installs_and_is_exported_from_the_command_line(folder):
+    install(folder, ROOT / "examples" / "qcore_nf4")
+    (folder / "nf4.toml").write_text('[weights]\nkind = "nf4"\n')
+    assert "nf4 per channel" in python(folder, "-m", "qcore", *QUANTIZE, "--recipe", "nf4.toml")
+    assert onnx.TensorProto.UINT4 in [tensor.data_type for tensor in onnx.load(folder / "out.onnx").graph.initializer]
+
+
 def test_the_tutorial_shows_the_files_of_its_package():
     tutorial = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
     for name in ("pyproject.toml", "qcore_clip/__init__.py", "qcore_clip/clip.py"):
