@@ -4,9 +4,9 @@ from qcore.builtin.accuracy.sensitivity import output_noise as output_noise
 from qcore.builtin.onnx.qdq import QdqWriter as QdqWriter
 from qcore.builtin.onnx.shapes import Shapes as Shapes
 from qcore.builtin.onnxruntime.session import Session as Session
-from qcore.builtin.onnxruntime.verify.report import verify as verify
 from qcore.builtin.readers.images import ImageOptions as ImageOptions
 from qcore.builtin.usercode import load_function as load_function
+from qcore.builtin.verify.report import verify as verify
 from qcore.errors import InputError as InputError
 from qcore.errors import suggest as suggest
 from qcore.execute.executor import Executor as Executor

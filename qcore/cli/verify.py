@@ -31,9 +31,12 @@ class Verify:
         parser.add_argument(
             "model", metavar="MODEL", help="the float model: an ONNX file, or what an installed frontend reads"
         )
+        parser.add_argument("--frontend", metavar="NAME[:key=value,…]", help="default: the one that is surest of MODEL")
         parser.add_argument("quantized", metavar="QUANTIZED", help="what any quantizer made of it")
         parser.add_argument("--min-sqnr", metavar="DB", type=float, default=10.0, help="exit 1 below this; default: 10")
-        parser.add_argument("--backend", metavar="NAME[:key=value,…]", help="also run this backend's own checks")
+        parser.add_argument(
+            "--backend", metavar="NAME[:key=value,…]", help="also run this backend's own checks; default: by the ending"
+        )
         parser.add_argument(
             "--custom-ops",
             metavar="LIBRARY",
@@ -49,9 +52,9 @@ class Verify:
         if math.isnan(arguments.min_sqnr):
             raise InputError('--min-sqnr takes a number, not "nan"')
 
-        from qcore.builtin.onnxruntime.verify.report import verify
+        from qcore.builtin.verify.report import verify
 
-        settings = {name: getattr(arguments, name) for name in ("min_sqnr", "backend", "custom_ops")}
+        settings = {name: getattr(arguments, name) for name in ("min_sqnr", "backend", "frontend", "custom_ops")}
         settings |= data_settings(arguments)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             report = verify(arguments.model, arguments.quantized, arguments.data, registry=registry, **settings)

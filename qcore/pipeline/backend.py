@@ -50,7 +50,11 @@ def load_backend(text: str | os.PathLike[str], registry: Registry) -> Backend:
 def backend_for(output: str | os.PathLike[str], registry: Registry) -> str | None:
     """The name of the backend whose ending an output has, if there is one. A folder's ending is "/"."""
     text = os.fspath(output).casefold().replace(os.sep, "/")
-    names = [entry.name for entry in registry.entries(BackendEntry) if text.endswith(tuple(entry.endings))]
+    names = [entry.name for entry in registry.entries(BackendEntry) if text.endswith(_own_endings(entry))]
     if len(names) > 1:
         raise InputError(f'the backends {" and ".join(names)} each write "{output}"; choose one with --backend')
     return names[0] if names else None
+
+
+def _own_endings(entry: BackendEntry) -> tuple[str, ...]:
+    return tuple(ending.casefold() for ending in entry.endings if ending != ".onnx")  # which many backends write

@@ -95,8 +95,8 @@ class BackendEntry(Entry):
     """A dataclass whose fields are its options, which implements `qcore.Backend`.
 
     With `accepts`, it also serves the other names for which that is true, and gets the name as its first argument.
-    It is chosen for an output with one of its `endings`, and with `folder` it writes a folder, not a file. `recipe` is
-    the one that it takes by default.
+    `endings` are those that it writes, if not only ".onnx"; any other than that chooses it for an output. With `folder`
+    it writes a folder, not a file. `recipe` is the one that it takes by default.
     """
 
     accepts: Callable[[str], bool] | None = None

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
+from torch import Tensor
 
+from qcore.builtin.verify.report import takes_graph
 from qcore.errors import InputError
+from qcore.execute.executor import Executor
 from qcore.graph.graph import Graph
 from qcore.graph.writing import to_onnx, write_onnx
-from qcore.pipeline.backend import load_backend
+from qcore.pipeline.backend import backend_entry, load_backend
 from qcore.pipeline.result import Result, load_result
 from qcore.pipeline.stages import quantize
+from qcore.plugin.entries import FormatEntry
 from qcore.plugin.registry import Registry
+from qcore.quant.formats import STANDARD, NumberFormat
+from qcore.quant.spec import QuantSpec
 from qcore.testing.builder import GraphBuilder
 from qcore.testing.checks import run_in_runtime, sqnr
 
-Feeds = list[dict[str, torch.Tensor]]
+Feeds = list[dict[str, Tensor]]
 
 #: Below what any 8-bit scheme reaches on these models, and far above what a wrong scale leaves.
 _USABLE_DB = 15
@@ -34,33 +40,84 @@ _PINS: list[tuple[str, dict[str, Any]]] = [
     ("activations", {"bits": 16}),
     ("activations", {"symmetric": False}),
     ("activations", {"power_of_two": True}),
-    ("activations", {"dynamic": True}),
 ]
 
 
-def check_backend(name: str, registry: Registry | None = None, *, suffix: str = ".onnx") -> None:
-    """Raise an `AssertionError` unless the backend `NAME[:key=value,…]` keeps its side of the contract.
+class _Cubes(NumberFormat):
+    """A format that no backend knows. Written as plain integers, it gives other values."""
 
-    - `int8` works, gives some layer an integer kernel and each a reason, and honours `keep_float`.
+    name = "cubes"
+
+    def limits(self, spec: QuantSpec) -> tuple[float, float]:
+        return -100, 100
+
+    def encode(self, spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        return (x / scale).abs().pow(1 / 3).copysign(x).round().clamp(*self.limits(spec))
+
+    def decode(self, spec: QuantSpec, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        return codes**3 * scale
+
+
+def check_backend(
+    name: str,
+    registry: Registry | None = None,
+    *,
+    suffix: str = ".onnx",
+    models: Iterable[tuple[Graph, Feeds]] | None = None,
+) -> None:
+    """Raise an `AssertionError` unless the backend `NAME[:key=value,…]` does what it claims.
+
+    - Its default recipe works, gives each layer a reason, and honours `keep_float`. A plain layer gets an integer
+      kernel or, if the target is `weight_only`, a quantized weight.
     - An export changes neither graph nor config, and is the same again from a saved run.
     - The file breaks none of the backend's own rules, and computes what was simulated. It is run by the backend's
-      `verify` if that gives outputs, and else by ONNX Runtime.
+      `verify` if that gives outputs, and else by ONNX Runtime if it is ONNX.
     - A pinned format is delivered, or refused with an `InputError`.
+    - Each of the target's own `formats` is written as what it is, and an unknown one is refused by name.
 
-    `suffix` ends the name of the file that is written.
+    `suffix` ends the name of the file, where the backend has several endings. `models` are pairs of a graph and its
+    feeds, for a backend that takes only some kinds. The layer "kept", or else the last, is to stay float in each, and
+    "wide", or else the first, to be quantized.
     """
-    registry = registry or Registry()
-    for graph, feeds in _models():
-        result = quantize(graph, feeds, backend=name, keep_float=["kept"], registry=registry)
+    registry = (registry or Registry()).copy()
+    registry.register(FormatEntry(_Cubes.name, _Cubes), "check_backend")
+    entry, target = backend_entry(name, registry), load_backend(name, registry).target
+    if entry.folder:
+        suffix = ""
+    elif entry.endings and suffix not in entry.endings:
+        suffix = entry.endings[0]
+    cases = list(models or _models())
+    for graph, feeds in cases:
+        wide, kept = _subjects(graph, registry)
+        result = quantize(graph, feeds, backend=name, keep_float=[kept], registry=registry)
         layers = {layer["name"]: layer for layer in result.report["layers"]}
-        assert layers["kept"]["mode"] == "float", f"{name} quantizes a layer that was to stay float"
+        assert layers[kept]["mode"] == "float", f"{name} quantizes a layer that was to stay float"
         assert all(layer["reason"] for layer in layers.values()), f"{name} leaves a layer without a reason"
-        assert layers["wide"]["mode"] in ("integer", "dynamic"), f"{name} gives a plain layer no integer kernel"
-        worst = min(output["sqnr_db"] for output in result.report["outputs"])
-        assert worst >= _USABLE_DB, f"int8 on {name} leaves an output at {worst} dB"
+        if target.weight_only or not result.recipe.activations.quantize:
+            assert layers[wide]["mode"] == "weight-only", f"{name} leaves the weight of a plain layer in float"
+        else:
+            assert layers[wide]["mode"] in ("integer", "dynamic"), f"{name} gives a plain layer no integer kernel"
+        if all(quantizer.spec.bits >= 8 for quantizer in result.config.quantizers()):
+            worst = min(output["sqnr_db"] for output in result.report["outputs"])
+            assert worst >= _USABLE_DB, f"{entry.recipe} on {name} leaves an output at {worst} dB"
         _check_export(result, graph, feeds[:2], suffix)
-    for role, pin in _PINS:
-        _check_pin(name, registry, role, pin)
+    graph, feeds = cases[-1]
+    for role, pin in [*_PINS, ("activations", {"dynamic": True})] if target.dynamic else _PINS:
+        _check_pin(name, registry, graph, feeds, role, pin)
+    for format in [*sorted(target.formats - STANDARD.keys()), _Cubes.name]:
+        try:
+            result = quantize(graph, feeds, {"extends": "float", "weights": {"kind": format}}, name, registry=registry)
+            _check_export(result, graph, feeds[:2], suffix)
+        except InputError as error:
+            refusal = str(error)
+            assert format in refusal, f'{name} fails on the format "{format}", and does not name it: {refusal}'
+
+
+def _subjects(graph: Graph, registry: Registry) -> tuple[str, str]:
+    """The names of the layer that is to be quantized, and of the one that is to stay float."""
+    weights = Executor(graph, registry=registry).weights
+    names = [operation.name for operation in graph.walk() if any(w.data is not None for w in weights(operation))]
+    return "wide" if "wide" in names else names[0], "kept" if "kept" in names else names[-1]
 
 
 def _models() -> Iterator[tuple[Graph, Feeds]]:
@@ -94,7 +151,8 @@ def _check_export(result: Result, graph: Graph, feeds: Feeds, suffix: str) -> No
         first.parent.mkdir()
         second.parent.mkdir()
         export = result.export(first)
-        assert first in export.files, f"{name} does not write the file that it is asked for"
+        written = any(file.is_relative_to(first) for file in export.files)
+        assert written, f"{name} does not write the file or folder that it is asked for"
         assert all(isinstance(note, str) and len(note) > 1 for note in export.notes), f"{name} must return sentences"
         assert _state(result) == before, f"{name} changes the graph or the config as it writes"
         result.save(run := Path(scratch, "run.qcore"))
@@ -107,10 +165,13 @@ def _check_export(result: Result, graph: Graph, feeds: Feeds, suffix: str) -> No
             assert same, f"{name} writes other bytes from the saved run"
             onnx.checker.check_model(first, full_check=True)
 
-        write_onnx(graph, original := Path(scratch, "original.onnx"))
-        verify = getattr(load_backend(name, result.registry), "verify", None)
-        verdict = verify(original, first, feeds) if verify else {}
+        backend, verdict = load_backend(name, result.registry), {}
+        if verify := getattr(backend, "verify", None):
+            write_onnx(graph, original := Path(scratch, "original.onnx"))
+            verdict = verify(graph if takes_graph(backend) else original, first, feeds)
         assert not verdict.get("broken_rules"), f"{name} breaks its own rules: {verdict['broken_rules']}"
+        if not verdict.get("outputs") and suffix != ".onnx":
+            return
         found = list(verdict.get("outputs") or (run_in_runtime(first, feed, optimize=False) for feed in feeds))
     simulated = [result.run(feed) for feed in feeds]
     for output in graph.outputs:
@@ -118,13 +179,12 @@ def _check_export(result: Result, graph: Graph, feeds: Feeds, suffix: str) -> No
         assert ratio >= _AGREEING_DB, f'the file of {name} differs from the simulation: "{output}" has {ratio:.1f} dB'
 
 
-def _check_pin(name: str, registry: Registry, role: str, pin: dict[str, Any]) -> None:
-    graph, feeds = list(_models())[-1]
+def _check_pin(name: str, registry: Registry, graph: Graph, feeds: Feeds, role: str, pin: dict[str, Any]) -> None:
     recipe = {"extends": "float", "weights": {"quantize": True}, "activations": {"quantize": True}} | {role: pin}
     try:
         result = quantize(graph, feeds, recipe, name, registry=registry)
     except InputError:
         return
-    quantizer = result.config.input("wide", int(role == "weights"))
+    quantizer = result.config.input(_subjects(graph, registry)[0], int(role == "weights"))
     delivered = quantizer and all(getattr(quantizer.spec, key) == value for key, value in pin.items())
     assert delivered, f"{name} neither delivers nor refuses {role} with {pin}"

@@ -10,8 +10,8 @@ import torch
 
 import qcore
 from qcore.builtin.onnxruntime.verify import speed
-from qcore.builtin.onnxruntime.verify.report import verify
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
+from qcore.builtin.verify.report import verify
 from qcore.cli import main
 from qcore.testing import GraphBuilder, run_in_runtime
 

@@ -12,8 +12,8 @@ def _is_table(name: str) -> bool:
 @qcore.hookimpl
 def qcore_backends() -> list[qcore.BackendEntry]:
     return [
-        qcore.BackendEntry("openvino", "qcore_targets.openvino:OpenVino", endings=[".xml"]),
-        qcore.BackendEntry("ncnn", "qcore_targets.ncnn:Ncnn", endings=[".param"]),
+        qcore.BackendEntry("openvino", "qcore_targets.openvino:OpenVino", endings=[".onnx", ".xml"]),
+        qcore.BackendEntry("ncnn", "qcore_targets.ncnn:Ncnn", endings=[".onnx", ".param"]),
         qcore.BackendEntry("tensorrt", "qcore_targets.tensorrt:TensorRt"),
         qcore.BackendEntry("qnn", "qcore_targets.qnn:Qnn"),
         qcore.BackendEntry("dpu", "qcore_targets.dpu:Dpu"),

@@ -37,6 +37,38 @@ def test_layers_with_equal_weights_each_read_a_constant(name, plain, tmp_path):
     assert "Reshape" not in {node.op_type for node in onnx.load(tmp_path / "out.onnx").graph.node}
 
 
+class Codebook(qcore.NumberFormat):
+    name = "codebook"
+
+    def limits(self, spec):
+        return 0, 15
+
+    def levels(self, spec):
+        return torch.linspace(-1, 1, 16) ** 3
+
+    def encode(self, spec, x, scale, zero_point):
+        return ((x / scale).unsqueeze(-1) - self.levels(spec)).abs().argmin(-1).float()
+
+    def decode(self, spec, codes, scale, zero_point):
+        return self.levels(spec)[codes.long()] * scale
+
+
+@pytest.mark.parametrize("name", ["openvino", "ncnn", "tensorrt", "qnn", "dpu"])
+def test_a_chip_refuses_another_backends_format_by_name(name, residual, tmp_path):
+    registry = qcore.Registry([qcore.FormatEntry("codebook", Codebook)])
+    recipe = {"extends": "float", "weights": {"kind": "codebook"}}
+    with pytest.raises(qcore.InputError, match='format "codebook"'):
+        qcore.quantize(*residual, recipe, name, registry=registry)
+    with pytest.raises(qcore.InputError, match='format "codebook"'):
+        qcore.quantize(*residual, recipe, registry=registry).export(tmp_path / "out.onnx", name)
+
+
+@pytest.mark.parametrize("name", ["openvino", "ncnn", "tensorrt", "qnn", "dpu"])
+def test_no_chip_takes_ranges_at_run_time(name, residual):
+    with pytest.raises(qcore.InputError, match="at run time"):
+        qcore.quantize(*residual, "int8-dynamic", name)
+
+
 @pytest.mark.needs("openvino")
 def test_openvino_ir_keeps_the_contract():
     check_backend("openvino", suffix=".xml")

@@ -23,7 +23,7 @@ from qcore.quant.config import Port, QuantConfig, bias_codes
 from qcore.quant.formats import STANDARD
 from qcore.quant.quantizer import Quantizer
 from qcore.quant.spec import QuantSpec
-from qcore.quant.target import Target
+from qcore.quant.target import Role, Target
 
 #: What a quantizer is on: an activation, a weight for an integer kernel, or one that is only stored as integers.
 Use = Literal["activation", "weight", "stored"]
@@ -47,6 +47,8 @@ class QdqWriter:
     def __init__(self, graph: Graph, config: QuantConfig, target: Target, registry: Registry | None = None) -> None:
         self.original, self.config, self.target = graph, config, target
         self.registry = registry or Registry()
+        for port, quantizer in config.items():
+            self._require(quantizer.spec, self._use(port))
         needed = max((self.opset_for(q.spec, self._use(port)) for port, q in config.items()), default=0)
         if target.max_opset and needed > target.max_opset:
             raise InputError(f"the formats need opset {needed}, above the cap of {target.max_opset}")
@@ -63,6 +65,15 @@ class QdqWriter:
         if port.value(graph) not in graph.constants:
             return "activation"
         return "stored" if self.config.mode(graph, graph[port.operation]) == "weight-only" else "weight"
+
+    def can_write(self, spec: QuantSpec, use: Use) -> bool:
+        """Whether it has nodes that decode a number format: ONNX's own, or a constant in a codebook."""
+        return spec.format.name in STANDARD or (use != "activation" and _is_codebook(spec))
+
+    def _require(self, spec: QuantSpec, use: Use) -> None:
+        role: Role = "activations" if use == "activation" else "weights"
+        if not (self.target.stores(spec.format, role) and self.can_write(spec, use)):
+            raise InputError(f'the backend {self.target.name} cannot store {role} in the format "{spec.format.name}"')
 
     @staticmethod
     def opset_for(spec: QuantSpec, use: Use) -> int:
@@ -142,8 +153,8 @@ class QdqWriter:
                 continue
             if name not in self.graph.constants:
                 value = self.dequantize(self.codes(operation, name, quantizer), quantizer)
-            elif index in weights and (
-                mode == "weight-only" or quantizer.spec.groups > 1 or _is_codebook(quantizer.spec)
+            elif _is_codebook(quantizer.spec) or (
+                index in weights and (mode == "weight-only" or quantizer.spec.groups > 1)
             ):
                 value = self.stored_weight(name, quantizer)
             else:

@@ -1,0 +1,62 @@
+"""What ONNX Runtime makes of a quantized file, as JSON data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import partial
+from typing import Any, get_args
+
+from qcore.builtin.onnxruntime.session import Session, as_arrays
+from qcore.builtin.onnxruntime.verify import hazards, speed
+from qcore.builtin.onnxruntime.verify.kernels import Mode, find_layers
+from qcore.builtin.onnxruntime.verify.model import QuantizedFile
+from qcore.builtin.onnxruntime.verify.steps import compare_layers
+from qcore.errors import InputError, listing
+from qcore.execute.samples import Samples
+
+
+def inspect_file(file: QuantizedFile, reference: Session, session: Session, singles: Samples) -> dict[str, Any]:
+    """Everything but fidelity: size, speed, kernels, and the ways in which a kernel can be wrong."""
+    session.run(file.encode(singles[0]))  # a failure is reported here, as the timed calls are bare
+    calls = [
+        (partial(reference.native.run, None, as_arrays(feed)), partial(session.native.run, None, as_arrays(coded)))
+        for feed, coded in zip(singles, map(file.encode, singles), strict=True)
+    ]
+    timing, layers = speed.measure(calls), find_layers(file)
+    counts = Counter(layer.mode for layer in layers)
+    saturating, mistakes = hazards.saturating(file, layers), hazards.mistakes(file, layers)
+    warnings = list(mistakes)
+    if saturating:
+        warnings.append(
+            f"the int8 weights of {listing(saturating, 3)} can saturate on x86 CPUs without VNNI, and give wrong "
+            "numbers there: two neighbours sum past ±128"
+        )
+    if timing["speedup"] < speed.SLOWER:
+        warnings.append(f"the file is slower than float: {speed.why_slower(layers, timing['float_ms'])}")
+    exactness: dict[str, Any] = {"checked": 0, "first_mismatch": None}
+    try:
+        gaps = compare_layers(file, singles[0])
+    except InputError as error:
+        exactness["skipped"] = str(error)
+    else:
+        exactness["checked"] = len(gaps)
+        if gap := next((gap for gap in gaps if gap.steps > 1), None):
+            exactness["first_mismatch"] = {"layers": list(gap.layers), "value": gap.value, "steps": round(gap.steps, 1)}
+            warnings.append(
+                f"{' or '.join(gap.layers[:4])} is the first layer that the runtime computes wrongly here: "
+                f"{gap.steps:.3g} steps from exact arithmetic on the same inputs"
+            )
+    return {
+        "bytes_after": file.size,
+        **timing,
+        "timed_batch": max(singles.sizes),
+        "kernels": {mode: counts[mode] for mode in get_args(Mode)},
+        "layers": [
+            {"name": layer.operation.name, "type": layer.operation.type, "mode": layer.mode, "reason": layer.reason}
+            for layer in layers
+        ],
+        "saturating": saturating,
+        "mistakes": mistakes,
+        "exactness": exactness,
+        "warnings": warnings,
+    }
