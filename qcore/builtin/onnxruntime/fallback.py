@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import onnx
+import torch
 from onnx import ModelProto
 from torch import Tensor
 
@@ -85,6 +86,8 @@ class Fallback:
             )
         missing = {op.kind: op for op in unknown if (op.domain, op.type) not in known}
         if graph.metadata.get(CUSTOM_OPS):
+            passthrough = {"x": ValueType(torch.float32)}
+            _session(graph, to_onnx(Graph(passthrough, passthrough)))  # it names a library that cannot be loaded
             missing = {kind: op for kind, op in missing.items() if not _is_registered(graph, op)}
         return list(missing.values())
 
@@ -114,11 +117,9 @@ def _session(graph: Graph, model: onnx.ModelProto) -> Session:
 
 def _is_registered(graph: Graph, operation: Operation) -> bool:
     """Whether a custom-op library has the operator. The runtime lists none of theirs, so ask it to load one."""
-    guess = ValueType(next(iter(ONNX_TYPES)))
+    guess = ValueType(torch.float32)
     try:
         _session(graph, extract(graph, operation, dict.fromkeys(operation.reads, guess)))
     except InputError as error:
-        if "custom-op library" in str(error):
-            raise
         return "not a registered" not in str(error)  # any other complaint is about the guessed types
     return True
