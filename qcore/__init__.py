@@ -7,6 +7,7 @@ _MODULES = {
     "builtin.accuracy.fidelity": "Fidelity compare",
     "builtin.accuracy.sensitivity": "output_noise",
     "builtin.onnx.qdq": "QdqWriter",
+    "builtin.onnx.quantized": "Lifted QdqReader",
     "builtin.onnx.shapes": "Shapes",
     "builtin.onnxruntime.session": "Session",
     "builtin.readers.images": "ImageOptions",

@@ -2,6 +2,8 @@ from qcore.builtin.accuracy.fidelity import Fidelity as Fidelity
 from qcore.builtin.accuracy.fidelity import compare as compare
 from qcore.builtin.accuracy.sensitivity import output_noise as output_noise
 from qcore.builtin.onnx.qdq import QdqWriter as QdqWriter
+from qcore.builtin.onnx.quantized import Lifted as Lifted
+from qcore.builtin.onnx.quantized import QdqReader as QdqReader
 from qcore.builtin.onnx.shapes import Shapes as Shapes
 from qcore.builtin.onnxruntime.session import Session as Session
 from qcore.builtin.readers.images import ImageOptions as ImageOptions

@@ -10,7 +10,6 @@ from typing import Any
 import qcore
 from qcore_targets.checker import check_file
 from qcore_targets.chip import Chip
-from qcore_targets.lifting import read_model
 from qcore_targets.positions import write_positions
 from qcore_targets.running import Feeds, run_as_written
 from qcore_targets.table import read_chip
@@ -40,7 +39,7 @@ class QdqBackend:
         return notes + (write_positions(file, path) if self.chip.shifts and config.quantizers() else [])
 
     def verify(self, original: Path, quantized: Path, feeds: Feeds) -> dict[str, Any]:
-        broken, notes = check_file(self.chip, read_model(quantized))
+        broken, notes = check_file(self.chip, qcore.QdqReader(quantized).graph)
         try:
             verdict = self.run(quantized, feeds)
         except qcore.InputError as error:

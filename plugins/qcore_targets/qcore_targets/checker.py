@@ -12,7 +12,6 @@ import qcore
 from qcore_targets import limits
 from qcore_targets.chip import BIAS_BITS, Chip
 from qcore_targets.formats import Formats
-from qcore_targets.lifting import Lifted, lift
 from qcore_targets.residuals import find_residuals
 from qcore_targets.shifts import broken_shifts, output_quantizer
 from qcore_targets.target import naming
@@ -23,7 +22,7 @@ Faults = Iterator[tuple[str, str]]
 
 def check_file(chip: Chip, file: qcore.Graph) -> tuple[list[str], list[str]]:
     """A sentence for each rule that a file breaks, and remarks on what is allowed but slow."""
-    lifted = lift(file)
+    lifted = qcore.QdqReader(file).lift()
     graph, config = lifted.graph, lifted.config
     faults = [*lifted.faults, *_refused(chip, file), *_formats(chip, lifted)]
     layouts = qcore.Executor(graph).weights
@@ -51,7 +50,7 @@ def sentences(faults: Iterable[tuple[str, str]]) -> list[str]:
     return [f"{rule} (at {naming(list(where))})" for rule, where in names.items()]
 
 
-def _is_integer(lifted: Lifted, layer: qcore.Operation, layout: qcore.WeightInput) -> bool:
+def _is_integer(lifted: qcore.Lifted, layer: qcore.Operation, layout: qcore.WeightInput) -> bool:
     return bool(lifted.config.input(layer, layout.index) and lifted.config.input(layer, layout.data or 0))
 
 
@@ -64,7 +63,7 @@ def _refused(chip: Chip, file: qcore.Graph) -> Faults:
             yield operation.name, f"{chip.name} does not read {operation.kind}"
 
 
-def _formats(chip: Chip, lifted: Lifted) -> Faults:
+def _formats(chip: Chip, lifted: qcore.Lifted) -> Faults:
     graph, config = lifted.graph, lifted.config
     for port, quantizer in config.items():
         operation = graph[port.operation]
@@ -101,7 +100,7 @@ def _refusal(formats: Formats, quantizer: qcore.Quantizer) -> str | None:
     return None
 
 
-def _layer_rules(chip: Chip, lifted: Lifted, layer: qcore.Operation, layout: qcore.WeightInput) -> Iterator[str]:
+def _layer_rules(chip: Chip, lifted: qcore.Lifted, layer: qcore.Operation, layout: qcore.WeightInput) -> Iterator[str]:
     graph, config = lifted.graph, lifted.config
     if layer.kind not in chip.operators.layers:
         yield f"{chip.name} has no integer kernel for {layer.kind}"
@@ -145,7 +144,7 @@ def _bias_rule(
     return f"{chip.name} shifts a bias by at most {highest} bits" if shift.max().round() > highest else None
 
 
-def _grids(chip: Chip, lifted: Lifted) -> Faults:
+def _grids(chip: Chip, lifted: qcore.Lifted) -> Faults:
     """Operators that cannot change a value's grid, or that give only one."""
     graph, config = lifted.graph, lifted.config
     for operation in graph.walk():

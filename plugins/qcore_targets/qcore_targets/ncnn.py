@@ -13,7 +13,6 @@ import qcore
 from qcore_targets import limits, ncnn_model
 from qcore_targets.baking import bake
 from qcore_targets.checker import sentences
-from qcore_targets.lifting import read_model
 from qcore_targets.ncnn_table import Multipliers, read_table, table_name, write_table
 from qcore_targets.running import Feeds, Outputs, failures_of
 from qcore_targets.table import built_in
@@ -70,7 +69,7 @@ class Ncnn:
             able = [layer for layer in layers if layer.type in ncnn_model.LAYERS]
             note = f"ncnn runs {sum(layer.is_int8 for layer in able)} of {len(able)} layers on int8 kernels."
             return {"broken_rules": [], "outputs": _run(original, quantized, feeds), "runtime": "ncnn", "notes": [note]}
-        graph, config = read_model(quantized), qcore.QuantConfig()
+        graph, config = qcore.QdqReader(quantized).graph, qcore.QuantConfig()
         quantizing = [operation.name for operation in graph.walk() if operation.type == "DequantizeLinear"]
         if quantizing:
             return {"broken_rules": sentences((name, "ncnn takes a float model, not Q/DQ") for name in quantizing)}

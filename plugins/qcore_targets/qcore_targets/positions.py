@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import qcore
-from qcore_targets.lifting import lift
 from qcore_targets.shifts import position
 
 
 def write_positions(file: qcore.Graph, path: Path) -> list[str]:
     """For each node, [bits, position] of each input and output, or null where it is float."""
-    lifted, nodes = lift(file), {}
+    lifted, nodes = qcore.QdqReader(file).lift(), {}
     config = lifted.config
 
     def entry(quantizer: qcore.Quantizer | None) -> list[int] | None:

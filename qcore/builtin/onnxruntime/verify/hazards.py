@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qcore.builtin.onnxruntime.verify.kernels import INTEGER, Layer, decoder
+from qcore.builtin.onnxruntime.verify.kernels import INTEGER, Layer, input_quantizer
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.graph.operation import Operation
 from qcore.quant.spec import PAIR_LIMIT
@@ -33,10 +33,11 @@ def _breaks_bound(rows: Tensor) -> bool:
 def _signed_rows(file: QuantizedFile, operation: Operation) -> Iterator[Tensor]:
     """Each int8 weight, with its last axis in the order in which the kernel sums."""
     if operation.type in INTEGER:
-        names = [operation.input(index) for index in INTEGER[operation.type]]
+        weights = [file.constant(operation.input(index)) for index in INTEGER[operation.type]]
     else:
-        names = [source.input(0)] if (source := decoder(file, operation.input(1))) else []
-    for codes in map(file.constant, names):
+        source = file.producer(operation.input(1), "DequantizeLinear")
+        weights = [file.constant(source.input(0))] if source else []
+    for codes in weights:
         if codes is None or codes.dtype != torch.int8 or codes.ndim < 2:
             continue
         if "Conv" not in operation.type:
@@ -49,22 +50,21 @@ def mistakes(file: QuantizedFile, layers: list[Layer]) -> list[str]:
     """Q/DQ patterns that the optimizer fuses into a kernel that computes something else."""
     found = []
     for operation in (layer.operation for layer in layers if layer.mode == "integer"):
-        data, weight, bias = (decoder(file, operation.input(index)) for index in range(3))
-        if operation.type in INTEGER or not data or not weight:
+        data, weight = (input_quantizer(file, operation, index) for index in range(2))
+        if operation.type in INTEGER or not data or not weight or weight.codes is None:
             continue
-        data_scale, scale = file.constant(data.input(1)), file.constant(weight.input(1))
-        codes = file.constant(weight.input(0))
-        if scale is None or codes is None:
-            continue
-        axis = weight.attributes.get("axis", 1) % codes.ndim
-        channels = 0 if operation.type == "Conv" or operation.attributes.get("transB") else codes.ndim - 1
-        if scale.numel() > 1 and axis != channels:
+        assert data.scale is not None
+        assert weight.scale is not None
+        bias, rank = file.producer(operation.input(2), "DequantizeLinear"), weight.codes.ndim
+        axis = weight.spec.axis % rank
+        channels = 0 if operation.type == "Conv" or operation.attributes.get("transB") else rank - 1
+        if weight.scale.ndim and axis != channels:
             found.append(
                 f'the weight of "{operation.name}" has scales along axis {axis}, but its integer kernel applies '
                 f"them along the output channels, axis {channels}"
             )
-        elif bias and data_scale is not None and (bias_scale := file.constant(bias.input(1))) is not None:
-            ratio = bias_scale.double().flatten() / (data_scale.double() * scale.double().flatten())
+        elif bias and (bias_scale := file.constant(bias.input(1))) is not None:
+            ratio = bias_scale.double().flatten() / (data.scale.double() * weight.scale.double().flatten())
             if ((ratio - 1).abs() > _SCALE_TOLERANCE).any():
                 found.append(
                     f'the bias of "{operation.name}" has a scale other than input scale × weight scale, '

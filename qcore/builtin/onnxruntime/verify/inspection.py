@@ -47,7 +47,7 @@ def inspect_file(file: QuantizedFile, reference: Session, session: Session, sing
                 f"{gap.steps:.3g} steps from exact arithmetic on the same inputs"
             )
     return {
-        "bytes_after": file.size,
+        "bytes_after": sum(part.stat().st_size for part in file.graph.sources),
         **timing,
         "timed_batch": max(singles.sizes),
         "kernels": {mode: counts[mode] for mode in get_args(Mode)},

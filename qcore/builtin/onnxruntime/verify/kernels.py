@@ -15,6 +15,8 @@ from qcore.builtin.onnxruntime.session import import_runtime
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.graph.operation import Operation
 from qcore.graph.reading import nested_graphs
+from qcore.graph.tensors import Nibbles
+from qcore.quant.quantizer import Quantizer
 
 Mode = Literal["integer", "fallback", "weight-only", "float"]
 
@@ -57,10 +59,10 @@ def weight_index(file: QuantizedFile, operation: Operation) -> int | None:
     return next((index for index in candidates if operation.input(index) in file.static), None)
 
 
-def decoder(file: QuantizedFile, value: str) -> Operation | None:
-    """The DequantizeLinear that gives a value."""
-    producer = file.graph.producer(value)
-    return producer if producer and producer.type == "DequantizeLinear" else None
+def input_quantizer(file: QuantizedFile, operation: Operation, index: int) -> Quantizer | None:
+    """The format of an input that a DequantizeLinear gives."""
+    decoder = file.producer(operation.input(index), "DequantizeLinear")
+    return file.quantizer(decoder) if decoder else None
 
 
 def find_layers(file: QuantizedFile) -> list[Layer]:
@@ -72,8 +74,8 @@ def find_layers(file: QuantizedFile) -> list[Layer]:
         weight, data = operation.input(index), operation.input(int(index == 0))
         if operation.type in INTEGER or operation.name in fused:
             layers.append(Layer(operation, "integer"))
-        elif (weights := decoder(file, weight)) and (activations := decoder(file, data)):
-            layers.append(Layer(operation, "fallback", _obstacle(file, operation, activations, weights)))
+        elif file.producer(weight, "DequantizeLinear") and file.producer(data, "DequantizeLinear"):
+            layers.append(Layer(operation, "fallback", _obstacle(file, operation, index)))
         else:
             stored = operation.type in _PACKED or _is_decoded(file, weight)
             layers.append(Layer(operation, "weight-only" if stored else "float"))
@@ -111,14 +113,19 @@ def _is_decoded(file: QuantizedFile, value: str) -> bool:
     return producer.type == "DequantizeLinear" or any(_is_decoded(file, name) for name in producer.reads)
 
 
-def _obstacle(file: QuantizedFile, operation: Operation, activations: Operation, weights: Operation) -> str:
-    zero_point, codes = file.constant(activations.input(2)), file.constant(weights.input(0))
+def _obstacle(file: QuantizedFile, operation: Operation, index: int) -> str:
+    data = input_quantizer(file, operation, int(index == 0))
+    weights = file.producer(operation.input(index), "DequantizeLinear")
+    assert weights is not None
+    codes = file.constant(weights.input(0))
     readers = [reader.type for reader in file.graph.consumers(operation.outputs[0])]
     if operation.type not in ("Conv", "Gemm", "MatMul"):
         return f"ONNX Runtime has no integer {operation.type}"
-    if activations.input(2) in file.nibbles or (zero_point is not None and zero_point.dtype not in _BYTES):
+    if data and (data.spec.kind, data.spec.bits) != ("int", 8):
         return "its activations are not 8-bit integers"
-    if weights.input(0) in file.nibbles or (codes is not None and codes.dtype not in _BYTES):
+    if isinstance(file.graph.constants.get(weights.input(0)), Nibbles) or (
+        codes is not None and codes.dtype not in _BYTES
+    ):
         return "its weights are not 8-bit integers where they are dequantized"
     if {item.name for item in file.proto.graph.input} & set(weights.inputs):
         return "its weight is also listed as an input of the graph"
@@ -126,8 +133,8 @@ def _obstacle(file: QuantizedFile, operation: Operation, activations: Operation,
         return f"its {readers[0]} is not followed by a QuantizeLinear whose range makes it redundant"
     if operation.type == "Conv" and (readers != ["QuantizeLinear"] or file.graph.is_output(operation.outputs[0])):
         return "its output must feed one QuantizeLinear and nothing else"
-    if (operation.input(2) and not decoder(file, operation.input(2))) or readers == ["Add"]:
+    if (operation.input(2) and not file.producer(operation.input(2), "DequantizeLinear")) or readers == ["Add"]:
         return "its bias is float, where the kernel takes int32 behind a DequantizeLinear"
-    if zero_point is not None and zero_point.dtype == torch.int8:
+    if data and data.spec.signed:
         return "its activations are int8, and x86 kernels want uint8"
     return "the optimizer did not recognize its Q/DQ pattern"

@@ -21,6 +21,7 @@ from qcore.errors import InputError
 from qcore.execute.executor import Executor
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
+from qcore.graph.tensors import Nibbles
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _CLAMPS = ("Relu", "Clip", "Min", "Max")
@@ -80,7 +81,7 @@ def _gives_codes(file: QuantizedFile, operation: Operation) -> bool:
         return False
     if operation.type == "QuantizeLinear":
         zero_point = file.constant(operation.input(2))
-        if operation.input(2) in file.nibbles or (zero_point is not None and zero_point.is_floating_point()):
+        if isinstance(zero_point, Nibbles) or (zero_point is not None and zero_point.is_floating_point()):
             raise InputError("ONNX Runtime cannot show activations in FP8 or in four bits")
     requantizes = operation.type.startswith("QLinear") or (operation.type == "QGemm" and bool(operation.input(7)))
     return operation.type in _QUANTIZERS or requantizes
