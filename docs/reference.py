@@ -77,7 +77,7 @@ def sections(registry):
     rows = [[f"`{r.name}`", package, r.description, ", ".join(r.passes)] for r, package in loaded]
     yield table(["Recipe", "Package", "Means", "Passes, besides those that every quantizing recipe has"], rows)
     kinds = {"Passes": qcore.PassEntry, "Observers": qcore.ObserverEntry, "Backends": qcore.BackendEntry}
-    for title, kind in (kinds | {"Frontends": qcore.FrontendEntry}).items():
+    for title, kind in (kinds | {"Frontends": qcore.FrontendEntry, "Readers": qcore.ReaderEntry}).items():
         yield f"## {title}\n"
         for entry, package in entries(kind):
             stage = f", stage `{entry.stage}`" if kind is qcore.PassEntry else ""

@@ -15,6 +15,7 @@ import qcore
 from qcore.testing import GraphBuilder
 
 ROOT = Path(__file__).parents[1]
+EXAMPLES = sorted(file.parent for file in ROOT.glob("examples/*/pyproject.toml"))
 OFFLINE = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation"]
 QUANTIZE = ["quantize", "model.onnx", "--data", "data.npy", "-o", "out.onnx", "--json"]
 
@@ -35,12 +36,46 @@ def python(folder, *words):
     return run.stdout
 
 
-def install(folder, source):
-    python(folder, "-m", "pip", "install", *OFFLINE, "--target", "site", str(source))
+def install(folder, *sources):
+    python(folder, "-m", "pip", "install", *OFFLINE, "--target", "site", *map(str, sources))
 
 
-def test_the_tutorial_plugin_installs_and_runs_from_the_command_line(folder):
-    install(folder, ROOT / "examples" / "qcore_clip")
+@pytest.fixture(scope="module")
+def installed_examples(tmp_path_factory):
+    install(folder := tmp_path_factory.mktemp("examples"), *EXAMPLES)
+    return folder / "site"
+
+
+@pytest.fixture
+def with_examples(folder, installed_examples):
+    shutil.copytree(installed_examples, folder / "site")
+
+
+@pytest.mark.parametrize("example", EXAMPLES, ids=lambda example: example.name)
+def test_an_example_is_short_and_is_found_once_installed(folder, with_examples, example):
+    sources = (example / example.name).rglob("*.py")
+    assert 0 < sum(len(file.read_text(encoding="utf-8").splitlines()) for file in sources) < 80
+    plugins = json.loads(python(folder, "-m", "qcore", "plugins", "--json"))["plugins"]
+    (plugin,) = (plugin for plugin in plugins if plugin["package"] == example.name.replace("_", "-"))
+    assert plugin["offers"]
+    assert plugin["problems"] == []
+
+
+def test_every_example_passes_its_own_tests_once_installed(folder, with_examples):
+    copies = [str(shutil.copytree(example / "tests", folder / "tests" / example.name)) for example in EXAMPLES]
+    printed = python(folder, "-m", "pytest", "--verbose", "--import-mode=importlib", *copies)
+    assert [example.name for example in EXAMPLES if f"{example.name}/test_" not in printed.replace(os.sep, "/")] == []
+
+
+def test_the_example_reader_runs_from_the_command_line(folder, with_examples):
+    np.load(folder / "data.npy").astype("float16").tofile(folder / "dump.raw")
+    reading = ["--data", "dump.raw", "--reader", "raw:dtype=float16"]
+    report = json.loads(python(folder, "-m", "qcore", *QUANTIZE, *reading))
+    assert report["samples"] == 8
+    assert report["outputs"][0]["sqnr_db"] > 20
+
+
+def test_the_tutorial_plugin_runs_from_the_command_line(folder, with_examples):
     report = json.loads(
         python(folder, "-m", "qcore", *QUANTIZE, "--recipe", "float", "--pass", "clip-weights:limit=0.25")
     )
@@ -50,8 +85,7 @@ def test_the_tutorial_plugin_installs_and_runs_from_the_command_line(folder):
     assert report["details"]["clip-weights"] == {"clipped": int((before.abs() > 0.25).sum())}
 
 
-def test_the_example_format_installs_and_is_exported_from_the_command_line(folder):
-    install(folder, ROOT / "examples" / "qcore_nf4")
+def test_the_example_format_is_exported_from_the_command_line(folder, with_examples):
     (folder / "nf4.toml").write_text('[weights]\nkind = "nf4"\n')
     assert "nf4 per channel" in python(folder, "-m", "qcore", *QUANTIZE, "--recipe", "nf4.toml")
     assert onnx.TensorProto.UINT4 in [tensor.data_type for tensor in onnx.load(folder / "out.onnx").graph.initializer]

@@ -14,6 +14,7 @@ import torch
 
 from qcore.errors import InputError
 from qcore.execute.samples import Feed, Samples
+from qcore.files import files_in
 from qcore.graph.graph import Graph
 from qcore.plugin import options
 from qcore.plugin.entries import ReaderEntry
@@ -32,7 +33,8 @@ class ReadRequest:
     steps: int | None = None
     #: The user's `ImageOptions`, if any.
     images: Any = None
-    #: For a reader to add to: sentences for the summary, and the files that it read besides the one that it was given.
+    #: For a reader to add to: sentences for the summary, and the files that it read, which no output may replace.
+    #: If it names none in the folder that it was given, all that are there count.
     notes: list[str] = field(default_factory=list)
     sources: list[Path] = field(default_factory=list)
 
@@ -64,15 +66,19 @@ def read_samples(
     unused = {entry.name: entry for entry in (*registry.entries(ReaderEntry), *graph.readers)}
     name, settings = options.parse(reader or "")
     entry = (unused.get(name) or registry.get(ReaderEntry, name)) if name else surest(unused.values(), data)
+    paths = []
     while entry:
-        if isinstance(data, str | os.PathLike) and (path := Path(data).expanduser()).is_file():
-            request.sources.append(path)
+        if isinstance(data, str | os.PathLike) and os.path.lexists(path := Path(data).expanduser()):
+            paths.append(path)
         del unused[entry.name]
         data = options.build(entry.load(), settings, f'the reader "{entry.name}"').read(data, request)
         if isinstance(data, Samples):
             break
         entry, settings = surest(unused.values(), data), {}
     samples = data if isinstance(data, Samples) else Samples(_feeds_as_given(data, request))
+    for path in paths:
+        if not any(Path(source).is_relative_to(path) for source in request.sources):
+            request.sources += [path] if path.is_file() else files_in(path)
     if not (request.notes or request.sources):
         return samples
     sources = dict.fromkeys([*request.sources, *samples.sources])

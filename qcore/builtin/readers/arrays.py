@@ -29,6 +29,10 @@ class Array:
     #: Why it cannot feed an input, if it cannot.
     refusal: str = ""
 
+    @staticmethod
+    def refused(refusal: str, shape: tuple[int, ...] = ()) -> Array:
+        return Array(shape, lambda start, stop: None, refusal)
+
     def whole(self) -> Any:
         return self.rows(0, self.shape[0] if self.shape else 1)
 

@@ -14,7 +14,9 @@ from torch import Tensor
 
 from qcore.builtin.readers.blocks import Block
 from qcore.builtin.readers.conversion import convert
-from qcore.execute.samples import spread
+from qcore.execute.samples import Samples, spread
+
+_FIXED = "the model takes batches of exactly"
 
 
 class Span(NamedTuple):
@@ -61,7 +63,34 @@ class Batch:
         return feed
 
 
-def choose(spans: Sequence[Span], count: int) -> list[Span]:
+def assemble(spans: list[Span], limit: int | None, batch_size: int | None, notes: list[str]) -> Samples:
+    """At most `limit` of the samples, in batches, with a note wherever that is not what was asked for."""
+    total = sum(span.size for span in spans)
+    if limit and limit > total:
+        notes.append(f"there are only {total} samples, fewer than the {limit} asked for")
+    batches = list(_cut(_choose(spans, limit) if limit else spans, batch_size))
+    block = batches[0].spans[0].block
+    if block.fixed and batch_size not in (None, block.batch):
+        notes.append(f"{_FIXED} {block.batch}, so the batch size of {batch_size} was not used")
+    if repeats := sum(batch.filling for batch in batches):
+        notes.append(f"{_FIXED} {block.batch}, so the remainder was filled by repeating samples ({repeats} in all)")
+    return Samples(batches, notes)
+
+
+def reassemble(samples: Samples, limit: int | None, batch_size: int | None) -> Samples:
+    spans = spans_of(samples)
+    if not spans or (batch_size is None and (limit is None or limit >= samples.size)):
+        return samples
+    anew = assemble(spans, limit, batch_size, [note for note in samples.notes if not note.startswith(_FIXED)])
+    return Samples(anew.batches, anew.notes, samples.sources)
+
+
+def spans_of(samples: Samples) -> list[Span]:
+    """Empty for the batches of another reader, which cannot be cut anew."""
+    return [span for batch in samples.batches if isinstance(batch, Batch) for span in batch.spans]
+
+
+def _choose(spans: Sequence[Span], count: int) -> list[Span]:
     """A spread of exactly `count` samples, or all. Complete feeds stay whole, except that the last may be cut short."""
     ends = list(itertools.accumulate(span.size for span in spans))
     if count >= ends[-1]:
@@ -90,7 +119,7 @@ def _choose_whole(spans: Sequence[Span], count: int, total: int) -> list[Span]:
     return [chosen[index] for index in sorted(chosen)]
 
 
-def cut(spans: Sequence[Span], batch_size: int | None) -> Iterator[Batch]:
+def _cut(spans: Sequence[Span], batch_size: int | None) -> Iterator[Batch]:
     """Batches in order: of the size that the model demands, else of `batch_size`, else of each block's own."""
 
     def family(span: Span) -> tuple[Any, int]:

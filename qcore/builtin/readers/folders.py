@@ -1,122 +1,65 @@
-"""Samples from a file, or from a folder of array files, ONNX test data or images."""
+"""Finding the files of one kind in a folder. Nothing heavy is imported, as every reader's `accepts` uses this."""
 
 from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
+from qcore.builtin.damage import missing
+from qcore.errors import InputError
 
-from qcore.builtin.readers.arrays import Array, in_memory
-from qcore.builtin.readers.blocks import Form, Origin
-from qcore.builtin.readers.images import SUFFIXES, ImageOptions, read_images
-from qcore.builtin.readers.intake import Intake
-from qcore.builtin.readers.naming import Key, file_keys
-from qcore.builtin.readers.npy import first_bytes, open_arrays, reading
-from qcore.errors import InputError, suggest
+#: The names of each kind of file.
+ARRAYS = re.compile(r".*\.np[yz]", re.IGNORECASE)
+TENSORS = re.compile(r"input_\d+\.pb")
+IMAGES = re.compile(r".*\.(jpe?g|jfif|png|webp|bmp|tiff?|gif|p[pg]m)", re.IGNORECASE)
 
 
-def read_path(intake: Intake, path: Path, images: ImageOptions | None) -> None:
+def count_files(source: object, kind: re.Pattern[str]) -> int:
+    """How many files of a kind there are in a folder. A file counts itself, and what is no path has none."""
+    if not isinstance(source, str | os.PathLike):
+        return 0
+    path = Path(source).expanduser()
+    names = (name for _, names in _walk(path, []) for name in names) if path.is_dir() else [path.name]
+    return sum(1 for name in names if kind.fullmatch(name))
+
+
+def list_files(path: Path, kind: re.Pattern[str]) -> list[Path]:
+    """The files of a kind below a folder, with "2" before "10". A file is taken whatever its name."""
     if not path.exists():
-        beside = [other.name for other in path.parent.glob("*") if other.suffix == path.suffix]
-        hint = suggest(path.name, beside) if 0 < len(beside) <= 12 else ""
-        raise InputError(f'the data "{path}" does not exist{hint if "did you mean" in hint else ""}')
-    files = _list_files(path) if path.is_dir() else [path]
-    arrays = [file for file in files if file.suffix.lower() in (".npz", ".npy")]
-    tensors = [file for file in files if re.fullmatch(r"input_\d+\.pb", file.name)]
-    pictures = [file for file in files if file.suffix.lower() in SUFFIXES]
-    # A folder of images may hold a labels.npy, and a folder of feeds a plot.
-    if pictures and (images or len(pictures) > len(arrays) + len(tensors)):
-        intake.sources += pictures
-        read_images(intake, pictures, images or ImageOptions(), path)
-        return
-    refuse_image_options(images)
+        raise missing(path, "data")
     if not path.is_dir():
-        _read_arrays(intake, path, "samples")
-    elif tensors:
-        _read_test_data(intake, tensors)
-    elif not arrays:
-        raise InputError(f'the folder "{path}" has no samples: no .npz or .npy files, images or test_data_set folders')
-    elif set(intake.inputs) <= {file.stem for file in arrays if file.suffix.lower() == ".npy"}:
-        _read_file_per_input(intake, arrays)
-    else:
-        for file in arrays:
-            _read_arrays(intake, file, "feed")
-
-
-def refuse_image_options(images: ImageOptions | None) -> None:
-    if images and images != ImageOptions():
-        raise InputError(
-            "the image options (mean, std, bgr, resize, input shape) apply only to an image folder; "
-            "other data must be preprocessed already"
-        )
-
-
-def _list_files(root: Path) -> list[Path]:
-    """The files below a folder but for hidden ones, with "2" before "10". Links are followed, each folder once."""
-
-    def refuse(error: OSError) -> None:
-        raise InputError(f'the folder "{error.filename}" cannot be read: {error.strerror}') from error
-
+        return [path]
     files: list[Path] = []
-    seen = set[Path]()
-    for folder, inner, names in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := Path(folder).resolve()) in seen:
-            inner.clear()
-            continue
-        seen.add(real)
-        inner[:] = sorted((name for name in inner if not name.startswith(".") and name != "__MACOSX"), key=_natural)
-        files += [Path(folder, name) for name in sorted(names, key=_natural) if not name.startswith(".")]
+    errors: list[OSError] = []
+    for folder, names in _walk(path, errors):
+        files += [Path(folder, name) for name in sorted(filter(kind.fullmatch, names), key=_natural)]
+    if errors:
+        raise InputError(f'the folder "{errors[0].filename}" cannot be read: {errors[0].strerror}')
+    if not files:
+        raise InputError(f'the folder "{path}" has no samples; "qcore quantize --help" lists what --data takes')
     return files
 
 
-def _natural(name: str) -> tuple[list[str | int], str]:
-    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name
-
-
-def _read_arrays(intake: Intake, file: Path, form: Form) -> None:
-    intake.sources.append(file)
-    intake.add(file_keys(open_arrays(file, intake.spool)), Origin(str(file)), form)
-
-
-def _by_folder(files: list[Path]) -> dict[Path, list[Path]]:
+def by_folder(files: Iterable[Path]) -> dict[Path, list[Path]]:
     folders: dict[Path, list[Path]] = {}
     for file in files:
         folders.setdefault(file.parent, []).append(file)
     return folders
 
 
-def _read_file_per_input(intake: Intake, files: list[Path]) -> None:
-    """Folders that hold an .npy named after each input."""
-    intake.sources += files
-    folders = _by_folder([file for file in files if file.suffix.lower() == ".npy"])
-    for folder, group in folders.items():
-        leaves: dict[Key, Array] = {}
-        for file in group:
-            leaves.update(((file.stem,), array) for array in open_arrays(file, intake.spool).values())
-        intake.add(leaves, Origin(str(folder)), "samples" if len(folders) == 1 else "feed")
+def _walk(root: Path, errors: list[OSError]) -> Iterator[tuple[str, list[str]]]:
+    """Each folder and the names of its files, but for hidden ones. Links are followed, each folder once."""
+    seen = set[Path]()
+    for folder, inner, names in os.walk(root, onerror=errors.append, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:
+            inner.clear()
+            continue
+        seen.add(real)
+        inner[:] = sorted((name for name in inner if not name.startswith(".") and name != "__MACOSX"), key=_natural)
+        yield folder, [name for name in names if not name.startswith(".")]
 
 
-def _read_test_data(intake: Intake, files: list[Path]) -> None:
-    intake.sources += files
-    for folder, group in _by_folder(files).items():
-        tensors = [_read_tensor(file) for file in group]
-        # The names in these files are often empty or stale; the number in the file's name is the input's position.
-        named = set(intake.inputs) <= {name for name, _ in tensors}
-        leaves: dict[Key, Array] = {(name if named else at,): array for at, (name, array) in enumerate(tensors)}
-        intake.add(leaves, Origin(str(folder)), "feed", keep=True)
-
-
-def _read_tensor(file: Path) -> tuple[str, Array]:
-    first_bytes(file)
-    with reading(file):
-        try:
-            proto = onnx.TensorProto.FromString(file.read_bytes())
-            if proto.data_location == onnx.TensorProto.EXTERNAL:
-                raise InputError(f'"{file}" keeps its values in another file, which is not supported for samples')
-            return proto.name, in_memory(np.asarray(onnx.numpy_helper.to_array(proto)))
-        except (DecodeError, TypeError, KeyError) as error:
-            raise InputError(f'"{file}" is truncated, or is not an ONNX tensor') from error
+def _natural(name: str) -> tuple[list[str | int], str]:
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name

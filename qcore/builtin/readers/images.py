@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from numbers import Real
@@ -13,18 +14,19 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
+from qcore.builtin.damage import damaged
 from qcore.builtin.readers.arrays import Array
 from qcore.builtin.readers.blocks import Origin
+from qcore.builtin.readers.folders import IMAGES
 from qcore.builtin.readers.intake import Intake
-from qcore.builtin.readers.npy import first_bytes
 from qcore.builtin.readers.shapes import Dims
 from qcore.errors import InputError, first_line, listing, suggest
-from qcore.execute.samples import spread
+from qcore.execute.reading import ReadRequest
+from qcore.execute.samples import Samples, spread
 from qcore.graph.operation import ValueType
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm"})
 Resize = Literal["crop", "stretch", "letterbox"]
 _CHANNELS = (1, 3, 4)
 
@@ -69,7 +71,17 @@ class _Layout:
     width: int | None
 
 
-def read_images(intake: Intake, files: list[Path], options: ImageOptions, root: Path) -> None:
+@dataclass(frozen=True)
+class ImageReader:
+    """An image, or a folder of them, flat or nested. Its options are the flags for image folders."""
+
+    def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
+        intake = Intake(request, images=True)
+        _read_images(intake, intake.files(source, IMAGES), request.images or ImageOptions(), Path(source).expanduser())
+        return intake.samples(f'"{source}" has no samples')
+
+
+def _read_images(intake: Intake, files: list[Path], options: ImageOptions, root: Path) -> None:
     if len(intake.inputs) != 1:
         raise InputError(
             f"images feed a model with one input, but this takes {listing(intake.inputs)}; "
@@ -82,7 +94,7 @@ def read_images(intake: Intake, files: list[Path], options: ImageOptions, root: 
     ((name, kind),) = intake.inputs.items()
     layout = _layout(name, kind, options.input_shape)
     _check(options, name, kind, layout)
-    wanted = min(intake.limit or len(files), len(files))
+    wanted = min(intake.request.limit or len(files), len(files))
     decoded: dict[int, Array] = {}
     skipped: list[Path] = []
     for index in dict.fromkeys([*spread(len(files), wanted), *range(len(files))]):  # the rest replace unreadable ones
@@ -103,8 +115,7 @@ def read_images(intake: Intake, files: list[Path], options: ImageOptions, root: 
         if len(decoded) == wanted:
             break
     if not decoded:
-        first_bytes(skipped[0])
-        raise InputError(f'no image in "{root}" can be read, so there are no samples: "{skipped[0]}" is damaged')
+        raise InputError(f'no image in "{root}" can be read: "{skipped[0]}" {damaged(skipped[0], "an image")}')
     for index in sorted(decoded):
         intake.add({(name,): decoded[index]}, Origin(str(files[index])), "samples" if "N" in layout.axes else "feed")
     intake.notes.append(_describe(options, kind, layout))

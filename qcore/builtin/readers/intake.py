@@ -1,26 +1,48 @@
-"""What is gathered while one source of samples is read."""
+"""What every built-in reader does: gather arrays, and turn them into checked samples."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 
+from torch import Tensor
+
+from qcore.builtin.readers import conversion
 from qcore.builtin.readers.arrays import Array, Spool
+from qcore.builtin.readers.batches import Span, assemble, spans_of
 from qcore.builtin.readers.blocks import Block, Form, Origin, arrange
-from qcore.builtin.readers.naming import Inputs, Key, match
+from qcore.builtin.readers.folders import list_files
+from qcore.builtin.readers.naming import Key, match
+from qcore.errors import InputError
+from qcore.execute.reading import ReadRequest
+from qcore.execute.samples import Samples
 
 
-@dataclass
 class Intake:
-    inputs: Inputs
-    #: How many samples are wanted, so that a costly source need not read them all.
-    limit: int | None = None
-    blocks: list[Block] = field(default_factory=list)
-    size: int = 0
-    notes: list[str] = field(default_factory=list)
-    sources: list[Path] = field(default_factory=list)
-    spool: Spool = field(default_factory=Spool)
+    """The samples of one source. The keywords say which of the request's options apply to it."""
+
+    def __init__(self, request: ReadRequest, *, images: bool = False, iterable: bool = False) -> None:
+        if not images and request.images and request.images != type(request.images)():
+            raise InputError(
+                "the image options (mean, std, bgr, resize, input shape) apply only to an image folder; "
+                "other data must be preprocessed already"
+            )
+        if not iterable and (request.collate_fn or request.steps):
+            option = "collate_fn" if request.collate_fn else "steps"
+            raise InputError(f"{option} applies only to an iterable of samples, not to a path or arrays")
+        self.request, self.inputs = request, dict(request.graph.inputs)
+        self.blocks: list[Block] = []
+        self.size = 0
+        self.notes: list[str] = []
+        self.spool = Spool()
+
+    def files(self, source: str | os.PathLike[str], kind: re.Pattern[str]) -> list[Path]:
+        """The files to read, which no output may then replace."""
+        files = list_files(Path(source).expanduser(), kind)
+        self.request.sources += files
+        return files
 
     def add(self, leaves: Mapping[Key, Array], origin: Origin, form: Form, *, keep: bool = False) -> None:
         """Take the samples in some arrays; with `keep`, a copy of them."""
@@ -30,3 +52,38 @@ class Intake:
         for block in arrange(arrays, self.inputs, origin, form):
             self.blocks.append(block)
             self.size += block.size
+
+    def samples(self, if_empty: str) -> Samples:
+        """As many of the samples as were asked for, in batches, each checked."""
+        if not self.blocks:
+            raise InputError(if_empty)
+        spans = [Span(block, 0, block.size) for block in self.blocks]
+        samples = assemble(spans, self.request.limit, self.request.batch_size, self.notes)
+        for span in spans_of(samples):
+            _check(span, samples.notes)
+        return Samples(samples.batches, samples.notes)
+
+
+def _check(span: Span, notes: list[str]) -> None:
+    """Refuse a wrong type, a NaN, or a value that the input's type cannot hold. Infinities pass: masks have them."""
+    block = span.block
+
+    def sample(name: str, index: tuple[int, ...] = ()) -> str:
+        return block.origin.sample(span.start + (index[block.axes[name]] if index and name in block.axes else 0))
+
+    for name, value in block.read(span.start, span.stop).items():
+        kind = block.inputs[name]
+        if conversion.is_container(kind):
+            continue
+        takes = f'input "{name}" takes {conversion.type_name(kind)}'
+        if found := conversion.wrong_type(value, kind):
+            raise InputError(f"{takes}, but {sample(name)} has {found}")
+        if not isinstance(value, Tensor):
+            continue
+        if (index := conversion.first_nan(value)) is not None:
+            raise InputError(f'{sample(name, index)} has NaN in "{name}"; remove or repair that sample')
+        if kind.dtype not in (None, value.dtype):
+            if (index := conversion.first_loss(value, kind.dtype)) is not None:
+                found = f"the {conversion.type_name(value)} value {value[index].item():.10g}"
+                raise InputError(f"{takes}, which cannot hold {found} in {sample(name, index)}")
+            notes.append(f'converted "{name}" from {conversion.type_name(value)} to {conversion.type_name(kind)}')

@@ -1,19 +1,24 @@
-"""Samples from a list, a dataset, a DataLoader or a generator, which is read once."""
+"""Samples from Python: a function, arrays, or a list, dataset, DataLoader or generator, which is read once."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, RandomSampler
 
+from qcore.builtin.readers.batches import reassemble
 from qcore.builtin.readers.blocks import Origin
 from qcore.builtin.readers.intake import Intake
 from qcore.builtin.readers.naming import flatten
-from qcore.builtin.usercode import describe
+from qcore.builtin.usercode import describe, load_function, source_file
 from qcore.errors import InputError
-from qcore.execute.samples import spread
+from qcore.execute.reading import ReadRequest
+from qcore.execute.samples import Samples, spread
 
 #: An iterable of unknown length that goes on for longer than this is taken to be endless.
 MOST_ITEMS = 100_000
@@ -21,8 +26,57 @@ MOST_ITEMS = 100_000
 _SPREAD_BATCHES = 32
 
 
-def read_iterable(intake: Intake, data: Any, collate_fn: Callable[[Any], Any] | None, steps: int | None) -> None:
-    length, limit = _length(data), intake.limit
+@dataclass(frozen=True)
+class FunctionReader:
+    """`FILE.py:function` or `module:function`, which returns or yields the samples."""
+
+    def read(self, source: str, request: ReadRequest) -> Any:
+        function = load_function(source)
+        if file := source_file(source):
+            request.sources.append(file)
+        try:
+            data = function()
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f'calling "{source}" failed with {describe(error)}') from error
+        if data is None:
+            raise InputError(f'"{source}" returned nothing; it must return or yield the samples')
+        return data
+
+
+@dataclass(frozen=True)
+class IterableReader:
+    """Arrays with samples along the first axis, or any iterable of samples or batches."""
+
+    def read(self, source: Any, request: ReadRequest) -> Samples:
+        if isinstance(source, Samples):
+            return reassemble(source, request.limit, request.batch_size)
+        if _is_arrays(source, request):
+            intake = Intake(request)
+            intake.add(flatten(source, intake.inputs), Origin(), "samples")
+        else:
+            intake = Intake(request, iterable=True)
+            _read_items(intake, source)
+        spent = "; a generator can be read only once" if hasattr(source, "__next__") else ""
+        return intake.samples(f"the data has no samples{spent}")
+
+
+def _is_arrays(data: Any, request: ReadRequest) -> bool:
+    """Whether the data is arrays of samples, and not a collection of items. One array cannot feed several inputs."""
+    if isinstance(data, tuple) and data and all(isinstance(item, Tensor | np.ndarray) for item in data):
+        labelled = len(data) == 2 and data[1].ndim == 1 < data[0].ndim and len(data[0]) == len(data[1])
+        return (len(request.graph.inputs) > 1 or labelled) and not (request.collate_fn or request.steps)
+    return isinstance(data, Mapping | Tensor | np.ndarray)
+
+
+def _read_items(intake: Intake, data: Any) -> None:
+    length, limit, steps, collate_fn = (
+        _length(data),
+        intake.request.limit,
+        intake.request.steps,
+        intake.request.collate_fn,
+    )
     indexed = length is not None and isinstance(data, Sequence | Dataset) and not isinstance(data, IterableDataset)
     if not indexed and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
         raise InputError(f"the data is of type {type(data).__name__}; pass a path, arrays, or an iterable of samples")

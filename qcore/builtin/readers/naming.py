@@ -62,7 +62,7 @@ def _literal(item: Any, key: Key) -> Array:
             return in_memory(array)
     except ValueError:
         refusal = f"{name} has rows of different lengths; pad them, or pass each row as a sample of its own"
-    return Array((), lambda start, stop: None, refusal)
+    return Array.refused(refusal)
 
 
 def file_keys(arrays: Mapping[str, Array]) -> dict[Key, Array]:

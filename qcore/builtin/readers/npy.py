@@ -1,205 +1,151 @@
-"""Reading .npy and .npz files a few rows at a time, with no pickle and no memory map."""
+"""Samples from .npy and .npz files, a few rows at a time and with no pickle.
+
+`np.load` reads an archive's arrays whole, and the pages of one lasting memory map count as resident. So that memory
+stays flat, each array's place in its file is noted, and it is mapped anew for every read.
+"""
 
 from __future__ import annotations
 
 import math
+import os
+import shutil
 import struct
-import tokenize
+import tempfile
+import weakref
 import zipfile
-import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import torch
 
 from qcore import limits
-from qcore.builtin.readers.arrays import Array, Spool
-from qcore.errors import InputError, first_line
-from qcore.graph.tensors import to_torch
+from qcore.builtin.damage import reading
+from qcore.builtin.readers.arrays import Array, copied
+from qcore.builtin.readers.blocks import Origin
+from qcore.builtin.readers.folders import ARRAYS, IMAGES, by_folder, count_files
+from qcore.builtin.readers.intake import Intake
+from qcore.builtin.readers.naming import Key, file_keys
+from qcore.errors import InputError
+from qcore.execute.reading import ReadRequest
 
-#: The most that is read at once of an array that cannot be read by offset.
-_CHUNK_BYTES = 4 << 20
-#: Such an array is spooled in slabs of whole rows, of about this size.
-_SLAB_BYTES = 128 << 10
+_KIND = "an .npz or .npy file of numbers (pickled objects are never loaded)"
+#: The most that is mapped at once of an array in Fortran order.
+_BAND_BYTES = 16 << 20
+#: The lengths of the name and the extra field, which stand between a zip entry's header and its content.
 _ZIP_HEADER = struct.Struct("<26xHH")
-_DAMAGE = (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error, tokenize.TokenError)
 
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Turn what goes wrong with a file into a sentence that names it."""
-    try:
-        yield
-    except InputError:
-        raise
-    except OSError as error:
-        raise InputError(f'"{path}" cannot be read: {error.strerror or first_line(error)}') from error
-    except _DAMAGE as error:
-        raise InputError(f'"{path}" is truncated or damaged: {first_line(error)}') from error
+#: The file that holds an array's values, and where they start.
+Place = tuple[Path | IO[bytes], int]
 
 
-def first_bytes(path: Path) -> bytes:
-    """How a file starts, unless it is only a stand-in for its content."""
-    with reading(path), path.open("rb") as file:
-        start = file.read(64)
-    if not start:
-        raise InputError(f'"{path}" is empty')
-    if start.startswith(b"version https://git-lfs"):
-        raise InputError(f'"{path}" is a Git LFS pointer, not the data; fetch it with "git lfs pull"')
-    return start
+@dataclass(frozen=True)
+class ArrayReader:
+    """An .npz or .npy file; a folder with one for each feed; or folders with an .npy for each input."""
+
+    def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Any:
+        if request.images and count_files(source, IMAGES):
+            return source  # for the reader of images
+        intake, opener = Intake(request), _Opener()
+        files = intake.files(source, ARRAYS)
+        singles = [file for file in files if file.suffix.lower() == ".npy"]
+        if not Path(source).expanduser().is_dir():
+            intake.add(file_keys(opener.arrays(files[0])), Origin(str(files[0])), "samples")
+        elif set(intake.inputs) <= {file.stem for file in singles}:
+            folders = by_folder(singles)
+            for folder, group in folders.items():
+                leaves: dict[Key, Array] = {(file.stem,): opener.lone_array(file) for file in group}
+                intake.add(leaves, Origin(str(folder)), "samples" if len(folders) == 1 else "feed")
+        else:
+            for file in files:
+                intake.add(file_keys(opener.arrays(file)), Origin(str(file)), "feed")
+        return intake.samples(f'"{source}" has no samples')
 
 
-def open_arrays(path: Path, spool: Spool) -> dict[str, Array]:
-    """The arrays of an .npz by name, or that of an .npy as "arr_0". Only headers are read."""
-    start = first_bytes(path)
-    with reading(path):
-        if start.startswith(np.lib.format.MAGIC_PREFIX):
+class _Opener:
+    """Opens files. Their compressed arrays are unpacked when first read, all into one temporary file."""
+
+    def arrays(self, path: Path) -> dict[str, Array]:
+        """The arrays of an .npz by name, or that of an .npy as "arr_0". Only headers are read."""
+        with reading(path, _KIND):
+            loaded = np.load(path, mmap_mode="r")
+            if isinstance(loaded, np.memmap):
+                place = path, loaded.offset
+                return {"arr_0": _array(path, loaded.shape, np.isfortran(loaded), loaded.dtype, lambda: place)}
+            with loaded:
+                limits.UNPACKED_BYTES.check(sum(entry.file_size for entry in loaded.zip.infolist()), f'"{path}"')
+                names = [name for name in loaded.zip.namelist() if name.endswith(".npy") and "__MACOSX/" not in name]
+                if not names:
+                    raise InputError(f'"{path}" holds no NumPy arrays, so there are no samples; use numpy.savez')
+                return {name.removesuffix(".npy"): self._member(path, loaded.zip, name) for name in names}
+
+    def lone_array(self, path: Path) -> Array:
+        """The array of an .npy, which is refused only if an input needs it: labels are often saved as objects."""
+        try:
+            return next(iter(self.arrays(path).values()))
+        except InputError as error:
+            return Array.refused(str(error))
+
+    def _member(self, path: Path, archive: zipfile.ZipFile, name: str) -> Array:
+        entry, npy = archive.getinfo(name), np.lib.format
+        with archive.open(entry) as file:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            shape, fortran, dtype = read_header(file)
+            header = file.tell()
+        if dtype.hasobject:
+            return Array.refused(
+                f'"{name}" in "{path}" holds pickled Python objects, which are never loaded; save arrays of numbers, '
+                "and samples of different shapes as a folder of .npz files",
+                shape,
+            )
+        if not 0 <= math.prod(shape) * dtype.itemsize <= entry.file_size - header:
+            raise InputError(f'"{name}" in "{path}" is truncated: it has too few bytes for its shape {list(shape)}')
+        return _array(path, shape, fortran, dtype, cache(partial(self._locate, path, entry, header)))
+
+    def _locate(self, path: Path, entry: zipfile.ZipInfo, header: int) -> Place:
+        if entry.compress_type == zipfile.ZIP_STORED:  # `zipfile` does not tell where the content starts
             with path.open("rb") as file:
-                return {"arr_0": _Member.read(file, path, None, 0, path.stat().st_size, spool).array()}
-        if start.startswith(b"PK"):
-            return _open_archive(path, spool)
-    raise InputError(f'"{path}" is not an .npz or .npy file; write it with numpy.savez, or pass FILE.py:function')
+                file.seek(entry.header_offset)
+                lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+                return path, file.tell() + sum(lengths) + header
+        start = self._unpacked.seek(0, os.SEEK_END)
+        with zipfile.ZipFile(path) as archive, archive.open(entry) as packed:
+            try:
+                shutil.copyfileobj(packed, self._unpacked)
+                self._unpacked.flush()
+            except OSError as error:
+                raise InputError(f'"{path}" cannot be unpacked ({error}); set TMPDIR to a larger disk') from error
+        return self._unpacked, start + header
+
+    @cached_property
+    def _unpacked(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile(prefix="qcore-")  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
 
-def _open_archive(path: Path, spool: Spool) -> dict[str, Array]:
-    arrays = {}
-    with path.open("rb") as raw, zipfile.ZipFile(raw) as archive:
-        entries = archive.infolist()
-        limits.UNPACKED_BYTES.check(sum(entry.file_size for entry in entries), f'"{path}"')
-        for entry in entries:
-            if entry.filename.endswith("/data.pkl"):
-                raise InputError(f'"{path}" is a PyTorch pickle, which is never loaded; write it with numpy.savez')
-            if not entry.filename.endswith(".npy") or entry.filename.startswith("__MACOSX/"):
-                continue
-            offset = None
-            if entry.compress_type == zipfile.ZIP_STORED:
-                raw.seek(entry.header_offset)
-                offset = entry.header_offset + _ZIP_HEADER.size + sum(_ZIP_HEADER.unpack(raw.read(_ZIP_HEADER.size)))
-            with archive.open(entry) as file:
-                member = _Member.read(file, path, entry.filename, offset, entry.file_size, spool)
-            arrays[entry.filename.removesuffix(".npy")] = member.array()
-    if not arrays:
-        raise InputError(f'"{path}" holds no arrays, so there are no samples')
-    return arrays
+def _array(
+    path: Path, shape: tuple[int, ...], fortran: bool, dtype: np.dtype[Any], place: Callable[[], Place]
+) -> Array:
+    count, width = shape[0] if shape else 1, math.prod(shape[1:])
+    limits.TENSOR_BYTES.check(width * dtype.itemsize, f'one sample of "{path}"')
 
+    def mapped() -> np.ndarray[Any, Any]:
+        file, offset = place()
+        return np.memmap(file, dtype, "r", offset, (count, width), "F" if fortran else "C")
 
-@dataclass
-class _Member:
-    """One array in a file."""
+    def rows(start: int, stop: int) -> Any:
+        wanted = (stop - start, *shape[1:]) if shape else ()
+        if not math.prod(wanted) * dtype.itemsize:
+            return copied(np.zeros(wanted, dtype))
+        with reading(path, _KIND):
+            if not fortran:
+                return copied(mapped()[start:stop].reshape(wanted))
+            # Fortran order scatters each row over the whole file.
+            step = max(1, _BAND_BYTES // (count * dtype.itemsize))
+            bands = [np.array(mapped()[start:stop, first : first + step]) for first in range(0, width, step)]
+            return copied(np.hstack(bands).reshape(wanted, order="F"))
 
-    path: Path
-    name: str | None
-    #: Where its .npy form starts in the file; None if it is compressed.
-    offset: int | None
-    header: int
-    shape: tuple[int, ...]
-    fortran: bool
-    dtype: np.dtype[Any]
-    spool: Spool
-    slabs: list[int] | None = None
-
-    @classmethod
-    def read(
-        cls, file: IO[bytes], path: Path, name: str | None, offset: int | None, size: int, spool: Spool
-    ) -> _Member:
-        version = np.lib.format.read_magic(file)
-        parse = np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = parse(file)
-        member = cls(path, name, offset, file.tell(), shape, fortran and len(shape) > 1, dtype, spool)
-        if min(shape, default=0) < 0:
-            raise ValueError(f"an array has the shape {list(shape)}")
-        # One sample is what becomes a tensor; the array as a whole never does.
-        limits.TENSOR_BYTES.check(member.width, f"one sample of {member}")
-        if not dtype.hasobject and member.header + member.count * member.width > size:
-            raise InputError(f"{member} is truncated: it has {size:,} bytes, too few for its shape {list(shape)}")
-        return member
-
-    def __str__(self) -> str:
-        return f'the array "{self.name.removesuffix(".npy")}" in "{self.path}"' if self.name else f'"{self.path}"'
-
-    @property
-    def count(self) -> int:
-        return self.shape[0] if self.shape else 1
-
-    @property
-    def width(self) -> int:
-        return math.prod(self.shape[1:]) * self.dtype.itemsize
-
-    @property
-    def slab_rows(self) -> int:
-        return max(1, _SLAB_BYTES // self.width)
-
-    def array(self) -> Array:
-        # An object array is refused only if an input needs it: labels and file names are often saved as one.
-        return Array(self.shape, self.rows, refusal=self._pickled() if self.dtype.hasobject else "")
-
-    def _pickled(self) -> str:
-        return (
-            f"{self} holds pickled Python objects, which are never loaded; save arrays of numbers, "
-            "and samples of different shapes as a folder of .npz files"
-        )
-
-    def rows(self, start: int, stop: int) -> Any:
-        shape = (stop - start, *self.shape[1:]) if self.shape else ()
-        if not (stop - start) * self.width:
-            array = np.zeros(shape, self.dtype)
-        else:
-            with reading(self.path):
-                array = self._bytes(start, stop).reshape(-1).view(self.dtype).reshape(shape)
-        return to_torch(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")))
-
-    def _bytes(self, start: int, stop: int) -> Bytes:
-        if self.offset is not None and not self.fortran:
-            with self._open(start * self.width) as file:
-                return _take(file, (stop - start) * self.width)
-        if self.slabs is None:
-            with self._open() as file:
-                chunks = self._transposed(file) if self.fortran else self._in_order(file)
-                self.slabs = [self.spool.put(torch.from_numpy(slab)) for slab in chunks]
-        step, store = self.slab_rows, self.spool.store
-        firsts = range(start - start % step, stop, step)
-        return np.concatenate([store[self.slabs[at // step]].numpy()[max(start - at, 0) : stop - at] for at in firsts])
-
-    @contextmanager
-    def _open(self, skip: int = 0) -> Iterator[IO[bytes]]:
-        if self.offset is not None:
-            with self.path.open("rb") as file:
-                file.seek(self.offset + self.header + skip)
-                yield file
-        else:
-            with zipfile.ZipFile(self.path) as archive, archive.open(self.name or "") as packed:
-                packed.read(self.header)
-                yield packed
-
-    def _in_order(self, file: IO[bytes]) -> Iterator[Bytes]:
-        for start in range(0, self.count, self.slab_rows):
-            yield _take(file, min(self.slab_rows, self.count - start) * self.width).reshape(-1, self.width)
-
-    def _transposed(self, file: IO[bytes]) -> Iterator[Bytes]:
-        """Fortran order scatters each row over the whole file, so transpose in tiles: one sweep, bounded memory."""
-        count, itemsize, spool = self.count, self.dtype.itemsize, self.spool
-        columns, across = self.width // itemsize, max(1, _CHUNK_BYTES // (count * itemsize))
-        down = self.slab_rows * max(1, _CHUNK_BYTES // (self.slab_rows * self.width))
-        bands: dict[int, list[int]] = {start: [] for start in range(0, count, down)}
-        for column in range(0, columns, across):
-            chunk = _take(file, min(across, columns - column) * count * itemsize).reshape(-1, count, itemsize)
-            for start, tiles in bands.items():
-                tiles.append(spool.put(torch.from_numpy(chunk[:, start : start + down].copy())))
-        for tiles in bands.values():
-            band = np.concatenate([spool.store.pop(tile).numpy() for tile in tiles])
-            rows = band.view(f"V{itemsize}").reshape(*self.shape[:0:-1], -1).T
-            for start in range(0, len(rows), self.slab_rows):
-                yield rows[start : start + self.slab_rows].copy().reshape(-1).view(np.uint8).reshape(-1, self.width)
-
-
-def _take(file: Any, size: int) -> Bytes:
-    data = np.empty(size, np.uint8)
-    if file.readinto(data) < size:
-        raise EOFError("it ends in the middle of an array")
-    return data
+    return Array(shape, rows)

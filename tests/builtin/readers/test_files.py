@@ -1,5 +1,5 @@
 import sys
-import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from qcore import limits
-from qcore.builtin.readers import arrays, npy
+from qcore.builtin.readers import npy
 from qcore.errors import InputError
 from qcore.execute.reading import read_samples
 from qcore.graph.operation import ValueType
@@ -24,9 +24,7 @@ def joined(samples, name="x"):
 @pytest.mark.parametrize("dtype", ["<f4", ">f4", ">f8", "<i4"])
 @pytest.mark.parametrize("order", "CF")
 def test_every_encoding_reads_the_same(model, tmp_path, monkeypatch, save, dtype, order):
-    monkeypatch.setattr(npy, "_CHUNK_BYTES", 400)
-    monkeypatch.setattr(npy, "_SLAB_BYTES", 200)
-    monkeypatch.setattr(arrays, "_SPOOL_MEMORY", 500)
+    monkeypatch.setattr(npy, "_BAND_BYTES", 400)
     save(tmp_path / "data", X.astype(dtype, order=order))
     (path,) = tmp_path.iterdir()
     samples = read_samples(path, model(x=("batch", 3, 5)))
@@ -35,17 +33,40 @@ def test_every_encoding_reads_the_same(model, tmp_path, monkeypatch, save, dtype
     np.testing.assert_array_equal(joined(samples), X, strict=True)
 
 
-@pytest.mark.parametrize(("save", "order"), [(np.savez, "C"), (np.savez_compressed, "C"), (np.savez, "F")])
+def peak_resident():
+    """In bytes, since the last call. Unlike tracemalloc, it counts the pages of mapped files."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    Path("/proc/self/clear_refs").write_text("5")
+    return int(status["VmHWM"].split()[0]) << 10
+
+
+@pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="the peak of resident memory cannot be reset")
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
 def test_memory_does_not_grow_with_the_samples(model, tmp_path, monkeypatch, save, order):
-    monkeypatch.setattr(npy, "_CHUNK_BYTES", 256 << 10)
-    monkeypatch.setattr(arrays, "_SPOOL_MEMORY", 0)
-    save(tmp_path / "data.npz", x=np.ones((512, 8192), np.float32, order=order))
-    tracemalloc.start()
-    total = sum(float(feed["x"].sum()) for feed in read_samples(tmp_path / "data.npz", model(x=("batch", 8192))))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert total == 512 * 8192
-    assert peak < 3 << 20  # of 16 MB
+    monkeypatch.setattr(npy, "_BAND_BYTES", 2 << 20)
+    save(tmp_path / "data", np.ones((256, 32768), np.float32, order=order))
+    (path,), graph = tmp_path.iterdir(), model(x=("batch", 32768))
+    read_samples(path, graph, limit=8)[0]["x"].sum()  # the code's own pages
+    peak_resident()
+    before = peak_resident()
+    assert sum(float(feed["x"].sum()) for feed in read_samples(path, graph)) == 256 * 32768
+    assert peak_resident() - before < 16 << 20  # of 32 MB
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+@pytest.mark.parametrize("name", ["data", "data.bin", "data.NPZ", "data.npy"])
+def test_a_file_is_read_under_any_name(model, tmp_path, save, name):
+    with (tmp_path / name).open("wb") as file:
+        save(file, X)
+    np.testing.assert_array_equal(joined(read_samples(tmp_path / name, model(x=("batch", 3, 5)))), X)
+
+
+def test_compressed_files_do_not_mix_their_arrays(model, tmp_path):
+    for index, part in enumerate(np.split(X, 7)):
+        np.savez_compressed(tmp_path / str(index), x=part, y=-part)
+    samples = read_samples(tmp_path, model(x=("batch", 3, 5), y=("batch", 3, 5)))
+    np.testing.assert_array_equal([joined(samples), joined(samples, "y")], [X, -X])
 
 
 def test_a_folder_keeps_its_feeds_in_natural_order(model, tmp_path):
@@ -73,6 +94,7 @@ def test_a_folder_of_single_samples_or_of_shards_is_batched(model, tmp_path):
 def test_a_folder_with_a_file_for_each_input(model, tmp_path):
     np.save(tmp_path / "x", X)
     np.save(tmp_path / "y", -X[:, 0])
+    np.save(tmp_path / "labels", np.array([None] * 21))
     samples = read_samples(tmp_path, model(y=("batch", 5), x=("batch", 3, 5)))
     np.testing.assert_array_equal(joined(samples, "y"), -joined(samples)[:, 0])
     assert samples.size == 21
@@ -115,12 +137,12 @@ def truncated(save):
         (lambda file: None, "is empty"),
         (lambda file: file.write(b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
         (lambda file: file.write(b"a,b\n1,2\n"), "is not an .npz"),
-        (lambda file: file.write(b"\x93NUMPY\x01\x00\x05\x00{'des"), "damaged"),
+        (lambda file: file.write(b"\x93NUMPY\x01\x00\x05\x00{'des"), "truncated"),
         (truncated(np.save), "truncated"),
         (truncated(np.savez), "truncated"),
         (lambda file: np.save(file, {"x": X}), "pickled"),
         (lambda file: np.savez(file, x=np.array([X, None], object)), "pickled"),
-        (lambda file: torch.save(torch.ones(2), file), "PyTorch pickle"),
+        (lambda file: torch.save(torch.ones(2), file), "no NumPy arrays"),
         (np.savez, "no samples"),
         (lambda file: np.savez(file, x=X[:0]), "no samples"),
     ],
@@ -138,7 +160,7 @@ def test_a_missing_file_and_an_empty_folder(model, tmp_path):
     with pytest.raises(InputError, match="has no samples"):
         read_samples(tmp_path, model(x=(1,)))
     np.savez(tmp_path / "calibration", X)
-    with pytest.raises(InputError, match=r'does not exist; did you mean "calibration\.npz"'):
+    with pytest.raises(InputError, match=r'does not exist; did you mean ".*calibration\.npz"'):
         read_samples(tmp_path / "calibraton.npz", model(x=(1,)))
 
 

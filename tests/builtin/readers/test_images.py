@@ -148,3 +148,15 @@ def test_an_image_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(limits, "IMAGE_PIXELS", limits.Limit("pixels", 40))
     with pytest.raises(InputError, match=r"photo\.png.* has 48 pixels"):
         read()
+
+
+def test_a_folder_of_images_and_arrays_goes_by_their_numbers_or_by_the_options(model, tmp_path):
+    graph = model(x=NCHW)
+    Image.fromarray(PIXELS).save(tmp_path / "plot.png")
+    np.savez(tmp_path / "feed", np.zeros((5, 3, 6, 8), np.float32))
+    assert read_samples(tmp_path, graph).size == 5
+    assert read_samples(tmp_path, graph, images=ImageOptions(bgr=True)).size == 1
+    assert read_samples(tmp_path, graph, reader="images").size == 1
+    Image.fromarray(PIXELS).save(tmp_path / "photo.png")
+    assert read_samples(tmp_path, graph).size == 2
+    assert read_samples(tmp_path, graph, reader="arrays").size == 5

@@ -9,6 +9,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from qcore.builtin.damage import pointer_hint
 from qcore.errors import InputError
 from qcore.graph import paging, tensors
 
@@ -36,12 +37,10 @@ class WeightReader:
             self.files.append(self._locate(location, proto.name))
             self._maps[location] = paging.map_file(self.files[-1])
         content = self._maps[location]
-        if content[:23].numpy().tobytes() == b"version https://git-lfs":
-            raise InputError(f'the weights file "{location}" is a Git LFS pointer; fetch it with "git lfs pull"')
         if offset + size > len(content):
             raise InputError(
                 f'the weights file "{location}" is truncated: it has {len(content):,} bytes, '
-                f'and "{proto.name}" ends at {offset + size:,}'
+                f'and "{proto.name}" ends at {offset + size:,}{pointer_hint(len(content))}'
             )
         raw = torch.from_numpy(content.numpy()[offset : offset + size])  # with a storage of its own size
         return (raw.clone() if offset % dtype.itemsize else raw).view(dtype).reshape(shape)  # kernels need alignment

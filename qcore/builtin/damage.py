@@ -1,0 +1,48 @@
+"""What to tell the user about a file that is missing, or that its library cannot read."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from qcore.errors import InputError, first_line
+
+#: A Git LFS pointer has about 130 bytes.
+_POINTER_BYTES = 200
+
+
+def missing(path: Path, what: str) -> InputError:
+    """The error for a path that does not exist, with the nearest name that does."""
+    message = f'the {what} "{path}" does not exist'
+    if path.is_symlink():
+        return InputError(f'{message}; it is a broken link to "{path.readlink()}"')
+    with suppress(OSError):
+        names = {item.name.casefold(): item for item in sorted(path.parent.iterdir())}
+        if close := difflib.get_close_matches(path.name.casefold(), names, n=1):
+            return InputError(f'{message}; did you mean "{names[close[0]]}"?')
+    return InputError(message)
+
+
+def damaged(path: Path, kind: str) -> str:
+    """What is wrong with a file that is not of its `kind`, to follow its name."""
+    size = path.stat().st_size
+    return f"is truncated, or is not {kind}{pointer_hint(size)}" if size else "is empty"
+
+
+def pointer_hint(size: int) -> str:
+    return '; it is as small as a Git LFS pointer, so try "git lfs pull"' if 0 < size < _POINTER_BYTES else ""
+
+
+@contextmanager
+def reading(path: Path, kind: str) -> Iterator[None]:
+    """Turn whatever a library raises on a file into a sentence that names it."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # the libraries' exceptions share no base class
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f'"{path}" cannot be read: {error.strerror or first_line(error)}') from error
+        raise InputError(f'"{path}" {damaged(path, kind)}') from error
