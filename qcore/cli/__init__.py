@@ -12,6 +12,7 @@ from importlib import metadata
 from typing import NoReturn
 
 from qcore.cli.allocator import keep_freed_memory
+from qcore.cli.heartbeat import heartbeat
 from qcore.errors import InputError, suggest
 from qcore.plugin.entries import CommandEntry
 from qcore.plugin.registry import CORE, Registry
@@ -75,4 +76,5 @@ def _dispatch(words: list[str]) -> int:
         raise InputError(f'{entry.name} does not take "{flag}"{hint}')
     logging.basicConfig(format="%(message)s", level=logging.INFO if arguments.verbose else logging.WARNING)
     keep_freed_memory()
-    return int(command.run(arguments, registry) or 0)
+    with heartbeat():
+        return int(command.run(arguments, registry) or 0)

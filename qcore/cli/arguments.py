@@ -55,6 +55,11 @@ def data_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"samples": arguments.samples, "batch_size": arguments.batch_size, "images": images} | reader
 
 
+def add_judge_argument(parser: argparse.ArgumentParser) -> None:
+    about = 'the metric of some outputs, such as "*=logits"; "qcore plugins" lists the metrics'
+    parser.add_argument("--judge", metavar="GLOB=METRIC[:key=value,…]", action="append", default=[], help=about)
+
+
 def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = False) -> None:
     """MODEL, and every flag that says how to quantize it."""
     parser.add_argument("model", metavar="MODEL", help="an ONNX file, a saved run, or what an installed frontend reads")
@@ -76,6 +81,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = Fal
     parser.add_argument(
         "--custom-ops", metavar="LIBRARY", type=Path, help="an ONNX Runtime custom-op library", **repeated
     )
+    add_judge_argument(parser)
     parser.add_argument("--device", help="a torch device, such as cuda")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_data_arguments(parser, required=needs_data)
@@ -83,6 +89,6 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = Fal
 
 def job_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """All the keywords of `qcore.quantize` or `qcore.start`, `model` and `data` among them."""
-    plain = ("model", "data", "frontend", "recipe", "backend", "keep_float", "custom_ops", "device")
+    plain = ("model", "data", "frontend", "recipe", "backend", "keep_float", "judge", "custom_ops", "device")
     passes = [*arguments.passes, *((name, None) for name in arguments.skip)]
     return {name: getattr(arguments, name) for name in plain} | data_settings(arguments) | {"passes": passes}

@@ -50,6 +50,7 @@ class Quantize:
         if arguments.save and check_writable(arguments.save).resolve() == output.resolve():
             raise InputError(f'--save and -o are both "{output}"; give each a file of its own')
 
+        from qcore.builtin.verify.timing import time_export
         from qcore.pipeline import saved, stages
         from qcore.pipeline.report import summarize
 
@@ -67,7 +68,7 @@ class Quantize:
         if arguments.save:
             result.save(arguments.save)
         export = result.export(output)
-        report = result.report | {"notes": [*result.report["notes"], *export.notes]}
+        report = result.report | time_export(result, export) | {"notes": [*result.report["notes"], *export.notes]}
         if arguments.json:
             sizes = {"files": list(map(str, export.files)), "bytes_before": before, "bytes_after": export.size}
             print(json.dumps(sizes | report, indent=2))

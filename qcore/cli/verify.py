@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from qcore.cli.arguments import add_data_arguments, data_settings
+from qcore.cli.arguments import add_data_arguments, add_judge_argument, data_settings
 from qcore.cli.quantize import _size
 from qcore.errors import InputError, listing
 from qcore.plugin.registry import Registry
@@ -23,7 +23,6 @@ _MODES = {
     "weight-only": "weight-only",
     "float": "not quantized",
 }
-_MOST_OUTPUTS = 8
 
 
 class Verify:
@@ -33,7 +32,10 @@ class Verify:
         )
         parser.add_argument("--frontend", metavar="NAME[:key=value,…]", help="default: the one that is surest of MODEL")
         parser.add_argument("quantized", metavar="QUANTIZED", help="what any quantizer made of it")
-        parser.add_argument("--min-sqnr", metavar="DB", type=float, default=10.0, help="exit 1 below this; default: 10")
+        parser.add_argument(
+            "--min-sqnr", metavar="DB", type=float, help="exit 1 below this; default: by each metric, or 10"
+        )
+        add_judge_argument(parser)
         parser.add_argument(
             "--backend", metavar="NAME[:key=value,…]", help="also run this backend's own checks; default: by the ending"
         )
@@ -49,12 +51,14 @@ class Verify:
         add_data_arguments(parser, required=True)
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
-        if math.isnan(arguments.min_sqnr):
+        if math.isnan(arguments.min_sqnr or 0):
             raise InputError('--min-sqnr takes a number, not "nan"')
 
         from qcore.builtin.verify.report import verify
 
-        settings = {name: getattr(arguments, name) for name in ("min_sqnr", "backend", "frontend", "custom_ops")}
+        settings = {
+            name: getattr(arguments, name) for name in ("min_sqnr", "judge", "backend", "frontend", "custom_ops")
+        }
         settings |= data_settings(arguments)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             report = verify(arguments.model, arguments.quantized, arguments.data, registry=registry, **settings)
@@ -63,36 +67,19 @@ class Verify:
 
 
 def _summarize(report: Mapping[str, Any]) -> Iterator[str]:
-    worst_first = sorted(report["outputs"], key=lambda output: output.get("worst_part_db", -math.inf))
-    yield from (_describe(output) for output in report["outputs"] if output in worst_first[:_MOST_OUTPUTS])
-    if rest := worst_first[_MOST_OUTPUTS:]:
-        yield f"{len(rest)} more outputs; --json lists them"
+    from qcore.pipeline.report import describe_gain, describe_outputs, describe_speed
+
+    yield from describe_outputs(report["outputs"])
     before, after = report["bytes_before"], report["bytes_after"]
-    yield f"Size: {_size(before)} -> {_size(after)}, " + _gain(before / after, "smaller", "larger")
+    yield f"Size: {_size(before)} -> {_size(after)}, " + describe_gain(before / after, "smaller", "larger")
     if "layers" in report:
-        yield (
-            f"Speed: {report['float_ms']:.3g} ms -> {report['quantized_ms']:.3g} ms, "
-            f"{_gain(report['speedup'], 'faster', 'slower')} (batch {report['timed_batch']}, one thread)"
-        )
+        yield describe_speed(report)
         yield from _kernels(report)
     yield from report["notes"]
     yield from (f"Warning: {warning}" for warning in report["warnings"])
     yield from (f"Failed: {failure}" for failure in report["failures"])
     if report["passed"]:
         yield f"Passed on {report['samples']} samples in {report['runtime']}"
-
-
-def _gain(ratio: float, better: str, worse: str) -> str:
-    return f"{ratio:.2f}x {better}" if ratio >= 1 else f"{1 / max(ratio, 1e-3):.2f}x {worse}"
-
-
-def _describe(output: Mapping[str, Any]) -> str:
-    if "agreement" in output:
-        return f"Output {output['name']}: {output['agreement']:.1%} equal to float"
-    line = f"Output {output['name']}: SQNR {output['sqnr_db']:.1f} dB"
-    if output["worst_part_db"] < output["sqnr_db"]:
-        line += f" ({output['worst_part_db']:.1f} dB in its small-valued part)"
-    return line + (f", top-1 agreement {output['top1_agreement']:.1%}" if "top1_agreement" in output else "")
 
 
 def _kernels(report: Mapping[str, Any]) -> Iterator[str]:

@@ -40,11 +40,20 @@ class Samples(Sequence[Feed]):
     Make one with `read_samples`. A text input's value is a NumPy array of strings.
     """
 
-    def __init__(self, batches: Iterable[Batch] = (), notes: Iterable[str] = (), sources: Iterable[Path] = ()) -> None:
+    def __init__(
+        self,
+        batches: Iterable[Batch] = (),
+        notes: Iterable[str] = (),
+        sources: Iterable[Path] = (),
+        numbers: Iterable[range] = (),
+    ) -> None:
         self.batches = tuple(batches)
         #: The samples in each feed, without the repeats that fill a batch of fixed size.
         self.sizes = [batch.size for batch in self.batches]
         self.size = sum(self.sizes)
+        #: For each feed, the numbers that its samples have in the whole of which these are a part.
+        starts = itertools.accumulate(self.sizes, initial=0)
+        self.numbers = list(numbers) or [range(*ends) for ends in itertools.pairwise(starts)]
         #: Short sentences for the summary, on what was done to the data.
         self.notes = list(dict.fromkeys(notes))
         #: The files that the samples come from, which no output may overwrite.
@@ -58,30 +67,28 @@ class Samples(Sequence[Feed]):
     @overload
     def __getitem__(self, index: slice) -> Samples: ...
     def __getitem__(self, index: int | slice) -> Feed | Samples:
-        return self._with(self.batches[index]) if isinstance(index, slice) else self.batches[index].read()
+        return self._with(range(len(self))[index]) if isinstance(index, slice) else self.batches[index].read()
 
     def __iter__(self) -> Iterator[Feed]:
         return (batch.read() for batch in self.batches)
 
     def split(self, count: int) -> tuple[Samples, Samples]:
         """A seeded spread of whole feeds with about `count` samples, at least one feed; and the rest."""
-        chosen = set(spread(len(self), max(1, round(count * len(self) / max(self.size, 1)))))
-        return (
-            self._with(batch for index, batch in enumerate(self.batches) if index in chosen),
-            self._with(batch for index, batch in enumerate(self.batches) if index not in chosen),
-        )
+        chosen = spread(len(self), max(1, round(count * len(self) / max(self.size, 1))))
+        return self._with(chosen), self._with(sorted(set(range(len(self))) - set(chosen)))
 
     def without(self, other: Samples) -> Samples:
         """The feeds that are not among `other`."""
         taken = set(map(id, other.batches))
-        return self._with(batch for batch in self.batches if id(batch) not in taken)
+        return self._with([index for index, batch in enumerate(self.batches) if id(batch) not in taken])
 
     def subset(self, count: int) -> Samples:
         """The first part of `split`."""
         return self.split(count)[0]
 
-    def _with(self, batches: Iterable[Batch]) -> Samples:
-        return Samples(batches, self.notes, self.sources)
+    def _with(self, indices: Sequence[int]) -> Samples:
+        batches, numbers = [self.batches[index] for index in indices], [self.numbers[index] for index in indices]
+        return Samples(batches, self.notes, self.sources, numbers)
 
     def __repr__(self) -> str:
         return f"<Samples: {self.size} in {len(self)} feeds>"

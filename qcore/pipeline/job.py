@@ -158,7 +158,8 @@ class Job:
         log.info("running %s", name)
         self._running = name
         try:
-            with torch.inference_mode(False):  # a caller's evaluation loop may have it on, and passes need gradients
+            # A caller's evaluation loop may be in inference mode, and passes need gradients.
+            with torch.inference_mode(False), self.judge.running(name, step):
                 step.run(self)
         except Exception as error:
             error.add_note(f'in the pass "{name}", after {", ".join(self.history) or "no other"}')

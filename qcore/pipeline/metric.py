@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, Self
 
@@ -26,10 +27,23 @@ class Metric:
 
     #: The error's name in a summary.
     title: ClassVar[str] = "error"
+    #: `verify`, which looks for broken files, accepts this many times the default tolerance.
+    leniency: ClassVar[float] = 1.0
+    #: The power of the error that grows in proportion to the noise's energy.
+    power: ClassVar[float] = 1.0
 
     def __post_init__(self) -> None:
         if not 0 < self.tolerance < math.inf:
             raise InputError(f"the tolerance must be finite and above 0, not {self.tolerance}")
+
+    @property
+    def suffices(self) -> bool:
+        """Whether, on the samples so far, it says enough for the output to need no floor on its SQNR."""
+        return True
+
+    def read(self, values: Mapping[str, Tensor], name: str) -> Tensor:
+        """What it judges, from all the outputs of a batch. A metric of several outputs joins them here."""
+        return values[name]
 
     def error(self, reference: Tensor, found: Tensor) -> float:
         """Of one sample: 0 where the two are equal, and more the further they are apart."""

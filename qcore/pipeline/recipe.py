@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,7 +18,7 @@ from qcore.plugin.entries import ObserverEntry, PassEntry, RecipeEntry
 from qcore.plugin.registry import Registry
 from qcore.quant.rules import FLOAT, Format, Rule
 
-_KEYS = ("extends", "description", "min_sqnr", "weights", "activations", "rules", "passes")
+_KEYS = ("extends", "description", "min_sqnr", "by_task", "judge", "weights", "activations", "rules", "passes")
 _ROLES = ("weights", "activations")
 
 
@@ -35,6 +35,10 @@ class Recipe:
     passes: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     #: The SQNR in dB below which an output is reported, and layers are stepped back if the recipe has that pass.
     min_sqnr: float | None = None
+    #: Whether an output with a metric of its task is held to that, in place of `min_sqnr`. A new `min_sqnr` ends this.
+    by_task: bool = False
+    #: By glob pattern, the metric of some outputs as `NAME[:key=value,…]`. Later patterns override earlier ones.
+    judge: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def all_rules(self) -> list[Rule]:
@@ -46,6 +50,17 @@ class Recipe:
 
     def with_rules(self, *rules: Rule) -> Recipe:
         return replace(self, rules=(*self.rules, *rules))
+
+    def with_judge(self, metrics: Mapping[str, str] | Iterable[str]) -> Recipe:
+        """Give outputs their metrics: from a table, or from texts of the form `GLOB=METRIC[:key=value,…]`."""
+        if not isinstance(metrics, Mapping):
+            texts = metrics if isinstance(metrics, list | tuple) else [metrics]
+            metrics = {pattern.strip(): metric for pattern, _, metric in (str(text).partition("=") for text in texts)}
+        for pattern, metric in metrics.items():
+            if not (isinstance(metric, str) and metric.strip()):
+                raise InputError(f'"{pattern}" is given no metric; write GLOB=METRIC, as in "*=logits"')
+        earlier = {pattern: metric for pattern, metric in self.judge.items() if pattern not in metrics}
+        return replace(self, judge=earlier | dict(metrics))
 
     def with_pass(self, name: str, settings: Mapping[str, Any] | None) -> Recipe:
         """Add a pass or change its options; None takes it out."""
@@ -62,7 +77,8 @@ class Recipe:
             {key: value.given() if key in _ROLES else value for key, value in vars(rule).items() if value}
             for rule in self.rules
         ]
-        content = {"extends": "none", "description": self.description, "min_sqnr": self.min_sqnr}
+        content: dict[str, Any] = {"extends": "none", "description": self.description, "min_sqnr": self.min_sqnr}
+        content |= {key: value for key in ("by_task", "judge") if (value := getattr(self, key))}
         data = (
             content | {role: getattr(self, role).given() for role in _ROLES} | {"rules": rules, "passes": self.passes}
         )
@@ -134,8 +150,11 @@ class _Parser:
     def extend(self, recipe: Recipe, data: Mapping[str, Any]) -> Recipe:
         for key in data.keys() - set(_KEYS):
             raise InputError(f'{self.owner} has the unknown key "{key}"{suggest(key, _KEYS)}')
-        plain = {key: data[key] for key in ("description", "min_sqnr") if key in data}
+        plain = {"by_task": False} if "min_sqnr" in data else {}
+        plain |= {key: data[key] for key in ("description", "min_sqnr", "by_task") if key in data}
         recipe = replace(recipe, **options.checked(Recipe, plain, self.owner))
+        with self.at("[judge]"):
+            recipe = recipe.with_judge(data.get("judge", {}))
         for role in _ROLES:
             if role in data:
                 with self.at(f"[{role}]"):

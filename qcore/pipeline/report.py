@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qcore.errors import listing
@@ -50,19 +50,41 @@ def _layer(job: Job, operation: Operation, weight: int, data: int | None) -> dic
     }
 
 
-def summarize(report: Mapping[str, Any]) -> list[str]:
+def describe_outputs(outputs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A line for each output that is judged, or for the noisiest of many, and a count of the rest."""
+    judged = [output for output in outputs if output.get("metric") != "none"]
+    shown = sorted(judged, key=lambda output: ("error" not in output, output.get("worst_part_db", 0)))[:_MOST_LINES]
     lines = []
-    for output in report["outputs"][:_MOST_LINES]:
-        if "agreement" in output:
-            lines.append(f"Output {output['name']}: {output['agreement']:.1%} equal to float")
-            continue
-        part = f" ({output['worst_part_db']:.1f} dB in its small-valued part)"
-        lines.append(
-            f"Output {output['name']}: SQNR {output['sqnr_db']:.1f} dB"
-            + part * (output["worst_part_db"] < output["sqnr_db"])
-        )
-    if rest := [output["sqnr_db"] for output in report["outputs"][_MOST_LINES:] if "sqnr_db" in output]:
-        lines.append(f"{len(rest)} more outputs: SQNR {min(rest):.1f} dB or more")
+    for output in judged:
+        if output in shown:
+            metric = "" if output.get("metric", "sqnr") == "sqnr" else f" ({output['metric']})"
+            lines.append(f"Output {output['name']}{metric}: {output.get('text') or _plain_text(output)}")
+    if len(judged) > len(shown):
+        lines.append(f"{len(judged) - len(shown)} more outputs, none of them noisier; --json lists them")
+    if rest := [output["name"] for output in outputs if output.get("metric") == "none"]:
+        lines.append(f"Not judged by themselves: {listing(rest, 3)}")
+    return lines
+
+
+def _plain_text(output: Mapping[str, Any]) -> str:
+    """For a run of format 1, whose report has only figures."""
+    return f"SQNR {output['sqnr_db']:.1f} dB" if "sqnr_db" in output else f"{output['agreement']:.1%} equal to float"
+
+
+def describe_gain(ratio: float, better: str, worse: str) -> str:
+    return f"{ratio:.2f}x {better}" if ratio >= 1 else f"{1 / max(ratio, 1e-3):.2f}x {worse}"
+
+
+def describe_speed(report: Mapping[str, Any]) -> str:
+    times = f"{report['float_ms']:.3g} ms -> {report['quantized_ms']:.3g} ms"
+    gain = describe_gain(report["speedup"], "faster", "slower")
+    return f"Speed: {times}, {gain} (batch {report['timed_batch']}, one thread)"
+
+
+def summarize(report: Mapping[str, Any]) -> list[str]:
+    lines = describe_outputs(report["outputs"])
+    if "speedup" in report:
+        lines.append(describe_speed(report))
     if not report["samples"]:
         lines.append("Accuracy was not measured, as no samples were given.")
     counts = Counter(layer["mode"] for layer in report["layers"])

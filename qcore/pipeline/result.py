@@ -13,6 +13,7 @@ import torch
 
 from qcore.execute.executor import Executor
 from qcore.execute.operators import find_weights
+from qcore.execute.samples import Batch
 from qcore.files import atomic_write, files_in
 from qcore.graph.graph import Graph
 from qcore.graph.writing import set_property
@@ -51,6 +52,8 @@ class Result:
     #: JSON data: outputs, layers, notes, warnings, and the details that passes recorded.
     report: dict[str, Any] = field(default_factory=dict)
     registry: Registry = field(default_factory=Registry)
+    #: One sample to time the model on. It is not saved.
+    example: Batch | None = None
 
     def run(self, feed: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Simulate the quantized model: its outputs, or any other values, by name."""

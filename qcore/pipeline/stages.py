@@ -82,6 +82,7 @@ def start(
     passes: Iterable[PassChoice] = (),
     keep_float: Iterable[str] = (),
     min_sqnr: float | None = None,
+    judge: Mapping[str, str] | Iterable[str] = (),
     samples: int | None = None,
     batch_size: int | None = None,
     steps: int | None = None,
@@ -110,11 +111,13 @@ def start(
     chosen, asked = _with_passes(chosen, passes, registry)
     if patterns := (keep_float,) if isinstance(keep_float, str) else tuple(keep_float):
         chosen = chosen.with_rules(Rule(patterns, weights=FLOAT, activations=FLOAT, reason="kept float on request"))
-    chosen = chosen if min_sqnr is None else replace(chosen, min_sqnr=min_sqnr)
+    chosen = chosen if min_sqnr is None else replace(chosen, min_sqnr=min_sqnr, by_task=False)
+    chosen = chosen.with_judge(judge)
     _check_recipe(chosen, target)
     job = Job(Graph(), chosen, target, registry, device=_device(device, distributed), backend=backend)
     late = all(name in chosen.passes and registry.get(PassEntry, name).stage in STAGES[-2:] for name in asked)
-    if earlier and recipe is None and late and not patterns and min_sqnr is None and backend == earlier.backend:
+    same_aims = recipe is None and not patterns and min_sqnr is None and not judge
+    if earlier and same_aims and late and backend == earlier.backend:
         job.config, job.pending = earlier.config.copy(), _ordered(asked, registry)
         job.details, job.history = dict(earlier.report["details"]), list(earlier.report["passes"])
         job.earlier = earlier.report
@@ -143,6 +146,7 @@ def start(
         job.notes += job.data.notes
     elif "place" in job.pending and _has_static_ranges(job):
         job.samples  # noqa: B018  (it raises, before any work)
+    job.judge.validate()
     for step in built:
         if callable(validate := getattr(step, "validate", None)):
             validate(job)
@@ -158,7 +162,8 @@ def start(
 def finish(job: Job) -> Result:
     """Run the passes that are pending, and measure the outcome."""
     job.run_through("finalize")
-    return Result(job.graph, job.config, job.recipe, job.backend, make_report(job), job.registry)
+    singles = read_samples(job.data[:1], job.graph, batch_size=1, registry=job.registry).batches if job.data else [None]
+    return Result(job.graph, job.config, job.recipe, job.backend, make_report(job), job.registry, singles[0])
 
 
 def quantize(

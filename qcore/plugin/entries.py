@@ -44,14 +44,13 @@ class PassEntry(Entry):
     """A dataclass whose fields are its options, with a method `run(job)`.
 
     Passes run stage by stage. Within a stage `after` and `before` come first, then the order they were asked for in.
-    What a pass chose stays when other layers get another format. One that `repeats` runs again then, to fill the gaps.
+    What a pass chose stays when layers are stepped back. If it has `repeat(job, operations)`, that is called with them.
     """
 
     stage: str = "transform"
     _: KW_ONLY
     after: Sequence[str] = ()
     before: Sequence[str] = ()
-    repeats: bool = False
 
     kind = "pass"
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qcore.errors import InputError
+from qcore.quant.observer import Observer
 from qcore.quant.spec import PAIR_LIMIT, QuantSpec
 
 #: The least peak that a row is divided by, so that a row of zeros stays finite.
@@ -30,6 +31,8 @@ class Quantizer:
     observer: str = "minmax"
     #: A range that the user fixed, which calibration takes as it is.
     fixed_range: tuple[float, float] | None = None
+    #: The observer that saw its values, from which another format can take its range without a sweep. It is not saved.
+    observed: Observer | None = field(default=None, init=False, repr=False)
 
     @property
     def calibrated(self) -> bool:

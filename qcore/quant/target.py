@@ -12,7 +12,7 @@ from qcore.graph.operation import Operation
 from qcore.quant.config import QuantConfig
 from qcore.quant.costs import Costs
 from qcore.quant.formats import STANDARD, NumberFormat
-from qcore.quant.rules import RequestedFormat
+from qcore.quant.rules import RequestedFormat, Rule
 from qcore.quant.spec import QuantSpec
 
 Role = Literal["weights", "activations"]
@@ -57,6 +57,9 @@ class Target:
     formats: frozenset[str] = frozenset(STANDARD)
     #: Whether only weights are stored as codes, whatever a recipe asks of the activations.
     weight_only: bool = False
+    #: By name, the formats that the guard and the search may move a layer to, the most accurate last.
+    #: Empty: any of the usual ones that it can express.
+    ladder: Mapping[str, Rule] = field(default_factory=dict)
 
     def stores(self, format: NumberFormat, role: Role) -> bool:
         """Whether the backend's files can hold a number format."""

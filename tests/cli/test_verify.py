@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import qcore
-from qcore.builtin.onnxruntime.verify import speed
+from qcore.builtin.onnxruntime.verify import inspection
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
+from qcore.builtin.verify import timing
 from qcore.builtin.verify.report import verify
 from qcore.cli import main
 from qcore.testing import GraphBuilder, run_in_runtime
@@ -40,7 +41,7 @@ class Files:
 
 @pytest.fixture
 def files(tmp_path, monkeypatch):
-    monkeypatch.setattr(speed, "_MOST_PAIRS", 2)
+    monkeypatch.setattr(timing, "_MOST_PAIRS", 2)
     return Files(tmp_path / "model.onnx", tmp_path / "quantized.onnx", tmp_path / "data.npz")
 
 
@@ -137,7 +138,7 @@ def test_scores_drowned_beside_boxes_fail_though_the_whole_is_close(files):
 
 
 def test_a_fallback_is_named_and_explains_a_slow_file(files, monkeypatch, capsys):
-    monkeypatch.setattr(speed, "measure", lambda _: {"float_ms": 2.0, "quantized_ms": 4.0, "speedup": 0.5})
+    monkeypatch.setattr(inspection, "measure", lambda _: {"float_ms": 2.0, "quantized_ms": 4.0, "speedup": 0.5})
     assert files.write(*convolutions()).command() == 0
     text = capsys.readouterr().out
     assert "1 on integer kernels, 1 fell back to float kernels" in text
@@ -147,10 +148,10 @@ def test_a_fallback_is_named_and_explains_a_slow_file(files, monkeypatch, capsys
 
 
 def test_the_speed_up_is_the_median_of_paired_ratios(monkeypatch):
-    monkeypatch.setattr(speed, "_MOST_PAIRS", 3)
-    monkeypatch.setattr(speed, "_milliseconds", lambda call: call())
+    monkeypatch.setattr(timing, "_MOST_PAIRS", 3)
+    monkeypatch.setattr(timing, "_milliseconds", lambda call: call())
     before, after = iter([0, 4, 40, 6]), iter([0, 2, 20, 60])
-    assert speed.measure([(before.__next__, after.__next__)])["speedup"] == 2
+    assert timing.measure([(before.__next__, after.__next__)])["speedup"] == 2
 
 
 @pytest.mark.parametrize("storage", ["cast", "dequantize", "four bits"])

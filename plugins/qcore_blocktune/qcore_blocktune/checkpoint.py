@@ -88,7 +88,7 @@ class Checkpoint:
 
 def _settings(job: qcore.Job, options: Mapping[str, Any]) -> str:
     """What shaped the config so far. Later passes may differ: a finished `gptq` serves any `blocktune`."""
-    recipe = job.recipe.to_dict()
+    recipe = {key: value for key, value in job.recipe.to_dict().items() if key != "by_task"}
     passes = [(name, recipe["passes"].get(name, {})) for name in job.history] + [("", options)]
     recipe["passes"] = [(name, {k: v for k, v in own.items() if k not in _CIRCUMSTANCES}) for name, own in passes]
     return json.dumps([job.backend, recipe], sort_keys=True, default=str)

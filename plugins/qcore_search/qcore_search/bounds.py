@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import qcore
@@ -27,12 +28,15 @@ class BoundNotMet(Exception):
 @dataclass(frozen=True)
 class Measurement:
     figure: float
-    #: By how much the figure must exceed a bound.
-    margin: float = 0.0
-    #: What goes into a report about each output, by name.
-    outputs: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
-    met: bool = False
+    #: By how many dB the noise could grow; infinite, of either sign, where only a pass or a failure can be told.
+    headroom: float
+    #: What goes into a report about each output.
+    outputs: Sequence[Mapping[str, Any]] = ()
     simulated: bool = False
+
+    @property
+    def met(self) -> bool:
+        return self.headroom >= 0
 
 
 class Bound:
@@ -47,42 +51,41 @@ class Bound:
     def measure(self, result: qcore.Result) -> Measurement:
         with exported(result, self._values) as model:
             if model.digest not in self._known:
-                found = self._run(model)
-                met = found.figure - found.margin >= self.least
-                self._known[model.digest] = replace(found, met=met, simulated=model.simulated)
+                self._known[model.digest] = replace(self._run(model), simulated=model.simulated)
             return self._known[model.digest]
 
     def _run(self, model: Exported) -> Measurement:
         raise NotImplementedError
 
 
-class SqnrBound(Bound):
-    """A floor for the worst of some values. The float model's are computed once, and wait in `store`."""
+class JudgedBound(Bound):
+    """The recipe's demands on the outputs. The float model's values are computed once, and wait in `store`.
 
-    name, unit = "SQNR", " dB"
+    The figure is the least SQNR under a floor on that, and else the headroom.
+    """
 
-    def __init__(
-        self, least: float, reference: qcore.Result, values: Sequence[str], samples: qcore.Samples, store: qcore.Store
-    ) -> None:
-        if not values:
+    unit = " dB"
+
+    def __init__(self, job: qcore.Job, reference: qcore.Result, samples: qcore.Samples, store: qcore.Store) -> None:
+        if not job.judged():
             raise qcore.InputError("the model has no float output to take an SQNR of; give a metric instead")
-        super().__init__(least, values)
+        self._by_sqnr = not job.recipe.by_task
+        self.name = "SQNR" if self._by_sqnr else "headroom"
+        self._empty: qcore.Scorecard = job.judge.scorecard()
+        super().__init__((job.recipe.min_sqnr or 0) if self._by_sqnr else 0, list(self._empty.scores))
         self._samples, self._store = samples, store
-        with exported(reference, values) as model:
+        with exported(reference, self._values) as model:
             for index, outputs in enumerate(map(model, samples)):
-                store.update({(index, name): outputs[name] for name in values})
+                store.update({(index, name): outputs[name] for name in self._values})
 
     def _run(self, model: Exported) -> Measurement:
-        measures = {name: qcore.Fidelity() for name in self._values}
-        for index, outputs in enumerate(map(model, self._samples)):
-            for name, measure in measures.items():
-                measure.add(self._store[index, name], outputs[name])
-        figure = min(measure.worst for measure in measures.values())
-        assured = min(m.worst - min(2 * m.uncertainty, _LARGEST_MARGIN) for m in measures.values())
-        outputs = {
-            name: {"sqnr_db": round(m.sqnr, 2), "worst_part_db": round(m.worst, 2)} for name, m in measures.items()
-        }
-        return Measurement(figure, figure - assured, outputs)
+        card = copy.deepcopy(self._empty)
+        for index, feed in enumerate(self._samples):
+            reference = {name: self._store[index, name] for name in self._values}
+            card.add(feed, reference, model(feed), self._samples.numbers[index])
+        ratios = [score.fidelity.worst for score in card.scores.values() if score.least_sqnr is not None]
+        figure = min(ratios) if self._by_sqnr and ratios else card.headroom(0)
+        return Measurement(figure, card.headroom(_LARGEST_MARGIN), card.rows())
 
 
 class MetricBound(Bound):
@@ -93,12 +96,17 @@ class MetricBound(Bound):
     def __init__(self, metric: Metric, max_drop: float, reference: qcore.Result) -> None:
         self._metric = metric
         with exported(reference) as model:
-            baseline = self._run(model).figure
+            baseline = self._score(model)
         if not math.isfinite(baseline):
             raise qcore.InputError("the metric of the float model is not a finite number")
         super().__init__(baseline - max_drop)
 
     def _run(self, model: Exported) -> Measurement:
+        figure = self._score(model)
+        # The slack keeps a drop of exactly the allowed size from failing on a rounding error.
+        return Measurement(figure, math.inf if figure + 1e-12 * abs(figure) >= self.least else -math.inf)
+
+    def _score(self, model: Exported) -> float:
         try:
             value = self._metric(model)
         except Exception as error:
@@ -107,5 +115,4 @@ class MetricBound(Bound):
             figure = float(value)
         except (TypeError, ValueError, RuntimeError):
             raise qcore.InputError(f"the metric must return one number, not a {type(value).__name__}") from None
-        # The slack keeps a drop of exactly the allowed size from failing on a rounding error.
-        return Measurement(-math.inf) if math.isnan(figure) else Measurement(figure, -1e-12 * abs(figure))
+        return -math.inf if math.isnan(figure) else figure

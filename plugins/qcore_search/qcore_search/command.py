@@ -24,6 +24,7 @@ class Search:
         group.add_argument("--min-sqnr", metavar="DB", type=float, help="the least SQNR of any output")
         group.add_argument("--metric", metavar="MODULE:FUNCTION", help="scores a model; higher is better")
         group.add_argument("--max-drop", metavar="X", type=float, help="how far below float the metric may fall")
+        group.add_argument("--max-size", metavar="SIZE", help="find the most accurate file of at most this, as 91.7MB")
         group.add_argument("--minimize", choices=["time", "size"], default="time", help="default: time")
         group.add_argument(
             "--formats", metavar="NAME,…", help="those that layers may be moved to, such as 16-bit,float"
@@ -42,11 +43,15 @@ class Search:
 
         from qcore_search import BoundNotMet, search, write_recipe
 
-        request = {name: getattr(arguments, name) for name in ("min_sqnr", "max_drop", "minimize", "formats")}
+        request = {
+            name: getattr(arguments, name) for name in ("min_sqnr", "max_drop", "max_size", "minimize", "formats")
+        }
         try:
             with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
                 metric = qcore.load_function(arguments.metric) if arguments.metric else None
-                result = search(**job_settings(arguments), **request, metric=metric, registry=registry)
+                result = search(
+                    **job_settings(arguments), **request, metric=metric, ending=output.suffix, registry=registry
+                )
         except BoundNotMet as miss:
             if arguments.json:
                 print(
@@ -59,6 +64,7 @@ class Search:
         export, found = result.export(output), result.report["details"]["search"]
         write_recipe(result.recipe, recipe)
         result.report["notes"] += export.notes
+        result.report |= qcore.time_export(result, export)
         if arguments.json:
             files = {"files": list(map(str, export.files)), "recipe_file": str(recipe), "bytes_after": export.size}
             print(json.dumps(files | found | result.report, indent=2))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,47 +10,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 
 import qcore
 
 
-def import_runtime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    try:
-        import onnxruntime
-    except ImportError:
-        raise qcore.InputError('the search needs ONNX Runtime; install it with "pip install onnxruntime"') from None
-    return onnxruntime
-
-
 class Exported:
     """Calling it maps a feed to `{name: tensor}`, as `Result.run` does."""
 
-    def __init__(self, result: qcore.Result, files: Sequence[Path], path: Path, libraries: Iterable[str]) -> None:
-        self._result, self._session = result, None
+    def __init__(self, result: qcore.Result, files: Sequence[Path], libraries: Iterable[str]) -> None:
+        self._result, path = result, files[0]
+        self._session: qcore.Session | None = None
         #: The same for equal files, which need not be measured twice.
         self.digest = tuple(map(_digest, files))
-        runtime = import_runtime()
-        options = runtime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-        for library in libraries:
-            options.register_custom_ops_library(library)
         native = result.backend.partition(":")[0] == "onnxruntime"
-        if not native:  # its fused kernels would add faults, such as saturation, that the real target does not have
-            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         try:
-            session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # the runtime's exceptions share no base class
+            # For another target, fused kernels would add faults, such as saturation, that it does not have.
+            session = qcore.Session(path, custom_ops=libraries, optimize=native, threads=torch.get_num_threads())
+        except qcore.InputError:
             if native:
-                raise qcore.InputError(f"ONNX Runtime cannot load the exported model: {error}") from error
+                raise
             return
         if not native and _lacks_rounding(result, path):
             return
         declared = result.graph.inputs | result.graph.outputs
-        ends = ((end.type, declared.get(end.name)) for end in (*session.get_inputs(), *session.get_outputs()))
+        ends = (
+            (end.type, declared.get(end.name)) for end in (*session.native.get_inputs(), *session.native.get_outputs())
+        )
         if not any("int" in found and kind and kind.dtype == torch.float32 for found, kind in ends):
             self._session = session
 
@@ -62,10 +48,7 @@ class Exported:
 
     def __call__(self, feed: Any) -> dict[str, Any]:
         feed = self._named(feed)
-        if self._session is None:
-            return self._result.run(feed)
-        values = self._session.run(None, {name: _array(value) for name, value in feed.items()})
-        return {end.name: _tensor(value) for end, value in zip(self._session.get_outputs(), values, strict=True)}
+        return (self._session or self._result).run(feed)
 
     def _named(self, feed: Any) -> dict[str, Any]:
         inputs = self._result.graph.inputs
@@ -86,8 +69,14 @@ def exported(result: qcore.Result, values: Iterable[str] = ()) -> Iterator[Expor
         result = replace(result, graph=result.graph.copy())
         result.graph.outputs.update(dict.fromkeys(hidden, qcore.ValueType(torch.float32)))
     with tempfile.TemporaryDirectory(prefix="qcore-search-", ignore_cleanup_errors=True) as folder:
-        path = Path(folder) / "model.onnx"
-        yield Exported(result, result.export(path).files, path, result.graph.metadata.get("custom_ops", ()))
+        export = result.export(Path(folder, "model.onnx"))
+        yield Exported(result, export.files, result.graph.metadata.get("custom_ops", ()))
+
+
+def size_of(result: qcore.Result, ending: str) -> int:
+    """The bytes that a result's export deploys."""
+    with tempfile.TemporaryDirectory(prefix="qcore-search-") as folder:
+        return result.export(Path(folder, f"model{ending}")).size
 
 
 def _lacks_rounding(result: qcore.Result, path: Path) -> bool:
@@ -100,11 +89,3 @@ def _lacks_rounding(result: qcore.Result, path: Path) -> bool:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _array(value: Any) -> Any:
-    return value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else value
-
-
-def _tensor(value: Any) -> Any:
-    return torch.from_numpy(value) if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" else value

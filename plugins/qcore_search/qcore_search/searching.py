@@ -6,28 +6,25 @@ import logging
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any
 
 import torch
 
 import qcore
-from qcore_search.bounds import Bound, BoundNotMet, Measurement, Metric, MetricBound, SqnrBound
-from qcore_search.estimates import OBJECTIVES, Estimates
-from qcore_search.exported import import_runtime
-from qcore_search.formats import allowed
-from qcore_search.noise import Noise
-from qcore_search.recipes import changed_layers, recipe_for
-from qcore_search.tradeoff import Choice, first_passing
+from qcore_search.bounds import Bound, BoundNotMet, JudgedBound, Measurement, Metric, MetricBound
+from qcore_search.sizes import fit_size, parse_size, reason
 from qcore_search.trials import Trials
 
 log = logging.getLogger(__name__)
 
 _RANKING_SAMPLES, _CONFIRMING_SAMPLES = 32, 128
-#: Choices that differ by less than this share of the cost are not told apart.
-_STEP = 0.005
-#: A layer's input is worth scaling if it adds the first share of all the noise, and loses the second of its own.
-_NOTABLE, _LEAST_GAIN = 0.005, 0.3
+_OBJECTIVES = ("time", "size")
+#: The most choices that are measured once one has passed, and the headroom in dB that is not worth another.
+_TRIALS, _SLACK = 7, 0.2
+#: The share of a noisy layer's noise that scaling its channels must remove.
+_LEAST_GAIN = 0.3
 
 
 @torch.inference_mode(False)
@@ -38,84 +35,109 @@ def search(
     min_sqnr: float | None = None,
     metric: Metric | None = None,
     max_drop: float | None = None,
+    max_size: str | float | None = None,
+    ending: str = ".onnx",
     minimize: str = "time",
     formats: Iterable[str] | None = None,
     **settings: Any,
 ) -> qcore.Result:
     """The fastest model, or with `minimize="size"` the smallest, that meets a bound; else raise `BoundNotMet`.
 
-    The bound is `min_sqnr` in dB for every output, or `max_drop` from the float model's `metric`. A metric is given a
-    callable from a feed to `{name: tensor}`, and returns a number, higher being better. `formats` names those that
-    layers may be moved to. The other keywords are those of `qcore.quantize`. The result's `recipe` reproduces it.
+    The bound is `min_sqnr` in dB for every output; the tolerances of the metrics in `judge`; or `max_drop` from the
+    float model's `metric`, which is given a callable from a feed to `{name: tensor}` and returns a number, higher being
+    better. With `max_size`, in bytes or as "91.7MB", it is the most accurate model whose file with that
+    `ending` has at most that size. `formats` names those that layers may be moved to. The other keywords are those of
+    `qcore.quantize`. The result's `recipe` reproduces it.
     """
-    _check_request(min_sqnr, metric, max_drop, minimize)
-    rules = allowed(formats, minimize)
-    import_runtime()
-    loaded = qcore.start(model, data, **settings)
-    ranking, confirming = _split(loaded, needs_rest=metric is None)
-    trials = Trials(loaded, _starting_recipe(loaded.recipe, min_sqnr))
-    reference = qcore.Result(trials.reference, qcore.QuantConfig(), registry=loaded.registry)
+    _check_request(min_sqnr, metric, max_drop, minimize, max_size, bool(settings.get("judge")))
+    most = None if max_size is None else parse_size(max_size)
+    loaded = qcore.start(model, data, min_sqnr=min_sqnr, **settings)
+    steps = qcore.FormatSearch.ladder(loaded.target, formats, narrower=minimize == "size" or most is not None)
+    by_outputs = metric is None and most is None
+    ranking, confirming = _split(loaded, needs_rest=by_outputs)
+    trials = Trials(loaded, _starting_recipe(loaded.recipe, by_outputs and min_sqnr is None))
+    if most is not None:
+        trials, found = _ranked(loaded, trials, steps, ranking, "bytes")
+        return _within_size(trials, found, most, ending, ranking.size)
     with qcore.Store() as store:
         bound: Bound
         if metric is not None:
-            bound = MetricBound(metric, float(max_drop or 0), reference)
+            bound = MetricBound(metric, float(max_drop or 0), trials.reference)
         else:
-            bound = SqnrBound(float(min_sqnr or 0), reference, trials.judged, confirming, store)
-        record = _Record(bound, minimize, ranking.size, 0 if metric else confirming.size)
-        if minimize == "time" and record.passes(result := trials.exact(trials.job.recipe), {}):
+            bound = JudgedBound(trials.job, trials.reference, confirming, store)
+        record = _Record(bound, minimize, ranking.size, 0 if metric else confirming.size, trials.job.warnings)
+        if minimize == "time" and record.measure(result := trials.exact([]), {}) >= 0:
             return record.conclude(result)
-        noise = Noise(trials, rules, ranking)
-        if recipe := _settle_scaling(trials.job, noise):
-            trials = Trials(loaded, recipe)
-            noise = Noise(trials, rules, ranking)
-        return _climb(trials, Estimates(trials.job, rules, noise, minimize).tradeoff().ladder(_STEP), record)
+        return _climb(*_ranked(loaded, trials, steps, ranking, minimize), record)
 
 
-def _climb(trials: Trials, ladder: list[Choice], record: _Record) -> qcore.Result:
-    base = trials.job
+def _ranked(
+    loaded: qcore.Job, trials: Trials, steps: dict[str, qcore.Rule], samples: qcore.Samples, objective: str
+) -> tuple[Trials, qcore.FormatSearch]:
+    found = trials.search(steps, samples, objective)
+    if recipe := _settle_scaling(trials.job, found.noisy_inputs()):
+        trials = Trials(loaded, recipe)
+        found = trials.search(steps, samples, objective)
+    return trials, found
 
-    def passes(index: int) -> bool:
-        job = trials.quick(recipe_for(base, ladder[index]))
-        result = qcore.Result(job.graph, job.config, job.recipe, job.backend, registry=job.registry)
-        return record.passes(result, changed_layers(base, ladder[index]))
 
-    log.info("searching among %d choices", len(ladder))
-    index, stride = first_passing(len(ladder), passes), 1
+def _layer_changes(job: qcore.Job, changes: Mapping[str, str]) -> dict[str, str]:
+    return {layer.name: changes[layer.name] for layer in job.layers() if layer.name in changes}
+
+
+def _within_size(trials: Trials, found: qcore.FormatSearch, most: int, ending: str, ranked: int) -> qcore.Result:
+    about = {"minimize": "error", "measure": "size", "bound": most, "ranking_samples": ranked}
+    try:
+        result, changes, size = fit_size(trials, found, most, ending)
+    except BoundNotMet as miss:
+        miss.result.report["details"]["search"] = about | {"met": False, "figure": miss.best}
+        raise
+    changed = _layer_changes(trials.job, changes)
+    result.report["details"]["search"] = about | {"met": True, "figure": size, "changed": changed}
+    return result
+
+
+def _climb(trials: Trials, found: qcore.FormatSearch, record: _Record) -> qcore.Result:
+    tried = []
+
+    def measure(choice: Any, *, exact: bool = False) -> float:
+        rules = found.rules(choice, reason)
+        result = trials.exact(rules) if exact else trials.quick(found, rules)
+        room = record.measure(result, _layer_changes(trials.job, found.changes(choice)))
+        tried.append((choice, result, record.last.figure))
+        return room
+
+    start = found.cheapest()
+    choice = found.climb(start, measure(start), measure, trials=_TRIALS, slack=_SLACK)
     # A run from the start can differ a little from a quick one, and it is the one that the user gets.
-    while True:
-        result = trials.exact(recipe_for(base, ladder[index]))
-        if record.passes(result, changed_layers(base, ladder[index])):
-            return record.conclude(result)
-        if index == len(ladder) - 1:
-            break
-        index, stride = min(index + stride, len(ladder) - 1), 2 * stride
-    recipe, changed = record.closest
-    record.passes(result := result if recipe == result.recipe else trials.exact(recipe), changed)
-    return record.conclude(result)
+    if choice is None or not found.climb(choice, measure(choice, exact=True), partial(measure, exact=True), trials=0):
+        measure(max(tried, key=lambda trial: trial[2])[0], exact=True)
+    return record.conclude(tried[-1][1])
 
 
 class _Record:
     """The measurements so far, and the account of them that goes into the result."""
 
-    def __init__(self, bound: Bound, minimize: str, ranked: int, confirmed: int) -> None:
-        self._bound, self._confirmed = bound, confirmed
+    def __init__(self, bound: Bound, minimize: str, ranked: int, confirmed: int, warnings: list[str]) -> None:
+        self._bound, self._confirmed, self._warnings = bound, confirmed, warnings
         self._about = {"minimize": minimize, "ranking_samples": ranked, "confirming_samples": confirmed}
-        self._trials: list[tuple[Measurement, qcore.Recipe, Mapping[str, str]]] = []
+        self._trials: list[tuple[Measurement, Mapping[str, str]]] = []
 
-    def passes(self, result: qcore.Result, changed: Mapping[str, str]) -> bool:
+    def measure(self, result: qcore.Result, changed: Mapping[str, str]) -> float:
+        """The result's headroom."""
         bound, measurement = self._bound, self._bound.measure(result)
         log.info("%d layers changed: %s %.5g%s", len(changed), bound.name, measurement.figure, bound.unit)
-        self._trials.append((measurement, result.recipe, changed))
-        return measurement.met
+        self._trials.append((measurement, changed))
+        return measurement.headroom
 
     @property
-    def closest(self) -> tuple[qcore.Recipe, Mapping[str, str]]:
-        return max(self._trials, key=lambda trial: trial[0].figure)[1:]
+    def last(self) -> Measurement:
+        return self._trials[-1][0]
 
     def conclude(self, result: qcore.Result) -> qcore.Result:
         """Give the result that was measured last its account, and return it if it meets the bound."""
-        bound, (last, _, changed) = self._bound, self._trials[-1]
-        trials = [{"changed": len(names), "figure": _finite(m.figure), "met": m.met} for m, _, names in self._trials]
+        bound, (last, changed) = self._bound, self._trials[-1]
+        trials = [{"changed": len(names), "figure": _finite(m.figure), "met": m.met} for m, names in self._trials]
         result.report["details"]["search"] = self._about | {
             "met": last.met,
             "measure": bound.name,
@@ -126,8 +148,9 @@ class _Record:
             "trials": trials,
         }
         # The report's own figures, and its warnings, are of the simulation and of fewer samples.
-        result.report["outputs"] = [{**row, **last.outputs.get(row["name"], {})} for row in result.report["outputs"]]
-        result.report["warnings"] = []
+        measured = {row["name"]: row for row in last.outputs}
+        result.report["outputs"] = [measured.get(row["name"], row) for row in result.report["outputs"]]
+        result.report["warnings"] = list(self._warnings)
         figure, least = (f"{number:.{4 if bound.unit else 6}g}{bound.unit}" for number in (last.figure, bound.least))
         if not last.met:
             close = ", too close to hold on other samples" if last.figure >= bound.least else ""
@@ -143,29 +166,31 @@ def _finite(number: float) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _check_request(min_sqnr: float | None, metric: Metric | None, max_drop: float | None, minimize: str) -> None:
-    if (min_sqnr is None) == (metric is None) or (metric is None) != (max_drop is None):
-        raise qcore.InputError("give one bound: either --min-sqnr, or --metric together with --max-drop")
+def _check_request(
+    min_sqnr: float | None, metric: Metric | None, max_drop: float | None, minimize: str, max_size: object, judged: bool
+) -> None:
+    bounds = sum(bound is not None for bound in (min_sqnr, metric, max_size))
+    if bounds > 1 or not (bounds or judged) or (metric is None) != (max_drop is None):
+        raise qcore.InputError("give one bound: --min-sqnr, --judge, --max-size, or --metric together with --max-drop")
     if metric is not None and not callable(metric):
         raise qcore.InputError(f"the metric must be a function, not a {type(metric).__name__}")
     number: object = max_drop if min_sqnr is None else min_sqnr
-    if not isinstance(number, Real) or not math.isfinite(number):
+    if number is not None and not (isinstance(number, Real) and math.isfinite(number)):
         raise qcore.InputError(f"the bound must be a finite number, not {number!r}")
-    if minimize not in OBJECTIVES:
-        raise qcore.InputError(f'"{minimize}" cannot be minimized{qcore.suggest(str(minimize), OBJECTIVES)}')
+    if minimize not in _OBJECTIVES:
+        raise qcore.InputError(f'"{minimize}" cannot be minimized{qcore.suggest(str(minimize), _OBJECTIVES)}')
 
 
-def _starting_recipe(recipe: qcore.Recipe, min_sqnr: float | None) -> qcore.Recipe:
+def _starting_recipe(recipe: qcore.Recipe, by_task: bool) -> qcore.Recipe:
     """The search takes the place of the recipe's own guard."""
-    integer = {recipe.weights.kind, recipe.activations.kind} <= {None, "int"}
-    if not (recipe.weights.quantize and integer and recipe.activations.bits in (None, 8)):
+    activations = recipe.activations
+    if not (recipe.weights.quantize and activations.kind in (None, "int") and activations.bits in (None, 8)):
         raise qcore.InputError(
-            f'the search cannot start from the recipe "{recipe.name}": it needs integer weights, and 8-bit or float '
-            "activations, as int8 has"
+            f'the search cannot start from the recipe "{recipe.name}": it needs quantized weights, and 8-bit integer '
+            "or float activations, as int8 has"
         )
     about = f"{recipe.name}, with formats chosen by qcore search"
-    floor = None if min_sqnr is None else float(min_sqnr)
-    return replace(recipe.with_pass("step-back", None), description=about, min_sqnr=floor)
+    return replace(recipe.with_pass("step-back", None), description=about, by_task=recipe.by_task or by_task)
 
 
 def _split(job: qcore.Job, needs_rest: bool) -> tuple[qcore.Samples, qcore.Samples]:
@@ -179,16 +204,15 @@ def _split(job: qcore.Job, needs_rest: bool) -> tuple[qcore.Samples, qcore.Sampl
     return ranking, rest.subset(_CONFIRMING_SAMPLES) if rest else rest
 
 
-def _settle_scaling(job: qcore.Job, noise: Noise) -> qcore.Recipe | None:
+def _settle_scaling(job: qcore.Job, noisy: list[str]) -> qcore.Recipe | None:
     """Name the layers that `scale-channels` acts on, which it would otherwise pick by the formats being searched.
 
     Scaling costs less than any change of format. So where more layers may gain from it, return a recipe to start again.
     """
     if "scale-channels" not in job.recipe.passes or job.recipe.passes["scale-channels"].get("layers"):
         return None
-    scaled, least = job.details.get("scale-channels", []), _NOTABLE * sum(noise.present.values())
-    dynamic = (layer.name for layer in job.layers() if job.config.mode(job.graph, layer) == "dynamic")
-    if more := [name for name in dynamic if name not in scaled and noise.present[qcore.Port(name, "input", 0)] > least]:
+    scaled = job.details.get("scale-channels", [])
+    if more := [name for name in noisy if name not in scaled]:
         return job.recipe.with_pass("scale-channels", {"layers": [*scaled, *more], "min_gain": _LEAST_GAIN})
     job.recipe = job.recipe.with_pass("scale-channels", {"layers": list(scaled)} if scaled else None)
     return None

@@ -7,40 +7,57 @@ from dataclasses import replace
 
 import qcore
 
-_FORMAT_STAGES = ("place", "calibrate", "tune", "finalize")
 #: What finishing a job adds to or takes from.
 _GROWING = ("pending", "history", "notes", "warnings", "details")
+#: The passes that take the mean error out of a layer.
+_CORRECTING = ("bias-correction", "gptq")
 
 
 class Trials:
-    """A job that has run up to its tuning, and the means to vary it. `loaded` is a job on which no pass has run."""
+    """A job that is calibrated but not tuned, and the means to vary it. `loaded` is a job on which no pass has run."""
 
     def __init__(self, loaded: qcore.Job, recipe: qcore.Recipe) -> None:
         self._loaded = loaded
         self.job = job = self._start(recipe)
-        self._passes = [name for name in job.pending if job.registry.get(qcore.PassEntry, name).stage in _FORMAT_STAGES]
         job.run_through("prepare")
-        #: The model before any pass that may change its function, and what must stay accurate in it.
-        self.reference, self.judged = job.graph.copy(), job.judged()
+        #: The model before any pass that may change its function.
+        self.reference = qcore.Result(job.graph.copy(), qcore.QuantConfig(), registry=job.registry)
         job.run_through("calibrate")
-        self._calibrated = job.config.copy()
-        job.run_through("tune")
 
-    def quick(self, recipe: qcore.Recipe, stage: str = "finalize") -> qcore.Job:
-        """A job with other rules, run through a stage. Ranges that are known are not measured again."""
-        job = replace(self.job, recipe=recipe, config=self._calibrated.copy(), graph=self.job.graph.copy())
-        job.pending, job.history, job.notes, job.details = list(self._passes), [], [], {}
+    def search(self, steps: dict[str, qcore.Rule], samples: qcore.Samples, objective: str) -> qcore.FormatSearch:
+        """The layers that the user's own rules give a format are left alone."""
+        job = self.job
+        asked, plain = _formats(job), _formats(replace(job, recipe=replace(job.recipe, rules=())))
+        fixed = [operation for operation in asked if asked[operation] != plain[operation]]
+        corrected = [layer.name for layer in job.layers()] if set(_CORRECTING) & set(job.pending) else []
+        card = replace(job, data=samples[:1]).judge.scores()
+        return qcore.FormatSearch(job, steps, samples, card, objective=objective, fixed=fixed, corrected=corrected)
+
+    def quick(self, search: qcore.FormatSearch, rules: list[qcore.Rule], stage: str = "finalize") -> qcore.Result:
+        """The job with more rules, run through a stage. Ranges that are known are not measured again."""
+        job = self._copy()
+        search.apply(job, rules)
         job.run_through(stage)
-        return job
+        return qcore.Result(job.graph, job.config, job.recipe, job.backend, registry=job.registry)
 
-    def exact(self, recipe: qcore.Recipe) -> qcore.Result:
-        """What `qcore.quantize` makes of a recipe."""
-        if recipe != self.job.recipe:
-            return qcore.finish(self._start(recipe))
-        return qcore.finish(replace(self.job, **{name: copy(getattr(self.job, name)) for name in _GROWING}))
+    def exact(self, rules: list[qcore.Rule]) -> qcore.Result:
+        """What `qcore.quantize` makes of the recipe with more rules."""
+        return qcore.finish(self._start(self.job.recipe.with_rules(*rules)) if rules else self._copy())
+
+    def _copy(self) -> qcore.Job:
+        growing = {name: copy(getattr(self.job, name)) for name in _GROWING}
+        return replace(self.job, graph=self.job.graph.copy(), config=self.job.config.copy(), **growing)
 
     def _start(self, recipe: qcore.Recipe) -> qcore.Job:
         job = self._loaded
-        return qcore.start(
+        started = qcore.start(
             job.graph, job.data, recipe=recipe, backend=job.backend, device=job.device, registry=job.registry
         )
+        started.warnings = list(dict.fromkeys([*job.warnings, *started.warnings]))
+        return started
+
+
+def _formats(job: qcore.Job) -> dict[qcore.Operation, tuple[qcore.Format, qcore.Format]]:
+    """What the rules ask, apart from how the ranges of activations are chosen."""
+    requests = job.requested_formats().items()
+    return {op: (requested.weights, replace(requested.activations, observer=None)) for op, requested in requests}

@@ -120,6 +120,7 @@ def test_the_metric_gets_a_model_to_call_a_logarithmic_number_of_times(deep, tmp
 
 
 def test_the_bound_is_confirmed_on_samples_that_the_ranking_did_not_see(deep, monkeypatch):
+    from qcore.builtin.accuracy.search import noise
     from qcore_search.exported import Exported
 
     ranked, confirmed, output_noise, call = set(), set(), qcore.output_noise, Exported.__call__
@@ -132,7 +133,7 @@ def test_the_bound_is_confirmed_on_samples_that_the_ranking_did_not_see(deep, mo
         confirmed.update(float(sample.sum()) for sample in feed["x"])
         return call(model, feed)
 
-    monkeypatch.setattr(qcore, "output_noise", ranking, raising=False)
+    monkeypatch.setattr(noise, "output_noise", ranking)
     monkeypatch.setattr(Exported, "__call__", confirming)
     graph, feeds = deep(1, depth=4)
     search(graph, feeds[:1], min_sqnr=25)
@@ -200,6 +201,8 @@ def test_a_bound_out_of_reach_raises_with_the_best_figure(deep):
         ({"min_sqnr": 20, "metric": len, "max_drop": 1}, "give one bound"),
         ({"metric": len}, "give one bound"),
         ({"min_sqnr": 20, "max_drop": 1}, "give one bound"),
+        ({"min_sqnr": 20, "max_size": 9}, "give one bound"),
+        ({"max_size": "9 lb"}, "no size"),
         ({"min_sqnr": math.nan}, "finite number"),
         ({"metric": "accuracy", "max_drop": 1}, "must be a function"),
         ({"metric": lambda model: "good", "max_drop": 1}, "one number, not a str"),
@@ -225,3 +228,40 @@ def test_a_float_file_with_a_table_is_judged_with_its_rounding(deep, caplog):
     assert found(result)["simulated"]
     assert sqnr(*run_in_runtime(graph, feeds[0]).values(), *result.run(feeds[0]).values()) > 24
     assert "ranges taken at run time" not in caplog.text
+
+
+def test_a_bound_on_size_is_met_and_a_larger_one_buys_accuracy(encoder, tmp_path):
+    ratios = []
+    for most in (170_000, "220 kB", "0.4MB"):
+        result = search(*encoder, max_size=most)
+        ratios.append(file_sqnr(result, *encoder, tmp_path))
+        assert 0.75 * found(result)["bound"] < (tmp_path / "model.onnx").stat().st_size <= found(result)["bound"]
+    assert ratios[0] + 1 < ratios[1] < ratios[2] - 10
+
+
+def test_a_size_out_of_reach_names_the_smallest_file(encoder):
+    with pytest.raises(BoundNotMet, match=r"smallest file has 1[34]"):
+        search(*encoder, max_size="100kB")
+
+
+def test_a_metric_of_the_judge_is_a_bound(encoder, tmp_path):
+    result = search(*encoder, judge="*=embedding:tolerance=0.00003")
+    result.export(tmp_path / "model.onnx")
+    (expected,), (given,) = (run_in_runtime(m, encoder[1][0]).values() for m in (encoder[0], tmp_path / "model.onnx"))
+    assert found(result)["changed"]
+    assert 1 - torch.cosine_similarity(expected.double(), given.double(), -1).mean() < 0.00003
+    assert "(embedding): cosine" in str(result)
+
+
+def test_ten_times_the_layers_cost_at_most_twelve_times_the_work(deep, monkeypatch):
+    calls, apply = [], qcore.Executor.apply
+    monkeypatch.setattr(qcore.Executor, "apply", lambda *arguments: (calls.append(1), apply(*arguments))[1])
+
+    def work(depth):
+        graph, feeds = deep(1, depth=depth, side=4)
+        calls.clear()
+        trials = len(found(search(graph, feeds[:2], min_sqnr=15))["trials"])
+        assert trials <= 10
+        return len(calls) / trials
+
+    assert work(40) <= 12 * work(4)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,15 @@ class OpenVino(QdqBackend):
         if _is_ir(quantized):  # OpenVINO has read it once already, so there is no rule left to break
             return _run(quantized, feeds) | {"broken_rules": []}
         return super().verify(original, quantized, feeds)
+
+    def open(self, path: Path) -> Callable[[Mapping[str, Any]], object]:
+        """A call of a file, to be timed."""
+        with failures_of("OpenVINO", path):
+            settings = _AS_WRITTEN | {"INFERENCE_NUM_THREADS": "1"}
+            compiled: Callable[[Mapping[str, Any]], object] = (
+                require("openvino", "timing").Core().compile_model(path, "CPU", settings)
+            )
+        return compiled
 
     def run(self, path: Path, feeds: Feeds) -> dict[str, Any]:
         return _run(path, feeds) if is_installed("openvino") else super().run(path, feeds)

@@ -11,7 +11,15 @@ def qcore_passes() -> list[PassEntry]:
 
 @hookimpl
 def qcore_metrics() -> list[MetricEntry]:
-    return [MetricEntry("sqnr", f"{__name__}.sqnr:Sqnr")]
+    classes = {
+        "sqnr": "sqnr:Sqnr",
+        "logits": "logits:Logits",
+        "boxes": "boxes:Boxes",
+        "embedding": "embedding:Embedding",
+        "spectrum": "spectrum:Spectrum",
+        "none": "sqnr:Unjudged",
+    }
+    return [MetricEntry(name, f"{__name__}.metrics.{cls}") for name, cls in classes.items()]
 
 
 @hookimpl

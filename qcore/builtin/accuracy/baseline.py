@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,11 @@ from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 
 _ROOM = 32 << 20
+
+
+def same_objects(one: list[object], other: list[object]) -> bool:
+    """Passes edit plain dicts and attributes, which raise no version number. So states are compared part by part."""
+    return len(one) == len(other) and all(map(operator.is_, one, other))
 
 
 class Baseline:
@@ -29,7 +35,7 @@ class Baseline:
         """Forget everything if the graph has changed. Returns an object that is the same until then."""
         state: list[object] = [*graph.walk(), *graph.constants.values()]  # a constant is never changed in place
         wiring: list[object] = [(op.kind, op.inputs, op.outputs, repr(op.attributes)) for op in graph.walk()]
-        if list(map(id, state)) != list(map(id, self._state)) or wiring != self._wiring:
+        if not same_objects(state, self._state) or wiring != self._wiring:
             self._state, self._wiring, self._known, self._room = state, wiring, {}, _ROOM
         return self._known
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qcore.builtin.accuracy.discrete import held_values
+from qcore.builtin.accuracy.padding import without_padding
 from qcore.execute.executor import Executor
 from qcore.execute.processes import ProcessGroup
 from qcore.graph.graph import Graph
@@ -22,6 +23,8 @@ _GAP = 400.0
 _RESIDUE = 1e-12
 #: Values from this size up are a mask's, if a gap parts them from all the others.
 _MASK = 5000.0
+#: The squares of many errors of this size still sum to a float32.
+_LARGEST_ERROR = 1e15
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -41,18 +44,29 @@ def _unmasked(reference: Tensor, found: Tensor) -> Tensor:
     return real
 
 
-class Fidelity:
-    """Sums of signal and noise for one value, over any number of batches."""
+def _signal_and_error(reference: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
+    """Both are zero where the reference holds a mask's value, and the error is finite."""
+    if reference.shape != found.shape:  # a selection came out differently: all of the signal is lost
+        found = torch.zeros_like(reference)
+    reference, found = reference.float(), found.float()
+    if reference.numel() and not reference.abs().max() < _MASK:
+        real = _unmasked(reference, found)
+        reference, found = reference.where(real, 0), found.where(real, 0)
+    return reference, (found - reference).nan_to_num_(_LARGEST_ERROR).clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
 
-    def __init__(self) -> None:
-        self.signal = self.noise = 0.0
+
+class Fidelity:
+    """Sums of signal and noise for one value, over any number of batches. Without `parts` it is quicker."""
+
+    def __init__(self, *, parts: bool = True) -> None:
+        self.signal = self.noise = self._overlap = 0.0
         self.is_float = True
         #: The number of elements seen.
         self.count = self._equal = 0
         #: Over the samples, the sums of products of their signal and noise.
         self._products = torch.zeros(2, 2, dtype=torch.float64)
         #: For each axis that may hold parts: signal and noise of each slice.
-        self._slices: dict[int, Tensor] | None = None
+        self._slices: dict[int, Tensor] | None = None if parts else {}
 
     def add(self, reference: Tensor, found: Tensor) -> None:
         self.is_float = reference.is_floating_point()
@@ -63,9 +77,9 @@ class Fidelity:
         if not self.is_float:
             self._equal += int((reference == found).sum())
             return
-        real = _unmasked(reference, found)
-        reference, found = reference.float().where(real, 0), found.float().where(real, 0)
-        powers = torch.stack([reference.square(), (reference - found).square_().nan_to_num_(1e30, 1e30)])
+        reference, error = _signal_and_error(reference, found)
+        self._overlap += float(torch.dot(reference.flatten(), error.flatten()))
+        powers = torch.stack([reference, error]).square_()
         rows = powers.reshape(2, len(reference) if reference.ndim > 1 and reference.numel() else 1, -1).sum(2).double()
         signal, noise = rows.sum(1).tolist()
         self.signal, self.noise, self._products = (
@@ -88,6 +102,7 @@ class Fidelity:
         """Take in what another has measured of the same value."""
         self.is_float &= other.is_float
         self.signal, self.noise = self.signal + other.signal, self.noise + other.noise
+        self._overlap += other._overlap
         self.count, self._equal = self.count + other.count, self._equal + other._equal
         self._products = self._products + other._products
         if self._slices is None or other._slices is None:
@@ -100,6 +115,19 @@ class Fidelity:
     def sqnr(self) -> float:
         """The signal-to-noise ratio of the whole, in dB."""
         return decibels(self.signal, self.noise)
+
+    @property
+    def share(self) -> float:
+        """The noise as a share of the signal."""
+        if not self.signal:
+            return math.inf if self.noise else 0.0
+        return self.noise / self.signal
+
+    @property
+    def cosine(self) -> float | None:
+        """Between all the float values and all the others; None if either are all zero."""
+        powers = self.signal * (self.signal + 2 * self._overlap + self.noise)
+        return max(-1.0, min((self.signal + self._overlap) / math.sqrt(powers), 1.0)) if powers > 0 else None
 
     @property
     def uncertainty(self) -> float:
@@ -152,36 +180,31 @@ def compare(
     The second is given the first's `held_values`, without which the two would not be computing the same thing.
     With a `team`, each process gives its own feeds and gets the measures of all.
     """
-    names = list(reference.graph.outputs if names is None else names)
-    wanted = with_held_values(reference.graph, names)
-    return measure(other, ((feed, reference.run(feed, wanted)) for feed in feeds), names, team)
+    measures = {name: Fidelity() for name in (reference.graph.outputs if names is None else names)}
+    wanted = with_held_values(reference.graph, measures)
+    with torch.no_grad(), other.frozen():
+        for feed in feeds:
+            expected = reference.run(feed, wanted)
+            found = run_beside(other, feed, expected, measures)
+            for name, fidelity in measures.items():
+                sides = [value if isinstance(value, list) else [value] for value in (expected[name], found[name])]
+                for pair in zip(*sides, strict=False):
+                    if isinstance(pair[0], Tensor):
+                        fidelity.add(*(without_padding(feed, side) for side in pair))
+    measures, *others = (team or ProcessGroup()).gather(measures)
+    for theirs in others:
+        for name, fidelity in measures.items():
+            fidelity.merge(theirs[name])
+    return measures
 
 
 def with_held_values(graph: Graph, names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys([*names, *held_values(graph)]))
 
 
-def measure(
-    other: Executor,
-    references: Iterable[tuple[Mapping[str, Any], Mapping[str, Any]]],
-    names: Iterable[str],
-    team: ProcessGroup | None = None,
-) -> dict[str, Fidelity]:
-    """`compare`, where each feed comes with the reference's values already."""
-    measures = {name: Fidelity() for name in names}
-    with torch.no_grad(), other.frozen():
-        for feed, expected in references:
-            held = {
-                name: value for name, value in expected.items() if name not in measures and other.graph.producer(name)
-            }
-            found = other.run({**feed, **held}, measures)
-            for name, fidelity in measures.items():
-                sides = [value if isinstance(value, list) else [value] for value in (expected[name], found[name])]
-                for pair in zip(*sides, strict=False):
-                    if isinstance(pair[0], Tensor):
-                        fidelity.add(*pair)
-    measures, *others = (team or ProcessGroup()).gather(measures)
-    for theirs in others:
-        for name, fidelity in measures.items():
-            fidelity.merge(theirs[name])
-    return measures
+def run_beside(
+    executor: Executor, feed: Mapping[str, Any], expected: Mapping[str, Any], names: Collection[str]
+) -> dict[str, Any]:
+    """The named values, given the held ones among the float model's `expected`."""
+    held = {name: value for name, value in expected.items() if name not in names and executor.graph.producer(name)}
+    return executor.run({**feed, **held}, names)

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from qcore.builtin.accuracy.baseline import Baseline
+import torch
+
+from qcore.builtin.accuracy.baseline import Baseline, same_objects
 from qcore.builtin.accuracy.discrete import smooth_outputs
-from qcore.builtin.accuracy.fidelity import EXACT_DB, Fidelity, compare, measure, with_held_values
+from qcore.builtin.accuracy.fidelity import EXACT_DB, Fidelity, compare, run_beside, with_held_values
+from qcore.builtin.accuracy.scorecard import Scorecard, asked_metrics
+from qcore.builtin.accuracy.screening import screen, without_odd
 from qcore.execute.executor import Executor, Watch
-from qcore.execute.samples import Batch
+from qcore.execute.samples import Batch, Samples
 from qcore.pipeline.job import Job
 from qcore.pipeline.judge import Judge
+from qcore.quant.config import QuantConfig
 
 #: Rewrites whose error stays above this cannot matter beside that of quantizing.
 _SAME_FUNCTION_DB = 40.0
@@ -22,42 +27,84 @@ class OutputJudge(Judge):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._baseline = Baseline()
-        self._checked: tuple[Sequence[object], dict[str, Fidelity]] = (None,), {}
+        self._checked: tuple[list[object], Scorecard] | None = None
         self._sweep: tuple[Executor | None, set[int], list[str]] = None, set(), []
+        #: For each pass whose work the guard may take back, the config before it and after it.
+        self.revocable: dict[str, tuple[QuantConfig, QuantConfig]] = {}
+
+    def validate(self) -> None:
+        job = self.job
+        asked_metrics(job.recipe, [*job.graph.outputs, *(self.values() if job.recipe.judge else ())], job.registry)
+        if job.data and job.recipe.quantizes:
+            found = screen(job.data)
+            job.warnings += found.warnings
+            if found.odd:
+                job.data = without_odd(job.data, found.odd)
+                job.warnings[-1] += ", and was left out"
+            if found.always_zero:
+                job.details["always-zero"] = found.always_zero
 
     def values(self) -> list[str]:
         floats = {name: info.dtype.is_floating_point for name, info in self.job.value_info().items()}
         return smooth_outputs(self.job.graph, floats)
 
-    def check(self) -> dict[str, Fidelity]:
-        job = self.job
-        # Tensors are replaced and never changed, so the same objects mean the same model.
-        grids = (part for port, q in job.config.items() for part in (port, q, q.spec, q.scale, q.zero_point, q.codes))
-        state = [
-            self._baseline.follow(job.graph),
-            job.data,
-            job.check_samples,
-            *job.config.corrections.values(),
-            *grids,
-        ]
-        if list(map(id, state)) != list(map(id, self._checked[0])):
-            names, executor = [*job.graph.outputs, *self.values()], job.executor(quantized=False)
-            wanted, batches = with_held_values(job.graph, names), job.team.share(job.held_out().batches)
-            references = (
-                (batch.read(), self._baseline.values(executor, batch, wanted))
-                for batch in job.progress(batches, "checking")
-            )
-            self._checked = state, measure(job.executor(), references, names, job.team)
+    def _names(self) -> list[str]:
+        return list(dict.fromkeys([*self.job.graph.outputs, *self.values()]))
+
+    def scorecard(self) -> Scorecard:
+        job, names, batch = self.job, self._names(), self.job.held_out().batches[0]
+        self._baseline.follow(job.graph)
+        values = self._baseline.values(job.executor(quantized=False), batch, with_held_values(job.graph, names))
+        shown = {name: values[name] for name in names}
+        return Scorecard.of(job.graph, job.recipe, batch.read(), shown, judged=self.values(), registry=job.registry)
+
+    def scores(self) -> Scorecard:
+        job, state = self.job, self._state()
+        if self._checked is None or not same_objects(state, self._checked[0]):
+            self._checked = state, self.measure(job.config, job.held_out())
         return self._checked[1]
 
+    def measure(self, config: QuantConfig, samples: Samples) -> Scorecard:
+        """The figures that the job's graph has under a config, on some of the job's samples."""
+        job, card, names, own = self.job, self.scorecard(), self._names(), self.job.team.share(samples)
+        exact, wanted = job.executor(quantized=False), with_held_values(job.graph, names)
+        with (
+            torch.no_grad(),
+            Executor(job.graph, config, registry=job.registry, device=job.device).frozen() as quantized,
+        ):
+            for batch, numbers in zip(job.progress(own.batches, "checking"), own.numbers, strict=True):
+                feed, expected = batch.read(), self._baseline.values(exact, batch, wanted)
+                card.add(feed, expected, run_beside(quantized, feed, expected, names), numbers)
+        card, *others = job.team.gather(card)
+        for other in others:
+            card.merge(other)
+        return card
+
+    def remember(self, card: Scorecard) -> None:
+        """Take a scorecard from earlier as that of the job as it is again."""
+        self._checked = self._state(), card
+
+    def _state(self) -> list[object]:
+        """All that the figures depend on. Tensors are replaced and never changed, so the same objects mean the same."""
+        job = self.job
+        state = [self._baseline.follow(job.graph), job.data, job.check_samples, job.recipe.min_sqnr, job.recipe.judge]
+        for quantizer, ports in job.config.quantizers().items():
+            state += [*ports, quantizer, quantizer.spec, quantizer.scale, quantizer.zero_point, quantizer.codes]
+        return [*state, job.recipe.by_task, *job.config.corrections.values()]
+
+    def check(self) -> dict[str, Fidelity]:
+        return {name: score.fidelity for name, score in self.scores().scores.items()}
+
+    def loss(self, feed: Mapping[str, Any], reference: Mapping[str, Any], found: Mapping[str, Any]) -> torch.Tensor:
+        # Any scorecard of this graph has the sizes of the signals, so training does not measure anew at each step.
+        return (self._checked[1] if self._checked else self.scores()).loss(feed, reference, found)
+
     def report(self) -> tuple[list[dict[str, Any]], list[str]]:
-        measures, floor, warnings = self.check(), self.job.recipe.min_sqnr, []
-        for name in self.values():
-            if floor is not None and measures[name].worst < floor:
-                part = "" if measures[name].sqnr < floor else "a small-valued part of "
-                warnings.append(f'{part}"{name}" has {measures[name].worst:.1f} dB, below the floor of {floor:g} dB')
-        shown = {name: m for name, m in measures.items() if m.count and (name in self.job.graph.outputs or m.noise)}
-        return [_output(name, measure) for name, measure in shown.items()], warnings
+        card = self.scores()
+        noisy = {name for name, score in card.scores.items() if score.fidelity.noise}
+        return [
+            row for row in card.rows() if row["name"] in self.job.graph.outputs or row["name"] in noisy
+        ], card.failures()
 
     def run_in_float(self, executor: Executor, batch: Batch, values: Sequence[str], watch: Watch) -> None:
         """The held-out samples are run to the end, which saves `check` a sweep."""
@@ -68,6 +115,13 @@ class OutputJudge(Judge):
             self._sweep = executor, set(map(id, job.held_out().batches)), outputs
         _, held_out, outputs = self._sweep
         self._baseline.run(executor, batch, outputs if id(batch) in held_out else [], values, watch)
+
+    @contextmanager
+    def running(self, name: str, step: Any) -> Iterator[None]:
+        before = self.job.config.copy() if getattr(step, "revocable", False) else None
+        yield
+        if before:
+            self.revocable[name] = before, self.job.config.copy()
 
     @contextmanager
     def transforming(self) -> Iterator[None]:
@@ -85,9 +139,3 @@ class OutputJudge(Judge):
                 f"after {', '.join(job.history[done:])} the float model has {least:.1f} dB against the original; "
                 "the figures above leave that error out"
             )
-
-
-def _output(name: str, measure: Fidelity) -> dict[str, Any]:
-    if not measure.is_float:
-        return {"name": name, "agreement": round(measure.agreement, 4)}
-    return {"name": name, "sqnr_db": round(measure.sqnr, 2), "worst_part_db": round(measure.worst, 2)}

@@ -9,9 +9,9 @@ def qcore_passes() -> list[PassEntry]:
     at = __name__
     return [
         PassEntry("scale-channels", f"{at}.channel_scaling:ScaleChannels", "transform"),
-        PassEntry("calibrate", f"{at}.calibrate:Calibrate", "calibrate", repeats=True),
-        PassEntry("balance-rounding", f"{at}.rounding:BalanceRounding", "calibrate", after=["calibrate"], repeats=True),
-        PassEntry("bias-correction", f"{at}.bias_correction:BiasCorrection", "tune", repeats=True),
+        PassEntry("calibrate", f"{at}.calibrate:Calibrate", "calibrate"),
+        PassEntry("balance-rounding", f"{at}.rounding:BalanceRounding", "calibrate", after=["calibrate"]),
+        PassEntry("bias-correction", f"{at}.bias_correction:BiasCorrection", "tune"),
     ]
 
 

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from qcore.builtin.accuracy.discrete import RANDOM, downstream
+from qcore.builtin.accuracy.padding import has_mask, real_rows
+from qcore.builtin.frontier.frontier import Frontier
 from qcore.errors import check_counts
-from qcore.execute.frontier import Frontier
+from qcore.execute.samples import Feed
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 
@@ -42,21 +45,30 @@ class BiasCorrection:
     #: How many of the samples the means are taken on.
     samples: int = 16
 
+    revocable: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         check_counts(samples=self.samples)
 
     def run(self, job: Job) -> None:
-        axes = _correctable(job)
+        self.repeat(job, set(job.layers()))
+
+    def repeat(self, job: Job, operations: set[Operation]) -> None:
+        axes = {operation: axis for operation, axis in _correctable(job).items() if operation in operations}
         if not axes:
             return
         streams = {"float": job.executor(quantized=False), "quantized": job.executor()}
         following = dict(pairwise(job.graph.operations))
-        with torch.no_grad(), Frontier(streams, job.fitting(self.samples)) as frontier:
+        samples = job.fitting(self.samples)
+        masks = [feed if has_mask(feed) else {} for feed in samples]
+        with torch.no_grad(), Frontier(streams, samples) as frontier:
             for operation in job.progress(list(axes), "correcting biases"):
-                _correct(job, frontier, operation, axes[operation], following.get(operation))
+                _correct(job, frontier, masks, operation, axes[operation], following.get(operation))
 
 
-def _correct(job: Job, frontier: Frontier, layer: Operation, axis: int, following: Operation | None) -> None:
+def _correct(
+    job: Job, frontier: Frontier, masks: list[Feed], layer: Operation, axis: int, following: Operation | None
+) -> None:
     """The layer runs once: its output is shifted as the new bias would shift it, and only then rounded."""
     config, raw, layout = job.config, layer.outputs[0], frontier.streams["float"].weights(layer)[0]
     rounding, stored = config.output(layer), None if layout.bias is None else job.graph.constant(layer, layout.bias)
@@ -66,7 +78,7 @@ def _correct(job: Job, frontier: Frontier, layer: Operation, axis: int, followin
     finally:
         config.set_output(layer, 0, rounding)
     before = config.bias(layer, layout, stored)
-    config.corrections[layer.name] = config.corrections.get(layer.name, 0) + _measure(frontier, job, layer, axis)
+    config.corrections[layer.name] = config.corrections.get(layer.name, 0) + _measure(frontier, masks, job, layer, axis)
     after = config.bias(layer, layout, stored)
     assert after is not None
     shift = after if before is None else after - before
@@ -76,7 +88,7 @@ def _correct(job: Job, frontier: Frontier, layer: Operation, axis: int, followin
         frontier.replace("quantized", index, raw, rounding(value) if rounding else value)
 
 
-def _measure(frontier: Frontier, job: Job, operation: Operation, axis: int) -> Tensor:
+def _measure(frontier: Frontier, masks: list[Feed], job: Job, operation: Operation, axis: int) -> Tensor:
     graph, rounding = job.graph, job.config.output(operation)
     raw = clamped = operation.outputs[0]
     while clamp := graph.sole_consumer(clamped, "Relu", "Clip", "Min"):
@@ -90,9 +102,12 @@ def _measure(frontier: Frontier, job: Job, operation: Operation, axis: int) -> T
             continue
         passed = wanted[clamped if wanted[clamped].shape == found.shape else raw]
         active = torch.eq(wanted[raw], passed, out=torch.empty_like(found))
+        real = real_rows(masks[index], found)
+        if real is not None:
+            active.mul_(real)
         errors.append(_by_sample((wanted[raw] - (rounding(found) if rounding else found)).mul_(active), axis))
         counts.append(_by_sample(active, axis))
-        total += found.numel() // found.shape[axis]
+        total += round(found.numel() // found.shape[axis] * (1 if real is None else float(real.float().mean())))
     return mean_shift(torch.cat(errors), torch.cat(counts), total) if errors else torch.zeros(wanted[raw].shape[axis])
 
 

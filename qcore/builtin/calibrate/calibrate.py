@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
+from qcore.builtin.accuracy.padding import has_mask, without_padding
 from qcore.errors import InputError
 from qcore.graph import paging
 from qcore.graph.graph import Graph
@@ -37,6 +38,8 @@ class Calibrate:
             elif len(ports) == 1 and (weight := graph.constants.get(ports[0].value(graph))) is not None:
                 _fit_weight(job, quantizer, weight)
                 paging.release(weight)
+            elif quantizer.observed:
+                quantizer.set_range(*quantizer.observed.range(quantizer.spec))
             else:
                 watched[quantizer] = ports
         if watched:
@@ -44,6 +47,9 @@ class Calibrate:
             _sweep(job, {quantizer: _sources(job, ports, facts) for quantizer, ports in watched.items()})
         _make_room_for_biases(job)
         job.target.constrain(graph, job.config)
+
+    def repeat(self, job: Job, operations: set[Operation]) -> None:
+        self.run(job)
 
 
 def _fit_weight(job: Job, quantizer: Quantizer, weight: torch.Tensor) -> None:
@@ -105,18 +111,25 @@ def _sweep(job: Job, watched: dict[Quantizer, list[Port]]) -> None:
             taps[port.operation].append((port, number))
     samples, reached = job.samples, set[int]()
 
-    def watch(index: int, operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
+    def watch(
+        index: int, masks: Mapping[str, Any], operation: Operation, inputs: list[Any], outputs: list[Any]
+    ) -> None:
         for port, number in taps.get(operation.name, ()):
             value = (inputs if port.side == "input" else outputs)[port.position]
             try:
-                observers[number].observe(value)
+                observers[number].observe(without_padding(masks, value))
             except FloatingPointError:
                 row = int(value.isnan().nonzero()[0, 0]) if len(value) == samples.sizes[index] else 0
                 sample, name = sum(samples.sizes[:index]) + row, port.value(job.graph)
                 raise InputError(f'sample {sample} makes the float model compute NaN in "{name}"') from None
             reached.add(number)
 
-    job.sweep(_ends(job.graph, set(taps)), lambda index: partial(watch, index), "calibrating")
+    masked = has_mask(job.graph.inputs)
+    job.sweep(
+        _ends(job.graph, set(taps)),
+        lambda index: partial(watch, index, samples[index] if masked else {}),
+        "calibrating",
+    )
     reached = reached.union(*job.team.gather(reached))
     for number, (quantizer, observer, *others) in enumerate(zip(watched, *job.team.gather(observers), strict=True)):
         for other in others:
@@ -124,6 +137,7 @@ def _sweep(job: Job, watched: dict[Quantizer, list[Port]]) -> None:
         if number not in reached:
             raise InputError(f'no sample reaches "{watched[quantizer][0].operation}", so it has no range')
         quantizer.set_range(*observer.range(quantizer.spec))
+        quantizer.observed = observer
 
 
 def _make_room_for_biases(job: Job) -> None:

@@ -7,10 +7,12 @@ rounding errors is mainly their sum, and a few weights rounded the other way bri
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 
 
@@ -33,14 +35,19 @@ def balanced_codes(steps: Tensor) -> Tensor:
 class BalanceRounding:
     """Round convolution weights so that the errors of each kernel cancel, or for 1×1 kernels those of each channel."""
 
+    revocable: ClassVar[bool] = True
+
     def run(self, job: Job) -> None:
-        wishes = job.requested_formats()
-        for operation in job.layers():
+        self.repeat(job, set(job.layers()))
+
+    def repeat(self, job: Job, operations: set[Operation]) -> None:
+        requests = job.requested_formats()
+        for operation in operations:
             quantizer, weight = job.config.input(operation, 1), job.graph.constant(operation, 1)
             if operation.kind != "Conv" or quantizer is None or weight is None or quantizer.codes is not None:
                 continue
             spec = quantizer.spec
-            if spec.format.uniform and spec.granularity != "block" and not wishes[operation].weights.rounding:
+            if spec.format.uniform and spec.granularity != "block" and not requests[operation].weights.rounding:
                 scale, zero_point = quantizer.grid(weight)
                 steps = (weight / scale + zero_point).clamp_(spec.lowest, spec.highest)
                 codes = balanced_codes(steps.flatten(2 if weight[0, 0].numel() > 1 else 1))

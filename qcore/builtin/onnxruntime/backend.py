@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from qcore.builtin.onnxruntime.costs import RuntimeCosts
+from qcore.builtin.onnxruntime.session import Session
 from qcore.builtin.onnxruntime.writer import RuntimeWriter
 from qcore.errors import InputError, listing
 from qcore.graph.graph import Graph
@@ -119,6 +122,12 @@ class OnnxRuntime:
         if exposed := [operation.name for operation in graph.walk() if self._saturates(graph, config, operation)]:
             writer.notes.append(f"The weights of {listing(exposed, 3)} may saturate on x86 CPUs without VNNI.")
         return writer.notes
+
+    def open(self, path: Path) -> Callable[[Mapping[str, Any]], object]:
+        """A call of a file, to be timed."""
+        if self.integer_io:
+            raise InputError("the file takes codes")
+        return Session(path).run
 
     def _saturates(self, graph: Graph, config: QuantConfig, operation: Operation) -> bool:
         """Whether a layer lacks the pair bound that this backend would have given it."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qcore.builtin.place.placement import add_borders
+from qcore.graph.graph import Graph
 from qcore.pipeline.job import Job
+from qcore.quant.config import QuantConfig
 
 
 @dataclass(frozen=True)
@@ -16,18 +18,25 @@ class Place:
         if job.target.integer_io:
             add_borders(job.graph)
         old, new = job.config, job.plan()
-        placed = {port: q for port, q in old.items() if port.operation in job.graph and q.scale is not None}
-        ranges = {(port.value(job.graph), q.spec, q.observer, q.fixed_range): q for port, q in placed.items()}
-        for port, quantizer in new.items():
-            value = port.value(job.graph)
-            if value in job.graph.constants:  # a weight's codes belong to one layer
-                known = placed[port] if port in placed and placed[port].spec == quantizer.spec else None
-            else:
-                known = ranges.get((value, quantizer.spec, quantizer.observer, quantizer.fixed_range))
-            if known and quantizer.scale is None:
-                quantizer.scale, quantizer.zero_point, quantizer.codes = known.scale, known.zero_point, known.codes
+        inherit_ranges(job.graph, old, new)
         before, after = ({(port, q.spec) for port, q in config.items()} for config in (old, new))
         # A correction makes up for the errors of the formats that its layer had.
         layers = {port.operation for port, _ in after} - {port.operation for port, _ in before ^ after}
         new.corrections = {name: shift for name, shift in old.corrections.items() if name in layers}
         job.config = new
+
+
+def inherit_ranges(graph: Graph, old: QuantConfig, new: QuantConfig) -> None:
+    """Give new quantizers the scales of old ones in the same format, or else what was observed of their value."""
+    placed = {port: q for port, q in old.items() if port.operation in graph and q.scale is not None}
+    ranges = {(port.value(graph), q.spec, q.observer, q.fixed_range): q for port, q in placed.items()}
+    observed = {(port.value(graph), q.observer): q.observed for port, q in placed.items()}
+    for port, quantizer in new.items():
+        value = port.value(graph)
+        if value in graph.constants:  # a weight's codes belong to one layer
+            known = placed[port] if port in placed and placed[port].spec == quantizer.spec else None
+        else:
+            known = ranges.get((value, quantizer.spec, quantizer.observer, quantizer.fixed_range))
+        if known and quantizer.scale is None:
+            quantizer.scale, quantizer.zero_point, quantizer.codes = known.scale, known.zero_point, known.codes
+        quantizer.observed = quantizer.observed or observed.get((value, quantizer.observer))

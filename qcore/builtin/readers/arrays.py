@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qcore.execute.store import Store
+from qcore.builtin.frontier.store import Store
 from qcore.graph.tensors import to_torch
 
 _SPOOL_MEMORY = 32 << 20

@@ -6,16 +6,18 @@ import inspect
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from qcore.builtin.accuracy.scorecard import Scorecard
+from qcore.builtin.accuracy.screening import screen
 from qcore.builtin.onnxruntime.session import Session
 from qcore.builtin.onnxruntime.verify.inspection import inspect_file
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
-from qcore.builtin.verify.outputs import compare_outputs
 from qcore.errors import InputError
 from qcore.execute.executor import Executor
 from qcore.execute.reading import read_samples
@@ -29,6 +31,8 @@ from qcore.plugin.entries import FrontendEntry
 from qcore.plugin.registry import Registry, surest
 
 _TIMED_SAMPLES = 3
+#: Below this SQNR in dB a file is broken, whatever its recipe was.
+_FLOOR = 10.0
 
 Outputs = Iterable[Mapping[str, Any]]
 
@@ -38,7 +42,7 @@ def verify(
     quantized: str | os.PathLike[str],
     data: Any,
     *,
-    min_sqnr: float = 10.0,
+    min_sqnr: float | None = None,
     backend: str | None = None,
     frontend: str | None = None,
     registry: Registry | None = None,
@@ -47,7 +51,8 @@ def verify(
     """Compare a file or folder with the float model that it was made from. It has passed if "failures" is empty.
 
     `model`, `data` and the other keywords, such as `reader` and `samples`, are those of `quantize`. Without `backend`,
-    the ending of `quantized` chooses it.
+    the ending of `quantized` chooses it. Each output is held to its metric, more leniently than in `quantize`, or with
+    `min_sqnr` to that.
     """
     registry, quantized = registry or Registry(), Path(quantized).expanduser()
     by_ending = backend_for(f"{quantized}/" if quantized.is_dir() else quantized, registry)
@@ -80,15 +85,14 @@ def verify(
             results = _add_runtime_checks(report, original, quantized, results)
         elif results is None and not report["broken_rules"]:
             raise InputError(f'the backend "{backend}" cannot run "{quantized}", so its accuracy cannot be measured')
-        if results is not None:
-            expected = map(original.runner.run, job.progress(job.samples, "verifying"))
-            with torch.no_grad():
-                report["outputs"] = compare_outputs(zip(expected, results, strict=True))
+        card = Scorecard(()) if results is None else _score(original, results, min_sqnr)
+    report["outputs"] = card.rows()
+    report["warnings"] += screen(job.samples).warnings
     if checker and not hasattr(checker, "verify"):
         report["notes"].append(f'The backend "{backend}" has no checks of its own.')
     if report["outputs"] and not any("sqnr_db" in output for output in report["outputs"]):
         report["notes"].append("No output is a float tensor, so the floor on SQNR checks nothing.")
-    report["failures"] = [*_below(report["outputs"], min_sqnr), *report["broken_rules"]]
+    report["failures"] = [*card.failures(), *report["broken_rules"]]
     return report | {"passed": not report["failures"]}
 
 
@@ -155,11 +159,17 @@ def _add_runtime_checks(
     return map(file.decode, results or (session.run(file.encode(feed)) for feed in job.samples))
 
 
-def _below(outputs: list[dict[str, Any]], floor: float) -> list[str]:
-    return [
-        ("" if output["sqnr_db"] < floor else "a small-valued part of ")
-        + f'"{output["name"]}" has {output["sqnr_db" if output["sqnr_db"] < floor else "worst_part_db"]:.1f} dB, '
-        + f"below the floor of {floor:g} dB"
-        for output in outputs
-        if output.get("worst_part_db", floor) < floor
-    ]
+def _score(original: _Original, results: Outputs, min_sqnr: float | None) -> Scorecard:
+    job, card = original.job, Scorecard(())
+    recipe = replace(job.recipe, min_sqnr=_FLOOR if min_sqnr is None else min_sqnr, by_task=min_sqnr is None)
+    with torch.no_grad():
+        for feed, numbers, found in zip(
+            job.progress(job.samples, "verifying"), job.samples.numbers, results, strict=True
+        ):
+            expected = {
+                name: value for name, value in original.runner.run(feed).items() if isinstance(value, torch.Tensor)
+            }
+            if not card.scores:
+                card = Scorecard.of(job.graph, recipe, feed, expected, lenient=True, registry=job.registry)
+            card.add(feed, expected, found, numbers)
+    return card

@@ -1,4 +1,4 @@
-"""The mathematics: running sums that compare two tensors, or describe one."""
+"""The mathematics: running sums that describe a tensor."""
 
 from __future__ import annotations
 
@@ -19,35 +19,6 @@ def decibels(share: float) -> float | None:
 
 def _masked(values: Tensor) -> bool:
     return not all(abs(float(bound)) < _MASK for bound in values.aminmax())
-
-
-class Difference:
-    """How far one stream of tensors is from its reference."""
-
-    def __init__(self) -> None:
-        self.signal = self.noise = self._overlap = 0.0
-
-    def add(self, reference: Tensor, found: Tensor) -> None:
-        # Behind NMS or the like, the two need not hold the same things.
-        if reference.shape != found.shape or not reference.numel():
-            return
-        error = found - reference
-        if _masked(reference):
-            real = reference.abs() < _MASK
-            reference, error = reference[real], error[real]
-        reference, error = reference.float(), error.float().nan_to_num_(_MASK / 1e6, _MASK / 1e6, -_MASK / 1e6)
-        self.signal += float(reference.square().sum())
-        self._overlap += float((reference * error).sum())
-        self.noise += float(error.square_().sum())
-
-    @property
-    def share(self) -> float:
-        return self.noise / self.signal if self.signal else math.inf if self.noise else 0.0
-
-    @property
-    def cosine(self) -> float | None:
-        powers = self.signal * (self.signal + 2 * self._overlap + self.noise)
-        return max(-1.0, min((self.signal + self._overlap) / math.sqrt(powers), 1.0)) if powers > 0 else None
 
 
 class Distribution:

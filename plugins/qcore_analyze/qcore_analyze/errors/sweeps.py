@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 import qcore
 from qcore_analyze.errors.grids import clipping_limits
 from qcore_analyze.errors.sites import Site, find_sites
-from qcore_analyze.errors.sums import Difference, Distribution
+from qcore_analyze.errors.sums import Distribution
 
 Watch = Callable[[qcore.Operation, list[Any], list[Any]], None]
 
@@ -24,9 +25,9 @@ class Measures:
 
     site: Site
     #: At its output: all the error so far, and that which its weights and its activations add to exact inputs.
-    built_up: Difference = field(default_factory=Difference)
-    weights: Difference = field(default_factory=Difference)
-    activations: Difference = field(default_factory=Difference)
+    built_up: qcore.Fidelity = field(default_factory=partial(qcore.Fidelity, parts=False))
+    weights: qcore.Fidelity = field(default_factory=partial(qcore.Fidelity, parts=False))
+    activations: qcore.Fidelity = field(default_factory=partial(qcore.Fidelity, parts=False))
     values: Distribution = field(default_factory=Distribution)
     #: The noise that each of its quantizers puts into the model's outputs, as a share of their signal.
     effects: dict[qcore.Port, float] = field(default_factory=dict)
@@ -47,8 +48,7 @@ def measure(job: qcore.Job, watch: Watch | None = None) -> dict[str, Measures]:
             for feed in job.progress(samples, "following the error"):
                 _built_up(exact, quantized, found, feed)
     if job.config.quantizers():
-        signals = {name: job.check()[name] for name in job.judged()}
-        (noise,) = qcore.output_noise(exact, [job.config], samples, signals)
+        (noise,) = qcore.output_noise(exact, [job.config], samples, job.judge.scores())
         for measures in found.values():
             ports = (*measures.site.weight_ports, *measures.site.activation_ports)
             measures.effects = {port: noise.get(port, 0.0) for port in ports}
@@ -67,8 +67,13 @@ def _finished(executor: qcore.Executor, site: Site, value: Tensor) -> Tensor:
     return value
 
 
-def _shown(site: Site, inputs: list[Any], output: Tensor) -> Tensor:
-    return output if site.shown_input is None else inputs[site.shown_input]
+def _shown(feed: Mapping[str, Any], site: Site, inputs: list[Any], output: Tensor) -> Tensor:
+    return qcore.without_padding(feed, output if site.shown_input is None else inputs[site.shown_input])
+
+
+def _compare(fidelity: qcore.Fidelity, feed: Mapping[str, Any], reference: Tensor, found: Tensor) -> None:
+    if reference.shape == found.shape:  # behind NMS or the like, the two need not hold the same things
+        fidelity.add(qcore.without_padding(feed, reference), qcore.without_padding(feed, found))
 
 
 def _alone(
@@ -87,11 +92,11 @@ def _alone(
 
         output = _finished(exact, site, outputs[0])
         if site.weights:
-            measures.weights.add(output, rounded(site.weights))
+            _compare(measures.weights, feed, output, rounded(site.weights))
         if site.inputs or site.output:
             value = rounded(site.inputs) if site.inputs else output
-            measures.activations.add(output, site.output(value) if site.output else value)
-        shown = _shown(site, inputs, output)
+            _compare(measures.activations, feed, output, site.output(value) if site.output else value)
+        shown = _shown(feed, site, inputs, output)
         measures.values.widen(shown, site.channel_axis(shown.ndim))
 
     exact.run(feed, watch=watch)
@@ -110,13 +115,18 @@ def _built_up(
         if operation in found and _is_real(outputs[0]):
             site = found[operation].site
             expected[operation].append(output := _finished(exact, site, outputs[0]))
-            found[operation].values.count(_shown(site, inputs, output), clipping_limits(site.shown_quantizer))
+            found[operation].values.count(_shown(feed, site, inputs, output), clipping_limits(site.shown_quantizer))
 
     def compare(operation: qcore.Operation, inputs: list[Any], outputs: list[Any]) -> None:
         if expected.get(operation):
             site = found[operation].site
             value = _finished(exact, site, outputs[0])
-            found[operation].built_up.add(expected[operation].popleft(), site.output(value) if site.output else value)
+            _compare(
+                found[operation].built_up,
+                feed,
+                expected[operation].popleft(),
+                site.output(value) if site.output else value,
+            )
 
     exact.run(feed, watch=keep)
     quantized.run(feed, watch=compare)

@@ -11,6 +11,7 @@ from qcore.builtin.onnxruntime.verify import hazards, speed
 from qcore.builtin.onnxruntime.verify.kernels import Mode, find_layers
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
+from qcore.builtin.verify.timing import measure
 from qcore.errors import InputError, listing
 from qcore.execute.samples import Samples
 
@@ -22,7 +23,7 @@ def inspect_file(file: QuantizedFile, reference: Session, session: Session, sing
         (partial(reference.native.run, None, as_arrays(feed)), partial(session.native.run, None, as_arrays(coded)))
         for feed, coded in zip(singles, map(file.encode, singles), strict=True)
     ]
-    timing, layers = speed.measure(calls), find_layers(file)
+    timing, layers = measure(calls), find_layers(file)
     counts = Counter(layer.mode for layer in layers)
     saturating, mistakes = hazards.saturating(file, layers), hazards.mistakes(file, layers)
     warnings = list(mistakes)

@@ -9,12 +9,14 @@ Shared quantizers and conversions all favour neighbours on the same side, so the
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import networkx
+from qcore.builtin.accuracy.search.cut import Network
 
-#: Flows in floats can end on a wrong cut, so capacities are whole multiples of this.
+#: Capacities are whole multiples of this.
 _UNIT = 2.0**-60
+#: A price at which any noise outweighs any cost.
+_HIGHEST_PRICE = 1e30
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,12 @@ class Choice:
     noise: float
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tradeoff:
     options: Mapping[str, Sequence[Option]]
     links: Sequence[Link] = ()
+    #: The best choices that are known, from the cheapest to the most accurate.
+    _rungs: list[Choice] = field(default_factory=list, init=False, repr=False)
 
     def total(self, chosen: Mapping[str, Option]) -> Choice:
         cost, noise = sum(o.cost for o in chosen.values()), sum(o.noise for o in chosen.values())
@@ -63,12 +67,10 @@ class Tradeoff:
         def burden(option: Option) -> float:
             return option.cost + price * option.noise
 
-        network: networkx.DiGraph[Hashable] = networkx.DiGraph()
-        source, sink = object(), object()
-        network.add_nodes_from([source, sink])
+        network, source, sink = Network(), object(), object()
 
         def charge(start: Hashable, end: Hashable, amount: float) -> None:
-            network.add_edge(start, end, capacity=round(amount / _UNIT))
+            network.connect(start, end, round(amount / _UNIT))
 
         sides = {}
         for name, options in self.options.items():
@@ -78,38 +80,51 @@ class Tradeoff:
                 if inside in side:
                     charge(start, end, burden(side[inside]) - min(map(burden, side.values())))
                 else:
-                    network.add_edge(start, end)  # with no capacity, an edge cannot be cut
+                    network.connect(start, end)
         for index, link in enumerate(self.links):
             # "Some holder is inside and some neighbour is not" is the sum of those two conditions, less one.
             charge((index, "inside"), sink, link.cost + price * link.noise)
-            network.add_edges_from((name, (index, "inside")) for name in link.holders)
+            for name in link.holders:
+                network.connect(name, (index, "inside"))
             if link.unless:
                 charge(source, (index, "outside"), link.cost)
-                network.add_edges_from(((index, "outside"), name) for name in link.unless)
-        _, (within, _) = networkx.minimum_cut(network, source, sink)
-        return self.total({name: side[name in within] for name, side in sides.items()})
+            for name in link.unless:
+                network.connect((index, "outside"), name)
+        outside = network.sink_side(source, sink)
+        return self.total({name: side[name not in outside] for name, side in sides.items()})
 
-    def ladder(self, step: float) -> list[Choice]:
-        """Choices from the cheapest to the most accurate. Where they exist, rungs are at most `step` or 3 dB apart."""
-        rungs, pending = [self.best(0)], [self.best(1e30)]
-        while pending:
-            low, high = rungs[-1], pending[-1]
-            if high.noise >= low.noise:
-                pending.pop()
-                continue
-            if high.cost - low.cost > step or low.noise > 2 * high.noise:
-                middle = self.best(max(high.cost - low.cost, 0) / (low.noise - high.noise))
-                if high.noise < middle.noise < low.noise:
-                    pending.append(middle)
-                    continue
-            rungs.append(pending.pop())
-        return rungs
+    def around(self, is_beyond: Callable[[Choice], bool]) -> tuple[Choice, Choice]:
+        """The two neighbouring best choices between which a condition on cost or noise starts to hold.
 
+        Both are the cheapest if it holds already there, and the most accurate if it never does.
+        """
+        rungs = self._rungs = self._rungs or [self.best(0), self.best(_HIGHEST_PRICE)]
+        if is_beyond(rungs[0]) or rungs[-1].noise >= rungs[0].noise:
+            return rungs[0], rungs[0]
+        if not is_beyond(rungs[-1]):
+            return rungs[-1], rungs[-1]
+        while True:
+            place = next(place for place, rung in enumerate(rungs) if is_beyond(rung))
+            low, high = rungs[place - 1], rungs[place]
+            middle = self.best(max(high.cost - low.cost, 0) / (low.noise - high.noise))
+            if not high.noise < middle.noise < low.noise:
+                return low, high
+            rungs.insert(place, middle)
 
-def first_passing(count: int, passes: Callable[[int], bool]) -> int:
-    """By bisection, the lowest index that passes, or else the last, which is never tried."""
-    low, high = 0, count - 1
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if passes(middle) else (middle + 1, high)
-    return low
+    def affordable(self, budget: float) -> Choice:
+        """The least noise for at most this cost, or else the cheapest choice.
+
+        Best choices can lie far apart, so what is left of the budget goes to single operations, the best buy first.
+        """
+        start = self.around(lambda choice: choice.cost > budget)[0]
+        chosen, left = dict(start.options), budget - start.cost
+        buys = [
+            ((now.noise - option.noise) / max(option.cost - now.cost, _UNIT), name, option)
+            for name, now in chosen.items()
+            for option in self.options[name]
+            if option.inside == now.inside and option.noise < now.noise
+        ]
+        for _, name, option in sorted(buys, key=lambda buy: -buy[0]):
+            if option.noise < chosen[name].noise and (price := option.cost - chosen[name].cost) <= left:
+                chosen[name], left = option, left - price
+        return self.total(chosen)

@@ -1,10 +1,9 @@
 import itertools
-import math
 import random
 
 import pytest
 
-from qcore_search.tradeoff import Link, Option, Tradeoff, first_passing
+from qcore.builtin.accuracy.search.tradeoff import Link, Option, Tradeoff
 
 
 def random_tradeoff(seed):
@@ -38,7 +37,9 @@ def test_the_cut_finds_what_trying_everything_finds(seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_the_ladder_runs_from_cheapest_to_most_accurate_and_no_rung_is_beaten(seed):
     tradeoff = random_tradeoff(seed)
-    choices, ladder = every_choice(tradeoff), tradeoff.ladder(0)
+    choices, ladder = every_choice(tradeoff), [tradeoff.best(0)]
+    while (rung := tradeoff.around(lambda choice: choice.noise < ladder[-1].noise)[1]).noise < ladder[-1].noise:
+        ladder.append(rung)
     assert ladder[0].cost == pytest.approx(min(choice.cost for choice in choices))
     assert ladder[-1].noise == pytest.approx(min(choice.noise for choice in choices))
     assert all(low.cost < high.cost and low.noise > high.noise for low, high in itertools.pairwise(ladder))
@@ -55,8 +56,10 @@ def test_a_layer_between_two_float_ones_joins_them_when_conversions_cost_more_th
     assert {name for name, option in chosen.items() if not option.inside} == outside
 
 
-@pytest.mark.parametrize("answer", [0, 1, 417, 998, 999, 5000])
-def test_bisection_asks_a_logarithmic_number_of_times(answer):
-    asked = []
-    assert first_passing(1000, lambda index: asked.append(index) or index >= answer) == min(answer, 999)
-    assert len(asked) <= math.ceil(math.log2(1000))
+def test_what_is_left_of_a_budget_goes_to_the_next_best_buy():
+    options = {
+        "large": [Option("small", False, 0, 100), Option("wide", False, 10, 0)],
+        "little": [Option("small", False, 0, 1), Option("wide", False, 1, 0)],
+    }
+    chosen = Tradeoff(options).affordable(5).options
+    assert (chosen["large"].name, chosen["little"].name) == ("small", "wide")

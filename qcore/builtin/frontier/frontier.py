@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 
 import torch
 
+from qcore.builtin.frontier.store import Store
 from qcore.execute.executor import Executor, Watch
-from qcore.execute.store import Store
 from qcore.graph.operation import Operation
 
 

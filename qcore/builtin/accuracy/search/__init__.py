@@ -1,0 +1,1 @@
+"""The one search for formats, which the guard and `qcore search` both use."""

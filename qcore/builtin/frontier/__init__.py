@@ -1,0 +1,1 @@
+"""Values that wait between the blocks of a graph, in memory or on disk."""
