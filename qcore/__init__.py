@@ -9,6 +9,8 @@ _MODULES = {
     "builtin.accuracy.scorecard": "Scorecard",
     "builtin.accuracy.search.search": "FormatSearch",
     "builtin.accuracy.sensitivity": "output_noise",
+    "builtin.calibrate.channels": "ChannelMoments",
+    "builtin.calibrate.migration": "LinearInput",
     "builtin.onnx.qdq": "QdqWriter",
     "builtin.onnx.quantized": "Lifted QdqReader",
     "builtin.onnx.shapes": "Shapes",

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcore import Job, Operation
+from qcore import ChannelMoments, Job, Operation
 from qcore_equalize.balance import safe_level
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import PINNED
 from qcore_equalize.layers import Layer, editable_layers
 from qcore_equalize.movement import REDUCTIONS, VIEWS
-from qcore_equalize.selection import groups_between_layers, require_at_least
-from qcore_equalize.statistics import Moments, measure_inputs
+from qcore_equalize.selection import groups_between_layers, measure_inputs, require_at_least
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ class AbsorbBias:
         channels = sum(int(level.count_nonzero()) for level in levels.values())
         job.details["absorb-bias"] = {"groups": len(levels), "channels": channels}
 
-    def _level(self, group: Group, moments: dict[Operation, Moments]) -> Tensor:
+    def _level(self, group: Group, moments: dict[Operation, ChannelMoments]) -> Tensor:
         level = torch.full((group.size,), torch.inf, dtype=torch.float64)
         for operation, labels in _watched(group).items():
             seen = moments[operation]

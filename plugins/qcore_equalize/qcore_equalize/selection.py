@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from qcore import InputError, Job, Operation
+from qcore import ChannelMoments, InputError, Job, Operation, Samples
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import pooled
 from qcore_equalize.layers import Layer, editable_layers
-from qcore_equalize.statistics import measure_inputs
 from qcore_equalize.tracing import find_groups
 
 
@@ -28,6 +27,19 @@ def require_share(**options: float | None) -> None:
     for name, value in options.items():
         if value is not None and not 0 <= value <= 1:
             raise InputError(f"{name} must be from 0 to 1, not {value:g}")
+
+
+def require_finite(operation: Operation, moments: ChannelMoments) -> None:
+    if not moments.peak.isfinite().all():
+        raise InputError(f'a sample makes the float model compute NaN or infinity in "{operation.inputs[0]}"')
+
+
+def measure_inputs(job: Job, feeds: Samples, readers: Mapping[Operation, Tensor]) -> dict[Operation, ChannelMoments]:
+    """The moments, label by label, of the first input of each operation that some sample reaches."""
+    moments = ChannelMoments.measure(job, feeds, {op: tuple(labels.shape) for op, labels in readers.items()})
+    for operation, found in moments.items():
+        require_finite(operation, found)
+    return moments
 
 
 def groups_between_layers(

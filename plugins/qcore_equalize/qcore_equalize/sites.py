@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcore import Job, Operation, QuantConfig
+from qcore import Job, LinearInput, Operation, QuantConfig
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import PINNED, pooled
 from qcore_equalize.layers import LINEAR, Layer
@@ -18,8 +18,7 @@ from qcore_equalize.tracing import find_groups
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    value: str
-    layers: list[Layer]
+    input: LinearInput
     #: Channels with the same label need the same factor, as those of attention heads that share their values do.
     labels: Tensor
     #: The group that the factors fold into, or None where they need a Mul.
@@ -35,13 +34,8 @@ class Site:
             scales = torch.ones(self.group.size, dtype=torch.float64)
             scales[self.labels] = 1 / factors.cpu().double()
             self.group.rescale(scales)
-            return
-        graph, first = self.layers[0].graph, self.layers[0].operation
-        factors = factors.to(self.layers[0].weight)
-        divided = graph.add("Mul", [self.value, 1 / factors], name=f"{first.name}_smoothing", before=first).outputs[0]
-        for layer in self.layers:
-            graph.set_constant(layer.operation, 1, layer.weight * layer.over_inputs(factors))
-            graph.set_input(layer.operation, 0, divided)
+        else:
+            self.input.divide(factors, "smoothing")
 
 
 def find_sites(job: Job, layers: dict[Operation, Layer], chosen: Iterable[Operation], plan: QuantConfig) -> list[Site]:
@@ -49,16 +43,16 @@ def find_sites(job: Job, layers: dict[Operation, Layer], chosen: Iterable[Operat
     readers = defaultdict(list)
     for operation in chosen:
         if operation.kind in LINEAR and layers[operation].input_axis == -1:
-            readers[operation.inputs[0], job.graph.owner(operation)].append(layers[operation])
+            readers[operation.inputs[0], job.graph.owner(operation)].append(operation)
     groups = find_groups(job, layers, through_relu6=False) if readers else []
     owners = {operation: group for group in groups for operation in group.operations("consumer")}
     sites = []
     for (value, _), found in readers.items():
-        group, width = owners.get(found[0].operation), found[0].inputs
-        if group and _can_fold(group, value, {layer.operation for layer in found}, plan):
-            sites.append(Site(value, found, group.values[value].flatten().expand(width), group))
+        group, width = owners.get(found[0]), layers[found[0]].inputs
+        if group and _can_fold(group, value, set(found), plan):
+            sites.append(Site(LinearInput(job.graph, found), group.values[value].flatten().expand(width), group))
         elif not plan.source(job.graph, value):  # a Mul comes too late for a value that its producer has rounded
-            sites.append(Site(value, found, torch.arange(width)))
+            sites.append(Site(LinearInput(job.graph, found), torch.arange(width)))
     return sites
 
 

@@ -12,12 +12,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from qcore import Format, Job, QuantConfig, QuantSpec, Rule
-from qcore_equalize.layers import Layer, editable_layers
-from qcore_equalize.migration import Activation, Reader, gains, ordinary_peak, salience_factors, smoothing_factors
-from qcore_equalize.selection import chosen_layers, require_at_least, require_share
+from qcore import ChannelMoments, Format, Job, LinearInput, Operation, QuantConfig, QuantSpec, Rule, Samples
+from qcore_equalize.layers import editable_layers
+from qcore_equalize.migration import ordinary_peak, salience_factors, smoothing_factors
+from qcore_equalize.selection import chosen_layers, require_at_least, require_finite, require_share
 from qcore_equalize.sites import Site, find_sites
-from qcore_equalize.statistics import Moments, Profile, sweep
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +24,6 @@ log = logging.getLogger(__name__)
 Formats = tuple[QuantSpec | None, QuantSpec | None]
 
 _STRENGTHS = [step / 10 for step in range(1, 11)]
-#: How many rows of an input, and how many outputs of a weight, the search rounds.
-_ROWS, _COLUMNS = 128, 256
 #: A smaller gain in dB is within the error of its estimate.
 _LEAST_GAIN = 0.05
 
@@ -55,70 +52,48 @@ class _Migration:
     def helps(self, formats: Formats) -> bool:
         raise NotImplementedError
 
-    def family(self, site: Site, profile: Profile, moments: Moments) -> Callable[[float], Tensor]:
-        """The factors as a function of the strength, for the moments of all of a profile's rows or of half."""
+    def family(self, site: Site, moments: ChannelMoments) -> Callable[[float], Tensor]:
+        """The factors as a function of the strength, for the moments of all of a site's rows or of half."""
         raise NotImplementedError
 
     def run(self, job: Job) -> None:
         plan, layers, wanted = job.plan(), editable_layers(job), chosen_layers(job, self.layers)
-        formats = {op: _planned(plan, layer) if job.recipe.quantizes else self.assumed for op, layer in layers.items()}
+        formats = {op: _planned(plan, op) if job.recipe.quantizes else self.assumed for op in layers}
         sites = find_sites(job, layers, [op for op in layers if op in wanted and self.helps(formats[op])], plan)
         log.info("found %d inputs of linear layers, %d that need a Mul", len(sites), sum(not s.group for s in sites))
-        profiles, corrected, done = self._measure(job, sites), "bias-correction" in job.pending, []
-        for site, profile in job.progress(profiles.items(), "searching factors"):
-            readers = [_reader(layer, *formats[layer.operation]) for layer in site.layers]
-            if record := self._migrate(site, profile, _activation(profile, corrected), readers):
+        LinearInput.measure(job, self._feeds(job, sites), [site.input for site in sites])
+        corrected, done = "bias-correction" in job.pending, []
+        for site in job.progress([site for site in sites if site.input.whole.count], "searching factors"):
+            require_finite(site.input.layers[0], site.input.whole)
+            if record := self._migrate(site, [formats[layer] for layer in site.input.layers], corrected):
                 done.append(record)
         job.graph.prune()
         job.details[self.name] = done
 
-    def _measure(self, job: Job, sites: list[Site]) -> dict[Site, Profile]:
-        samples, facts = job.samples, job.value_info()
-        counts = sorted(facts[site.value].elements / len(site.labels) for site in sites if site.value in facts)
+    def _feeds(self, job: Job, sites: list[Site]) -> Samples:
+        """As many as give a typical site its `rows`."""
+        samples, info = job.samples, job.value_info()
+        widths = {site.input.layers[0].inputs[0]: len(site.labels) for site in sites}
+        counts = sorted(info[value].elements / width for value, width in widths.items() if value in info)
         enough = math.ceil(self.rows / max(counts[len(counts) // 2], 1)) if counts else self.samples
-        feeds = samples.subset(min(self.samples, enough))
-        profiles = {site: Profile(len(site.labels), _ROWS) for site in sites}
-        sweep(job, feeds, [(site.layers[0].operation, profile.observe) for site, profile in profiles.items()])
-        return {site: profile for site, profile in profiles.items() if profile.whole.count}
+        return samples.subset(min(self.samples, enough))
 
-    def _migrate(
-        self, site: Site, profile: Profile, activation: Activation, readers: list[Reader]
-    ) -> dict[str, Any] | None:
+    def _migrate(self, site: Site, formats: list[Formats], corrected: bool) -> dict[str, Any] | None:
         # Factors from half of the rows are judged on all of them, so a strength that fits only what it saw loses.
         strengths = _STRENGTHS if self.strength is None else [self.strength]
-        found = gains(activation, readers, map(self.family(site, profile, profile.half), strengths))
-        gain, strength = max(zip(found, strengths, strict=True))
+        candidates = list(map(self.family(site, site.input.half), strengths))
+        index, gain = site.input.best(candidates, formats, centred=corrected)
         free = _LEAST_GAIN if self.strength is None else -math.inf
         if not gain >= (free if site.group else self.min_gain):
             return None
-        site.divide(self.family(site, profile, profile.whole)(strength))
-        names = [layer.operation.name for layer in site.layers]
-        return {"layers": names, "strength": strength, "gain_db": round(gain, 2), "folded": bool(site.group)}
+        site.divide(self.family(site, site.input.whole)(strengths[index]))
+        names = [layer.name for layer in site.input.layers]
+        return {"layers": names, "strength": strengths[index], "gain_db": round(gain, 2), "folded": bool(site.group)}
 
 
-def _planned(plan: QuantConfig, layer: Layer) -> Formats:
-    weight, data = plan.input(layer.operation, 1), plan.input(layer.operation, 0)
+def _planned(plan: QuantConfig, layer: Operation) -> Formats:
+    weight, data = plan.input(layer, 1), plan.input(layer, 0)
     return weight.spec if weight else None, data.spec if data else None
-
-
-def _activation(profile: Profile, corrected: bool) -> Activation:
-    moments = profile.whole
-    power = moments.variance if corrected else moments.mean_square
-    return Activation(moments.low.float(), moments.high.float(), power.float(), profile.drawn.rows)
-
-
-def _matrix(layer: Layer) -> Tensor:
-    return layer.weight.T if layer.outputs_first else layer.weight
-
-
-def _reader(layer: Layer, weights: QuantSpec | None, inputs: QuantSpec | None) -> Reader:
-    """Outputs with scales of their own are alike to the search, so a draw of them stands for all."""
-    matrix = _matrix(layer)
-    if layer.outputs > _COLUMNS and not (weights and weights.granularity == "tensor"):
-        drawn = torch.randperm(layer.outputs, generator=torch.Generator().manual_seed(0))[:_COLUMNS]
-        matrix = matrix[:, drawn] * math.sqrt(layer.outputs / _COLUMNS)
-    weights = weights and replace(weights, axis=0 if weights.granularity == "block" else 1)
-    return Reader(matrix.cpu().float(), weights, inputs)
 
 
 @dataclass(frozen=True)
@@ -143,9 +118,10 @@ class Smooth(_Migration):
     def helps(self, formats: Formats) -> bool:
         return formats[1] is not None
 
-    def family(self, site: Site, profile: Profile, moments: Moments) -> Callable[[float], Tensor]:
-        weights = torch.stack([_matrix(layer).abs().amax(1) for layer in site.layers]).amax(0).cpu().float()
-        peaks = moments.peak.clamp(min=ordinary_peak(profile.half.peak, profile.whole.peak)).float()
+    def family(self, site: Site, moments: ChannelMoments) -> Callable[[float], Tensor]:
+        found = site.input
+        weights = torch.stack([found.weight(layer).abs().amax(1) for layer in found.layers]).amax(0).cpu().float()
+        peaks = moments.peak.clamp(min=ordinary_peak(found.half.peak, found.whole.peak)).float()
         return partial(smoothing_factors, site.shared(peaks, "amax"), site.shared(weights, "amax"))
 
 
@@ -163,5 +139,5 @@ class Awq(_Migration):
     def helps(self, formats: Formats) -> bool:
         return formats[0] is not None
 
-    def family(self, site: Site, profile: Profile, moments: Moments) -> Callable[[float], Tensor]:
+    def family(self, site: Site, moments: ChannelMoments) -> Callable[[float], Tensor]:
         return partial(salience_factors, site.shared(moments.mean_square.float(), "sum"))

@@ -1,14 +1,8 @@
 import pytest
 import torch
 
-from qcore import Quantizer, QuantSpec
 from qcore_equalize.balance import balancing_scales, copies, repeated_positions
-from qcore_equalize.migration import Activation, Reader, ordinary_peak, output_noise, smoothing_factors
-from qcore_equalize.statistics import Moments, Rows
-
-
-def random(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+from qcore_equalize.migration import ordinary_peak, smoothing_factors
 
 
 def test_scales_meet_at_the_geometric_mean_and_skip_small_or_dead_channels():
@@ -35,40 +29,3 @@ def test_smoothing_factors_are_one_for_typical_and_for_dead_channels():
 def test_the_ordinary_peak_rises_from_the_median_to_where_quiet_channels_fired(late, expected):
     final = torch.arange(1.0, 102.0)
     assert ordinary_peak(final.index_fill(0, torch.tensor(late).long(), 0.1), final) == expected
-
-
-@pytest.mark.parametrize(
-    ("weights", "inputs"),
-    [
-        (QuantSpec(bits=4, granularity="block", block=16), None),
-        (None, QuantSpec(signed=False, symmetric=False)),
-        (QuantSpec(granularity="channel", axis=1), QuantSpec(signed=False, symmetric=False, dynamic=True)),
-        (None, QuantSpec(signed=False, symmetric=False, dynamic=True, granularity="row")),
-    ],
-)
-def test_the_estimated_noise_is_that_of_the_real_product(weights, inputs):
-    rows, weight, factors = random(512, 64) * random(64, seed=1).exp(), random(64, 96, seed=2), random(64, seed=3).exp()
-    sides = [
-        Quantizer(spec).fit(side)(side) if spec else side
-        for spec, side in ((inputs, rows / factors), (weights, weight * factors[:, None]))
-    ]
-    real = float((sides[0] @ sides[1] - rows @ weight).square().sum(1).mean())
-    activation = Activation(rows.amin(0), rows.amax(0), rows.square().mean(0), rows[:128])
-    assert output_noise(activation, Reader(weight, weights, inputs), factors) == pytest.approx(real, rel=0.2)
-
-
-@pytest.mark.parametrize("batch", [1, 5, 20])
-def test_moments_do_not_depend_on_batches_or_cancel_at_a_large_mean(batch):
-    values, moments = random(20, 3, 4) + 1e3, Moments((3, 1))
-    for part in values.split(batch):
-        moments.observe(part)
-    assert torch.allclose(moments.variance.flatten(), values.double().var((0, 2), correction=0), rtol=1e-3)
-    assert torch.equal(moments.low.flatten().float(), values.amin((0, 2)))
-
-
-def test_drawn_rows_are_few_and_come_from_early_and_late_batches():
-    drawn = Rows(64)
-    for batch in torch.arange(4000.0).reshape(40, 100, 1):
-        drawn.observe(batch)
-    assert drawn.rows.shape == (64, 1)
-    assert 20 < (drawn.rows < 2000).sum() < 44
