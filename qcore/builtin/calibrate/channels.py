@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qcore.execute.samples import Samples
+from qcore.builtin.accuracy.padding import real_rows, without_padding
+from qcore.execute.samples import Feed, Samples
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 
 
-def observe_inputs(job: Job, feeds: Samples, observers: Mapping[Operation, Callable[[Tensor], None]]) -> None:
-    """Run the float model, and show each observer the first input of its operation."""
+def observe_inputs(
+    job: Job, feeds: Samples, observers: Mapping[Operation, Callable[[Tensor], None]], *, padding: bool = True
+) -> None:
+    """Run the float model, and show each observer the first input of its operation.
 
-    def watch(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
+    Without `padding` only the last axis keeps its place.
+    """
+
+    def watch(feed: Feed, operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
         if operation in observers and inputs[0].numel():
-            observers[operation](inputs[0])
+            real = None if padding else real_rows(feed, inputs[0])
+            in_rows = real is not None and real.shape[-1] == 1
+            observers[operation](without_padding(feed, inputs[0]) if in_rows else inputs[0])
 
     executor = job.executor(quantized=False)
     with torch.no_grad():
         for feed in job.progress(feeds if observers else (), "measuring channels"):
-            executor.run(feed, watch=watch)
+            executor.run(feed, watch=partial(watch, feed))
 
 
 class ChannelMoments:

@@ -42,8 +42,8 @@ class LinearInput:
 
     @staticmethod
     def measure(job: Job, feeds: Samples, inputs: Iterable[LinearInput]) -> None:
-        """Gather the statistics of all these inputs in one sweep."""
-        observe_inputs(job, feeds, {found.layers[0]: found.observe for found in inputs})
+        """Gather the statistics of all these inputs in one sweep. Padding counts in none."""
+        observe_inputs(job, feeds, {found.layers[0]: found.observe for found in inputs}, padding=False)
 
     def observe(self, value: Tensor) -> None:
         rows = value.reshape(-1, value.shape[-1])
