@@ -15,6 +15,7 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 # One release, so that a new one cannot change a result unnoticed.
 TORCH = "torch==2.13.0"
+EXTRAS = f".[{','.join(PROJECT['project']['optional-dependencies'])}]"
 PLUGINS = sorted(file.parent for file in Path("plugins").glob("*/pyproject.toml"))
 EXAMPLES = sorted(file.parent for file in Path("examples").glob("*/pyproject.toml"))
 #: The import package of each, which is named as its folder is.
@@ -42,7 +43,13 @@ def lint(session: nox.Session) -> None:
 def check(session: nox.Session) -> None:
     """Types and tests, which share one large environment. Arguments after `--` go to pytest."""
     editable = [word for folder in PLUGINS for word in ("-e", f"./{folder.as_posix()}[test]")]
-    session.install(TORCH, "-e", ".[runtime,images]", *editable, *nox.project.dependency_groups(PROJECT, "check"))
+    session.install(
+        TORCH,
+        "-e",
+        EXTRAS,
+        *editable,
+        *nox.project.dependency_groups(PROJECT, "check"),
+    )
     session.run("mypy", "qcore", *map(str, PACKAGES))
     session.run("pytest", "-n", "2", *session.posargs, env=QUIET | {"OMP_NUM_THREADS": "1"})
 

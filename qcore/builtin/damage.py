@@ -1,11 +1,13 @@
-"""What to tell the user about a file that is missing, or that its library cannot read."""
+"""What to tell the user about a file that is missing, that its library cannot read, or whose library is missing."""
 
 from __future__ import annotations
 
 import difflib
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from qcore.errors import InputError, first_line
 
@@ -46,3 +48,14 @@ def reading(path: Path, kind: str) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno:
             raise InputError(f'"{path}" cannot be read: {error.strerror or first_line(error)}') from error
         raise InputError(f'"{path}" {damaged(path, kind)}') from error
+
+
+def require(module: str, extra: str) -> Any:
+    """An optional library, which one of the extras of qcore-ptq installs."""
+    try:
+        return importlib.import_module(module)
+    except (ImportError, OSError) as error:  # soundfile raises the latter without its C library
+        package = module.partition(".")[0]
+        raise InputError(
+            f'reading this data needs "pip install {package}", or the extra "{extra}" ({first_line(error)})'
+        ) from error

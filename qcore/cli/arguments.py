@@ -23,7 +23,7 @@ def _count(text: str) -> int:
 
 def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
     group = parser.add_argument_group("samples")
-    forms = "an .npz or .npy, a folder of those or of images, or FILE.py:function"
+    forms = "a file or folder of arrays, images, audio or tables; or FILE.py:function"
     group.add_argument("--data", metavar="PATH", required=required, help=forms)
     group.add_argument("--reader", metavar="NAME[:key=value,…]", help="default: the one that is surest of the data")
     group.add_argument("--samples", metavar="N", type=_count, help="use a seeded spread of N samples")

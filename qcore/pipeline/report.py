@@ -16,6 +16,7 @@ _MODES = {
     "weight-only": "weight-only",
     "float": "float",
 }
+_NO_SAMPLES = "Accuracy was not measured, as no samples were given."
 _MOST_LINES = 8
 
 
@@ -85,8 +86,7 @@ def summarize(report: Mapping[str, Any]) -> list[str]:
     lines = describe_outputs(report["outputs"])
     if "speedup" in report:
         lines.append(describe_speed(report))
-    if not report["samples"]:
-        lines.append("Accuracy was not measured, as no samples were given.")
+    lines.append(f"Samples: {report['samples']}" if report["samples"] else _NO_SAMPLES)
     counts = Counter(layer["mode"] for layer in report["layers"])
     lines.append(
         "Layers: "

@@ -4,8 +4,10 @@ No reader here is surer than 0.5 of a file or folder, so that a plugin for one f
 """
 
 import os
+import re
+from functools import partial
 
-from qcore.builtin.readers.folders import ARRAYS, IMAGES, TENSORS, count_files
+from qcore.builtin.readers.folders import ARRAYS, AUDIO, CSV, IMAGES, PARQUET, SAFETENSORS, TENSORS, count_files
 from qcore.builtin.usercode import is_reference
 from qcore.plugin.entries import ReaderEntry
 from qcore.plugin.hookspecs import hookimpl
@@ -16,21 +18,24 @@ def _is_function(source: object) -> float:
 
 
 def _has_images(source: object) -> float:
-    """A folder of images may hold a labels.npy, and a folder of feeds a plot."""
+    """A folder of images may hold a labels.npy, and a folder of feeds or recordings a plot."""
     if not (images := count_files(source, IMAGES)):
         return 0.0
-    return 0.5 if images > count_files(source, ARRAYS) + count_files(source, TENSORS) else 0.25
+    feeds = count_files(source, ARRAYS) + count_files(source, TENSORS)
+    if images > feeds and images >= max(count_files(source, AUDIO), count_files(source, SAFETENSORS)):
+        return 0.5
+    return 0.2
 
 
-def _has_test_data(source: object) -> float:
-    return 0.4 if count_files(source, TENSORS) else 0.0
+def _has(kind: re.Pattern[str], confidence: float, source: object) -> float:
+    return confidence if count_files(source, kind) else 0.0
 
 
 def _has_arrays(source: object) -> float:
     """It takes any path that nothing else wants: NumPy opens a file of any name, or says what is wrong."""
     if not isinstance(source, str | os.PathLike):
         return 0.0
-    return 0.3 if count_files(source, ARRAYS) else 0.1
+    return 0.28 if count_files(source, ARRAYS) else 0.1
 
 
 def _is_object(source: object) -> float:
@@ -42,7 +47,12 @@ def qcore_readers() -> list[ReaderEntry]:
     return [
         ReaderEntry("arrays", f"{__name__}.npy:ArrayReader", _has_arrays),
         ReaderEntry("images", f"{__name__}.images:ImageReader", _has_images),
-        ReaderEntry("onnx-test-data", f"{__name__}.protos:OnnxTestDataReader", _has_test_data),
+        ReaderEntry("onnx-test-data", f"{__name__}.protos:OnnxTestDataReader", partial(_has, TENSORS, 0.35)),
+        ReaderEntry("audio", f"{__name__}.audio:AudioReader", partial(_has, AUDIO, 0.26)),
+        ReaderEntry("safetensors", f"{__name__}.safetensors:SafetensorsReader", partial(_has, SAFETENSORS, 0.24)),
+        # A table beside other files is more likely to hold their labels than the samples.
+        ReaderEntry("parquet", f"{__name__}.tables:ParquetReader", partial(_has, PARQUET, 0.16)),
+        ReaderEntry("csv", f"{__name__}.tables:CsvReader", partial(_has, CSV, 0.14)),
         ReaderEntry("function", f"{__name__}.iterables:FunctionReader", _is_function),
         ReaderEntry("iterables", f"{__name__}.iterables:IterableReader", _is_object),
     ]

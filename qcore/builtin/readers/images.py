@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+from collections import Counter
 from dataclasses import dataclass
 from importlib.util import find_spec
 from numbers import Real
@@ -82,21 +83,22 @@ class ImageReader:
 
 
 def _read_images(intake: Intake, files: list[Path], options: ImageOptions, root: Path) -> None:
-    if len(intake.inputs) != 1:
-        raise InputError(
-            f"images feed a model with one input, but this takes {listing(intake.inputs)}; "
-            "pass .npz files or FILE.py:function"
-        )
+    name, kind = intake.only_input("images")
     if find_spec("PIL") is None:
         raise InputError('reading images needs Pillow; install it with "pip install pillow"')
-    from qcore.builtin.readers.pixels import decode
+    from qcore.builtin.readers.pixels import decode, missing_decoders
 
-    ((name, kind),) = intake.inputs.items()
+    missing = missing_decoders()
+    undecodable = Counter(missing[file.suffix.lower()] for file in files if file.suffix.lower() in missing)
+    intake.notes += [f"skipped {count} images, which need {decoder}" for decoder, count in undecodable.items()]
+    if not (files := [file for file in files if file.suffix.lower() not in missing]):
+        raise InputError(f'the images in "{root}" need {next(iter(undecodable))}')
     layout = _layout(name, kind, options.input_shape)
     _check(options, name, kind, layout)
     wanted = min(intake.request.limit or len(files), len(files))
     decoded: dict[int, Array] = {}
     skipped: list[Path] = []
+    brightest = 0.0
     for index in dict.fromkeys([*spread(len(files), wanted), *range(len(files))]):  # the rest replace unreadable ones
         try:
             pixels = decode(files[index], layout.channels, (layout.height, layout.width), options.resize)
@@ -106,6 +108,7 @@ def _read_images(intake: Intake, files: list[Path], options: ImageOptions, root:
             log.info("skipped the image %s: %s", files[index], first_line(error))
             skipped.append(files[index])
             continue
+        brightest = max(brightest, float(pixels[:, :, :3].max()))
         decoded[index] = _spooled(intake, torch.from_numpy(pixels), options, kind, layout)
         if not (layout.height or layout.width) and decoded[index].shape != next(iter(decoded.values())).shape:
             raise InputError(
@@ -119,6 +122,8 @@ def _read_images(intake: Intake, files: list[Path], options: ImageOptions, root:
     for index in sorted(decoded):
         intake.add({(name,): decoded[index]}, Origin(str(files[index])), "samples" if "N" in layout.axes else "feed")
     intake.notes.append(_describe(options, kind, layout))
+    if 0 < brightest < 1:
+        intake.notes.append("the images are almost black: white is 65535 in an image of 16 or 32 bits")
     if skipped:
         names = listing(f'"{file.relative_to(root)}"' for file in skipped)
         intake.notes.append(f"skipped {len(skipped)} unreadable image{'s' * (len(skipped) > 1)}: {names}")

@@ -15,9 +15,10 @@ from qcore.builtin.readers.batches import Span, assemble, spans_of
 from qcore.builtin.readers.blocks import Block, Form, Origin, arrange
 from qcore.builtin.readers.folders import list_files
 from qcore.builtin.readers.naming import Key, match
-from qcore.errors import InputError
+from qcore.errors import InputError, listing
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples
+from qcore.graph.operation import ValueType
 
 
 class Intake:
@@ -40,9 +41,18 @@ class Intake:
 
     def files(self, source: str | os.PathLike[str], kind: re.Pattern[str]) -> list[Path]:
         """The files to read, which no output may then replace."""
-        files = list_files(Path(source).expanduser(), kind)
+        files = list_files(Path(source).expanduser(), kind, self.notes)
         self.request.sources += files
         return files
+
+    def only_input(self, what: str) -> tuple[str, ValueType]:
+        """The name and type of the model's input, for data that can feed only one."""
+        if len(self.inputs) != 1:
+            raise InputError(
+                f"{what} feed a model with one input, but this takes {listing(self.inputs)}; "
+                "pass .npz files or FILE.py:function"
+            )
+        return next(iter(self.inputs.items()))
 
     def add(self, leaves: Mapping[Key, Array], origin: Origin, form: Form, *, keep: bool = False) -> None:
         """Take the samples in some arrays; with `keep`, a copy of them."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,8 +34,9 @@ class FunctionReader:
 
     def read(self, source: str, request: ReadRequest) -> Any:
         function = load_function(source)
-        if file := source_file(source):
-            request.sources.append(file)
+        module = sys.modules.get(source.rpartition(":")[0])
+        if file := source_file(source) or getattr(module, "__file__", None):
+            request.sources.append(Path(file))
         try:
             data = function()
         except InputError:

@@ -26,10 +26,12 @@ from qcore.builtin.damage import reading
 from qcore.builtin.readers.arrays import Array, copied
 from qcore.builtin.readers.blocks import Origin
 from qcore.builtin.readers.folders import ARRAYS, IMAGES, by_folder, count_files
+from qcore.builtin.readers.images import ImageReader
 from qcore.builtin.readers.intake import Intake
 from qcore.builtin.readers.naming import Key, file_keys
 from qcore.errors import InputError
 from qcore.execute.reading import ReadRequest
+from qcore.execute.samples import Samples
 
 _KIND = "an .npz or .npy file of numbers (pickled objects are never loaded)"
 #: The most that is mapped at once of an array in Fortran order.
@@ -45,9 +47,9 @@ Place = tuple[Path | IO[bytes], int]
 class ArrayReader:
     """An .npz or .npy file; a folder with one for each feed; or folders with an .npy for each input."""
 
-    def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Any:
+    def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
         if request.images and count_files(source, IMAGES):
-            return source  # for the reader of images
+            return ImageReader().read(source, request)
         intake, opener = Intake(request), _Opener()
         files = intake.files(source, ARRAYS)
         singles = [file for file in files if file.suffix.lower() == ".npy"]

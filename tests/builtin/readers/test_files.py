@@ -1,3 +1,4 @@
+import itertools
 import sys
 from pathlib import Path
 
@@ -14,6 +15,11 @@ from qcore.graph.operation import ValueType
 
 X = np.arange(21 * 3 * 5, dtype=np.float32).reshape(21, 3, 5)
 IDS = ValueType(torch.int64, ("batch", "length"))
+NUMPY = (np.save, np.savez, np.savez_compressed)
+
+
+def save_tensors(path, x):
+    pytest.importorskip("safetensors.numpy").save_file({"x": x}, path.with_suffix(".safetensors"))
 
 
 def joined(samples, name="x"):
@@ -41,8 +47,7 @@ def peak_resident():
 
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="the peak of resident memory cannot be reset")
-@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
-@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize(("save", "order"), [*itertools.product(NUMPY, "CF"), (save_tensors, "C")])
 def test_memory_does_not_grow_with_the_samples(model, tmp_path, monkeypatch, save, order):
     monkeypatch.setattr(npy, "_BAND_BYTES", 2 << 20)
     save(tmp_path / "data", np.ones((256, 32768), np.float32, order=order))
@@ -170,3 +175,35 @@ def test_sizes_past_a_limit_are_refused(model, tmp_path, monkeypatch, limit):
     np.savez_compressed(tmp_path / "data", X)
     with pytest.raises(InputError, match="past the limit of 50"):
         read_samples(tmp_path / "data.npz", model(x=("batch", 3, 5)))
+
+
+def test_safetensors_hold_samples_as_an_npz_does(model, tmp_path):
+    save = pytest.importorskip("safetensors.torch").save_file
+    graph, x = model(x=("batch", 3, 5), gain=(), past=("batch", 0)), torch.from_numpy(X).bfloat16()
+    for name, part in {"1": x[:18], "2": x[18:]}.items():
+        tensors = {"x": part, "gain": torch.tensor(2.0), "past": torch.zeros(len(part), 0), "label": torch.zeros(1)}
+        save(tensors, tmp_path / f"{name}.safetensors")
+    assert read_samples(tmp_path / "1.safetensors", graph).sizes == [8, 8, 2]
+    samples = read_samples(tmp_path, graph)
+    assert (samples.sizes, float(samples[1]["gain"]), samples[1]["past"].shape) == ([18, 3], 2, (3, 0))
+    np.testing.assert_array_equal(joined(samples), x.float())
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("a.safetensors", "safetensors"), ("a.parquet", "pyarrow.parquet"), ("a.flac", "soundfile")]
+)
+def test_a_damaged_file_and_a_missing_library_are_named(model, tmp_path, monkeypatch, name, module):
+    pytest.importorskip(module)
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(InputError, match=f'{name}" is truncated, or is not .* Git LFS'):
+        read_samples(tmp_path, model(x=("batch", 3)))
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(InputError, match=f"pip install {module.partition('.')[0]}"):
+        read_samples(tmp_path, model(x=("batch", 3)))
+
+
+def test_arrays_are_read_beside_any_number_of_recordings_or_tables(model, tmp_path):
+    np.savez(tmp_path / "features", X)
+    for index, ending in itertools.product(range(3), ["wav", "csv", "parquet", "safetensors"]):
+        (tmp_path / f"{index}.{ending}").write_text("what the features were made from")
+    np.testing.assert_array_equal(joined(read_samples(tmp_path, model(x=("batch", 3, 5)))), X)

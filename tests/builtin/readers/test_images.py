@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -160,3 +162,60 @@ def test_a_folder_of_images_and_arrays_goes_by_their_numbers_or_by_the_options(m
     Image.fromarray(PIXELS).save(tmp_path / "photo.png")
     assert read_samples(tmp_path, graph).size == 2
     assert read_samples(tmp_path, graph, reader="arrays").size == 5
+
+
+@pytest.mark.parametrize("ending", [".avif", ".HEIC"])
+def test_phone_photos_are_read(model, tmp_path, ending):
+    pytest.importorskip("pillow_heif").register_heif_opener()
+    if ending.lower() not in Image.registered_extensions():
+        pytest.skip("this Pillow has no AVIF")
+    for name in ("a.png", f"b{ending}", f"c{ending}"):
+        Image.new("RGB", (64, 48), (200, 100, 50)).save(tmp_path / name)
+    (feed,) = read_samples(tmp_path, model(x=NCHW))
+    np.testing.assert_allclose(feed["x"][:, :, 3, 3] * 255, [[200, 100, 50]] * 3, atol=4)
+
+
+@pytest.mark.usefixtures("photo")
+def test_photos_without_their_decoder_are_counted_with_its_package(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    monkeypatch.setattr(Image, "registered_extensions", lambda: {".png": "PNG"})
+    for index in range(50):
+        (tmp_path / f"{index}.heic").write_bytes(b"a photo")
+    for limit in (None, 1):
+        samples = read_samples(tmp_path, model(x=NCHW), limit=limit)
+        assert samples.size == 1
+        assert samples.notes[0] == 'skipped 50 images, which need a decoder for HEIC: "pip install pillow-heif"'
+    (tmp_path / "photo.png").unlink()
+    with pytest.raises(InputError, match="pillow-heif"):
+        read_samples(tmp_path, model(x=NCHW))
+
+
+@pytest.mark.usefixtures("photo")
+def test_files_of_an_unknown_kind_are_noted_if_they_outnumber_the_images(model, tmp_path):
+    (tmp_path / "photo.txt").write_text("its label")
+    assert len(read_samples(tmp_path, model(x=NCHW)).notes) == 1
+    for index in range(50):
+        (tmp_path / f"{index}.DNG").write_bytes(b"a raw photo")
+    assert 'not the 50 that end in ".dng"' in read_samples(tmp_path, model(x=NCHW)).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("pixels", "message"),
+    [
+        (np.float32([[0, 255]]), r"float pixels in 0\.\.255, where 0 is black and 1 white"),
+        (np.float32([[-1, 1]]), r"float pixels in -1\.\.1"),
+        (np.int32([[0, 1 << 20]]), "65535 white"),
+    ],
+)
+def test_pixels_far_past_black_or_white_are_refused(read, tmp_path, pixels, message):
+    Image.fromarray(pixels).save(tmp_path / "scan.tif")
+    with pytest.raises(InputError, match=rf"scan\.tif.*{message}"):
+        read()
+
+
+def test_a_little_overshoot_is_clipped_and_bytes_in_a_deep_image_are_noted(model, tmp_path):
+    graph = model(x=(1, 1, 1, 3))
+    Image.fromarray(np.float32([[-0.02, 0.5, 1.03]])).save(tmp_path / "scan.tif")
+    assert read_samples(tmp_path, graph)[0]["x"].flatten().tolist() == [0, 0.5, 1]
+    Image.fromarray(np.int32([[0, 128, 255]])).save(tmp_path / "scan.tif")
+    assert "almost black" in read_samples(tmp_path, graph).notes[-1]

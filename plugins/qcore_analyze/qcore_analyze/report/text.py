@@ -21,7 +21,7 @@ def summarize(report: Mapping[str, Any]) -> list[str]:
         figures = "".join("       -" if layer[key] is None else f"{layer[key]:8.1f}" for key in _COLUMNS)
         state = "before it was stepped back" if layer["stepped_back"] else layer["mode"]
         lines.append(f"{layer['share']:8.1%}{figures}  {layer['name']} ({layer['type']}, {state})")
-    return [_printable(line) for line in (*lines, *report["notes"])]
+    return [_printable(line) for line in (*lines, f"Measured on {report['samples']} samples", *report["notes"])]
 
 
 def _printable(line: str) -> str:
