@@ -14,6 +14,8 @@ from qcore.builtin.onnx.quantized import Lifted as Lifted
 from qcore.builtin.onnx.quantized import QdqReader as QdqReader
 from qcore.builtin.onnx.shapes import Shapes as Shapes
 from qcore.builtin.onnxruntime.session import Session as Session
+from qcore.builtin.outputs.plan import FilePlan as FilePlan
+from qcore.builtin.outputs.plan import atomic_write as atomic_write
 from qcore.builtin.readers.images import ImageOptions as ImageOptions
 from qcore.builtin.usercode import load_function as load_function
 from qcore.builtin.verify.report import verify as verify
@@ -21,12 +23,12 @@ from qcore.builtin.verify.timing import time_export as time_export
 from qcore.errors import InputError as InputError
 from qcore.errors import suggest as suggest
 from qcore.execute.executor import Executor as Executor
+from qcore.execute.precision import full_precision as full_precision
 from qcore.execute.processes import ProcessGroup as ProcessGroup
 from qcore.execute.processes import Team as Team
 from qcore.execute.reading import ReadRequest as ReadRequest
 from qcore.execute.reading import read_samples as read_samples
 from qcore.execute.samples import Samples as Samples
-from qcore.files import atomic_write as atomic_write
 from qcore.files import read_text as read_text
 from qcore.files import read_toml as read_toml
 from qcore.graph.graph import Graph as Graph
@@ -36,6 +38,7 @@ from qcore.graph.operation import ValueType as ValueType
 from qcore.graph.paging import map_file as map_file
 from qcore.graph.reading import from_onnx as from_onnx
 from qcore.graph.tensors import Nibbles as Nibbles
+from qcore.graph.writing import onnx_side_files as onnx_side_files
 from qcore.graph.writing import to_onnx as to_onnx
 from qcore.graph.writing import write_onnx as write_onnx
 from qcore.pipeline.backend import Backend as Backend

@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing so that an interrupted run leaves what was there before."""
+"""Reading files as people save them, and knowing which were read."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import io
 import json
 import os
 import re
-import tempfile
 import tomllib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,50 +43,15 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
         raise InputError(f'the {what} "{path}" is not valid TOML: {error}') from error
 
 
-def model_files(path: Path) -> list[Path]:
-    """A model, and the file of weights that goes with it under either of the usual names."""
-    weights = path.with_name(f"{path.name}.data"), path.with_suffix(".bin")
-    return [file for file in dict.fromkeys([path, *weights]) if file.is_file()]
-
-
 def files_in(folder: Path) -> list[Path]:
     """The files below a folder, at any depth."""
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-def check_writable(path: str | os.PathLike[str], inputs: Iterable[Path] = (), *, folder: bool = False) -> Path:
-    """Refuse an output path that cannot be written, or that is one of the `inputs` under any name."""
-    path = Path(path).expanduser()
-    if path.exists() and path.is_dir() != folder:
-        found, wanted = ("a file", "folder") if folder else ("a folder", "file")
-        raise InputError(f'the output "{path}" is {found}; give a {wanted} name')
-    if not path.parent.is_dir():
-        raise InputError(f'the folder "{path.parent}" of the output does not exist')
-    if not os.access(path.parent, os.W_OK):
-        raise InputError(f'the folder "{path.parent}" of the output is not writable')
-    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
-        raise InputError(f'the output "{path}" is an input of this run, which is never changed; choose another name')
-    return path
-
-
-@contextmanager
-def atomic_write(path: str | os.PathLike[str], inputs: Iterable[Path] = (), *, folder: bool = False) -> Iterator[Path]:
-    """Yield a path of the same name in a scratch folder. On success, all files in that folder move beside `path`.
-
-    With `folder`, the path is an empty folder, and its files join any others that `path` holds.
-    """
-    inputs = tuple(inputs)
-    path = check_writable(path, inputs, folder=folder).absolute()
-    with tempfile.TemporaryDirectory(prefix=".qcore-", dir=path.parent) as scratch:
-        main = Path(scratch, path.name)
-        if folder:
-            main.mkdir()
-        yield main
-        # The main file goes last, so that it never points at side files that are not there yet.
-        written = sorted(files_in(Path(scratch)), key=lambda file: file == main)
-        destinations = [path.parent / file.relative_to(scratch) for file in written]
-        for destination in destinations:
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            check_writable(destination, inputs)
-        for file, destination in zip(written, destinations, strict=True):
-            file.replace(destination)
+def sources_of(given: object, named: Iterable[Path]) -> list[Path]:
+    """What counts as read, besides the files that a frontend or reader has `named`, of the path that it was given."""
+    if not (isinstance(given, str | os.PathLike) and os.path.lexists(path := Path(given).expanduser())):
+        return []
+    if any(Path(file).absolute().is_relative_to(path.absolute()) for file in named):
+        return []
+    return [path] if path.is_file() else files_in(path)

@@ -46,7 +46,7 @@ def files(tmp_path, monkeypatch):
     np.savez("calibration.npz", x=net.random(16, 32, 8, 8).clamp(-1, 1))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/files.md"])
 def test_the_python_examples_write_an_integer_model(files, page):
     exec("\n".join(blocks(page, "python")), {})
     assert runtime_kernels("int8.onnx")["QLinearConv"] == 2

@@ -1,5 +1,17 @@
 """What ships with the core. Each folder registers its own entries as any plugin does, and imports nothing heavy."""
 
-from qcore.builtin import accuracy, calibrate, commands, onnx, onnxruntime, operators, place, readers, recipes, simplify
+from qcore.builtin import (
+    accuracy,
+    calibrate,
+    commands,
+    onnx,
+    onnxruntime,
+    operators,
+    outputs,
+    place,
+    readers,
+    recipes,
+    simplify,
+)
 
-PLUGINS = (onnx, operators, readers, simplify, place, calibrate, accuracy, onnxruntime, recipes, commands)
+PLUGINS = (onnx, operators, readers, simplify, place, calibrate, accuracy, onnxruntime, outputs, recipes, commands)

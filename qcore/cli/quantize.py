@@ -11,8 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from qcore.cli.arguments import add_job_arguments, job_settings
-from qcore.errors import InputError
-from qcore.files import check_writable
 from qcore.plugin.registry import Registry
 
 
@@ -25,11 +23,16 @@ def _under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def _is_same(first: Path, second: str) -> bool:
+    return os.path.realpath(first.expanduser()) == os.path.realpath(Path(second).expanduser())
+
+
 class Quantize:
     def configure(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
         parser.add_argument("--save", metavar="RUN", type=Path, help="also keep the run, to export or tune it later")
         parser.add_argument("--min-sqnr", metavar="DB", type=float, help="in place of the recipe's floor for outputs")
+        parser.add_argument("--force", action="store_true", help="let side files replace others, even if OUT is new")
         add_job_arguments(parser)
 
     def _settings(self, arguments: argparse.Namespace, registry: Registry) -> dict[str, Any]:
@@ -37,37 +40,28 @@ class Quantize:
         return job_settings(arguments) | own
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
-        from qcore.pipeline.backend import backend_entry, backend_for
-
-        arguments.backend = arguments.backend or backend_for(arguments.output, registry)
-        folder = bool(arguments.backend) and backend_entry(arguments.backend, registry).folder
-        if _under_torchrun() and os.environ.get("RANK", "0") != "0":
-            from qcore.pipeline.stages import quantize
-
-            quantize(**self._settings(arguments, registry))
-            return 0
-        output = check_writable(arguments.output, [Path(arguments.model)], folder=folder)
-        if arguments.save and check_writable(arguments.save).resolve() == output.resolve():
-            raise InputError(f'--save and -o are both "{output}"; give each a file of its own')
-
+        from qcore.builtin.outputs.plan import FilePlan
+        from qcore.builtin.verify.report import float_size
         from qcore.builtin.verify.timing import time_export
         from qcore.pipeline import saved, stages
+        from qcore.pipeline.backend import backend_for
         from qcore.pipeline.report import summarize
 
+        if _under_torchrun():  # only the first process has a plan, and all must choose alike
+            arguments.backend = arguments.backend or backend_for(arguments.output, registry)
+            if os.environ.get("RANK", "0") != "0":
+                stages.quantize(**self._settings(arguments, registry))
+                return 0
+        output, plan = arguments.output, FilePlan(arguments.output, force=arguments.force)
+        if arguments.save and not (saved.is_run(arguments.model) and _is_same(arguments.save, arguments.model)):
+            plan.add_output(arguments.save)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
-            job = stages.start(**self._settings(arguments, registry))
-        check_writable(output, job.graph.sources, folder=folder)
-        files = [source for source in job.graph.sources if not saved.is_run(source)]
-        if arguments.save:
-            check_writable(arguments.save, files)
-        files = [file for file in files if not job.data or file not in job.data.sources]
-        weights = sum(tensor.nbytes for tensor in job.graph.constants.values())
-        before = max(sum(file.stat().st_size for file in files), weights)
-        with redirect_stdout(sys.stderr):
+            job = stages.start(**self._settings(arguments, registry), plan=plan)
+            before = float_size(job.graph)
             result = stages.finish(job)
         if arguments.save:
             result.save(arguments.save)
-        export = result.export(output)
+        export = result.export(output, plan=plan)
         report = result.report | time_export(result, export) | {"notes": [*result.report["notes"], *export.notes]}
         if arguments.json:
             sizes = {"files": list(map(str, export.files)), "bytes_before": before, "bytes_after": export.size}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -14,7 +13,7 @@ import torch
 
 from qcore.errors import InputError
 from qcore.execute.samples import Feed, Samples
-from qcore.files import files_in
+from qcore.files import sources_of
 from qcore.graph.graph import Graph
 from qcore.plugin import options
 from qcore.plugin.entries import ReaderEntry
@@ -66,19 +65,17 @@ def read_samples(
     unused = {entry.name: entry for entry in (*registry.entries(ReaderEntry), *graph.readers)}
     name, settings = options.parse(reader or "")
     entry = (unused.get(name) or registry.get(ReaderEntry, name)) if name else surest(unused.values(), data)
-    paths = []
+    given = []
     while entry:
-        if isinstance(data, str | os.PathLike) and os.path.lexists(path := Path(data).expanduser()):
-            paths.append(path)
+        given.append(data)
         del unused[entry.name]
         data = options.build(entry.load(), settings, f'the reader "{entry.name}"').read(data, request)
         if isinstance(data, Samples):
             break
         entry, settings = surest(unused.values(), data), {}
     samples = data if isinstance(data, Samples) else Samples(_feeds_as_given(data, request))
-    for path in paths:
-        if not any(Path(source).is_relative_to(path) for source in request.sources):
-            request.sources += [path] if path.is_file() else files_in(path)
+    for source in given:
+        request.sources += sources_of(source, request.sources)
     if not (request.notes or request.sources):
         return samples
     sources = dict.fromkeys([*request.sources, *samples.sources])

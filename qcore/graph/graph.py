@@ -19,6 +19,10 @@ from qcore.graph.operation import Body, Operation, ValueType
 CUSTOM_OPS = "custom_ops"
 
 
+#: The key in `Graph.metadata` of the name and size of each file that the float model was read from.
+MODEL_FILES = "model_files"
+
+
 class Graph(Body):
     """A model in ONNX's vocabulary.
 

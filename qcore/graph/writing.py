@@ -33,12 +33,18 @@ def to_onnx(graph: Graph, write_tensor: WriteTensor = tensors.fill_proto) -> Mod
     return model
 
 
+def onnx_side_files(graph: Graph, path: Path) -> list[Path]:
+    """What `write_onnx` puts beside the model: a file of weights, if they are large."""
+    is_large = sum(tensor.nbytes for tensor in graph.constants.values()) > INLINE_BYTES
+    return [path.with_name(f"{path.name}.data")] if is_large else []
+
+
 def write_onnx(graph: Graph, path: Path) -> None:
     """Write a model file, with large models' weights beside it in `<name>.data`."""
-    if sum(tensor.nbytes for tensor in graph.constants.values()) <= INLINE_BYTES:
+    if not (side_files := onnx_side_files(graph, path)):
         path.write_bytes(to_onnx(graph).SerializeToString())
         return
-    side = path.with_name(path.name + ".data")
+    (side,) = side_files
     with side.open("wb") as file:
 
         def write_tensor(proto: TensorProto, tensor: Tensor, name: str) -> None:

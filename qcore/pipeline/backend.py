@@ -18,8 +18,9 @@ from qcore.quant.target import Target
 class Backend(Protocol):
     """A table of rules, and a writer.
 
-    It may also have `verify`, which `qcore verify --backend` calls, and `companions`: glob patterns for those of its
-    files that serve a vendor's tools and are not deployed.
+    It may also have `verify`, which `qcore verify --backend` calls; `side_files(graph, path)`, the paths that `write`
+    may fill besides `path`, so that a clash is refused before the work and not after it; and `companions`: glob
+    patterns for those of its files that serve a vendor's tools and are not deployed.
     """
 
     @property

@@ -13,11 +13,13 @@ from tqdm import tqdm
 
 from qcore.errors import InputError
 from qcore.execute.executor import Executor, Watch
+from qcore.execute.precision import full_precision
 from qcore.execute.probe import probe
 from qcore.execute.processes import ProcessGroup
 from qcore.execute.samples import Samples
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
+from qcore.graph.paging import check_unchanged
 from qcore.pipeline.judge import Judge
 from qcore.pipeline.recipe import Recipe
 from qcore.plugin import options
@@ -158,8 +160,8 @@ class Job:
         log.info("running %s", name)
         self._running = name
         try:
-            # A caller's evaluation loop may be in inference mode, and passes need gradients.
-            with torch.inference_mode(False), self.judge.running(name, step):
+            check_unchanged(self.graph.constants.values())
+            with full_precision(), self.judge.running(name, step):
                 step.run(self)
         except Exception as error:
             error.add_note(f'in the pass "{name}", after {", ".join(self.history) or "no other"}')
@@ -168,6 +170,7 @@ class Job:
             self._running = outer
         self.history.append(name)
 
+    @full_precision()
     def run_through(self, stage: str) -> None:
         """Run the pending passes up to the end of a stage."""
         for current in STAGES[: STAGES.index(stage) + 1]:

@@ -39,6 +39,8 @@ class Recipe:
     by_task: bool = False
     #: By glob pattern, the metric of some outputs as `NAME[:key=value,…]`. Later patterns override earlier ones.
     judge: Mapping[str, str] = field(default_factory=dict)
+    #: The files that it was read from, which no output may replace.
+    sources: tuple[Path, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def all_rules(self) -> list[Rule]:
@@ -113,7 +115,7 @@ def with_formats(recipe: Recipe, registry: Registry) -> Recipe:
     return replace(found(recipe), rules=tuple(map(found, recipe.rules)))
 
 
-def _load(source: Any, registry: Registry, folder: Path, within: tuple[object, ...]) -> Recipe:
+def _load(source: Any, registry: Registry, folder: Path, within: tuple[Path, ...]) -> Recipe:
     name = "custom"
     if isinstance(source, str) and not re.search(r"(?i)\.toml$|[/\\]", source):
         name = source if registry.find(RecipeEntry, source) else source.strip().casefold()
@@ -132,7 +134,7 @@ def _load(source: Any, registry: Registry, folder: Path, within: tuple[object, .
     with parser.at("extends"):
         parent = options.convert(data.get("extends", "float"), str | None)
     base = Recipe() if parent is None else _load(parent, registry, folder, within)
-    return parser.extend(replace(base, name=name), data)
+    return parser.extend(replace(base, name=name, sources=base.sources or within), data)
 
 
 class _Parser:

@@ -13,12 +13,14 @@ import torch
 
 from qcore.execute.executor import Executor
 from qcore.execute.operators import find_weights
+from qcore.execute.precision import full_precision
 from qcore.execute.samples import Batch
-from qcore.files import atomic_write, files_in
 from qcore.graph.graph import Graph
+from qcore.graph.paging import check_unchanged
 from qcore.graph.writing import set_property
 from qcore.pipeline import saved
 from qcore.pipeline.backend import backend_entry, load_backend
+from qcore.pipeline.outputs import Outputs, destinations, new_plan
 from qcore.pipeline.recipe import Recipe, parse_recipe
 from qcore.pipeline.report import summarize
 from qcore.plugin.registry import Registry
@@ -57,12 +59,25 @@ class Result:
 
     def run(self, feed: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Simulate the quantized model: its outputs, or any other values, by name."""
-        with torch.no_grad():
+        check_unchanged(self.graph.constants.values())
+        with full_precision(), torch.no_grad():
             return Executor(self.graph, self.config, registry=self.registry).run(feed, outputs)
 
-    def export(self, path: str | os.PathLike[str], backend: str | None = None) -> Export:
-        """Write the model for its backend, or for another that can express the same formats."""
-        backend, graph = backend or self.backend, copy.copy(self.graph)
+    @full_precision()
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        backend: str | None = None,
+        *,
+        force: bool = False,
+        plan: Outputs | None = None,
+    ) -> Export:
+        """Write the model for its backend, or for another that can express the same formats.
+
+        With `force`, side files replace existing ones even if `path` is new. `plan` is the one that `quantize` had.
+        """
+        plan = plan if plan and Path(plan.model or "") == Path(path) else new_plan(self.registry, path, force=force)
+        backend, graph = plan.choose_backend(backend, self.backend, self.registry), copy.copy(self.graph)
         writer = load_backend(backend, self.registry)
         target = writer.target
         for port, quantizer in self.config.items():
@@ -70,12 +85,14 @@ class Result:
             target.require(quantizer.spec, "weights" if is_weight else "activations")
         if self.config.quantizers():
             set_property(graph, "qcore.recipe", self.recipe.name)
-        with atomic_write(path, graph.sources, folder=backend_entry(backend, self.registry).folder) as scratch:
+        check_unchanged(graph.constants.values())
+        plan.add_export(writer, graph)
+        path = Path(path).expanduser()
+        with plan.write(path, folder=backend_entry(backend, self.registry).folder) as scratch:
             notes = writer.write(graph, self.config, scratch, self.registry)
-            written = sorted(files_in(scratch.parent), key=lambda file: file != scratch)
-        files = tuple(Path(path).expanduser().parent / file.relative_to(scratch.parent) for file in written)
+            files = tuple(destinations(scratch, path).values())
         patterns = getattr(writer, "companions", ())
-        return Export(files, tuple(notes), tuple(file for file in files[1:] if any(map(file.match, patterns))))
+        return Export(files, (*notes, *plan.notes), tuple(file for file in files[1:] if any(map(file.match, patterns))))
 
     def _is_weight(self, operation: str, value: str) -> bool:
         return value in self.graph.constants and bool(find_weights(self.registry, self.graph, self.graph[operation]))
@@ -88,7 +105,10 @@ class Result:
             "backend": self.backend,
             "report": self.report,
         }
-        with atomic_write(path, [source for source in self.graph.sources if not saved.is_run(source)]) as scratch:
+        check_unchanged(self.graph.constants.values())
+        path = Path(path).expanduser()
+        inputs = () if saved.is_run(os.path.realpath(path)) else self.graph.sources  # a run may replace its own file
+        with new_plan(self.registry).write(path, inputs) as scratch:
             saved.write_run(scratch, self.graph, self.config, about)
 
     def __str__(self) -> str:

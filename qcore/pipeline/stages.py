@@ -15,13 +15,16 @@ from typing import Any
 import torch
 
 from qcore.errors import InputError, first_line, suggest
+from qcore.execute.precision import full_precision
 from qcore.execute.processes import ProcessGroup
 from qcore.execute.reading import read_samples
-from qcore.graph.graph import CUSTOM_OPS, Graph
+from qcore.files import sources_of
+from qcore.graph.graph import CUSTOM_OPS, MODEL_FILES, Graph
 from qcore.graph.tensors import digest
 from qcore.pipeline import saved
 from qcore.pipeline.backend import backend_entry, load_backend
 from qcore.pipeline.job import Job
+from qcore.pipeline.outputs import Outputs, new_plan
 from qcore.pipeline.recipe import Recipe, load_recipe
 from qcore.pipeline.report import make_report
 from qcore.pipeline.result import Result, load_result
@@ -40,7 +43,7 @@ PassChoice = str | PassEntry | tuple[str | PassEntry, Mapping[str, Any] | None]
 RecipeChoice = str | os.PathLike[str] | Mapping[str, Any] | Recipe
 
 
-@torch.inference_mode(False)
+@full_precision()
 def load(
     model: Any, *, data: Any = None, frontend: str | None = None, registry: Registry | None = None, **settings: Any
 ) -> Graph:
@@ -62,6 +65,9 @@ def load(
         settings, [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     )
     graph: Graph = options.build(cls, written | settings, f'the frontend "{entry.name}"').load(model, data)
+    if files := [Path(file) for file in dict.fromkeys(graph.sources) if Path(file).is_file()]:
+        graph.metadata[MODEL_FILES] = [[file.name, file.stat().st_size] for file in files]
+    graph.sources = (*graph.sources, *(file.absolute() for file in sources_of(model, graph.sources)))
     return graph
 
 
@@ -72,7 +78,7 @@ def _check_keywords(given: Iterable[str], of_frontend: list[str]) -> None:
             raise InputError(f'there is no argument "{keyword}"{suggest(keyword, known)}')
 
 
-@torch.inference_mode(False)
+@full_precision()
 def start(
     model: Any,
     data: Any = None,
@@ -93,6 +99,7 @@ def start(
     device: torch.device | str | None = None,
     distributed: bool = False,
     custom_ops: Iterable[str | os.PathLike[str]] = (),
+    plan: Outputs | None = None,
     registry: Registry | None = None,
     **frontend_options: Any,
 ) -> Job:
@@ -100,7 +107,8 @@ def start(
     registry = (registry or Registry()).copy()
     earlier = load_result(model, registry=registry) if saved.is_run(model) else model
     earlier = earlier if isinstance(earlier, Result) else None
-    backend = os.fspath(backend or (earlier.backend if earlier else "onnxruntime"))
+    plan = plan or new_plan(registry)
+    backend = plan.choose_backend(os.fspath(backend or ""), earlier.backend if earlier else "onnxruntime", registry)
     target = load_backend(backend, registry).target
     if earlier and recipe is None:
         chosen = earlier.recipe
@@ -142,10 +150,11 @@ def start(
         reading: dict[str, Any] = {"limit": samples, "steps": steps, "collate_fn": collate_fn, "images": images}
         job.data = read_samples(data, job.graph, batch_size=batch_size, reader=reader, registry=registry, **reading)
         _try_first_batch(job)
-        job.graph.sources += job.data.sources
+        job.graph.sources += tuple(Path(source).absolute() for source in job.data.sources)
         job.notes += job.data.notes
     elif "place" in job.pending and _has_static_ranges(job):
         job.samples  # noqa: B018  (it raises, before any work)
+    plan.add_job(job, [model, data, *libraries], [frontend, reader])
     job.judge.validate()
     for step in built:
         if callable(validate := getattr(step, "validate", None)):
@@ -159,6 +168,7 @@ def start(
     return job
 
 
+@full_precision()
 def finish(job: Job) -> Result:
     """Run the passes that are pending, and measure the outcome."""
     job.run_through("finalize")

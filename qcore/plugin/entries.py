@@ -127,7 +127,7 @@ class MetricEntry(Entry):
 
 @dataclass(frozen=True)
 class ServiceEntry(Entry):
-    """A part that the core calls but does not contain: "placement", "judge", "opset-conversion" or "fallback"."""
+    """A part that the core calls but does not contain: such as "placement", "judge", "file-plan" or "fallback"."""
 
     kind = "service"
 

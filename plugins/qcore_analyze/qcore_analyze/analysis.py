@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 import qcore
 from qcore_analyze.dump import write_dump
 from qcore_analyze.errors import rows
@@ -58,7 +56,7 @@ class Analysis:
         return "\n".join(summarize(self.report))
 
 
-@torch.inference_mode(False)
+@qcore.full_precision()
 def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
     """Quantize as `qcore.quantize` would with the same keywords, and measure what each layer does to the accuracy."""
     job = qcore.start(model, data, **settings)

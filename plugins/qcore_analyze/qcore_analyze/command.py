@@ -21,12 +21,12 @@ class Analyze:
         add_job_arguments(parser, needs_data=True)
 
     def run(self, arguments: argparse.Namespace, registry: qcore.Registry) -> int:
-        _check_outputs(arguments)
+        plan = _plan(arguments)
 
         from qcore_analyze import analyze
 
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
-            analysis = analyze(**job_settings(arguments), min_sqnr=arguments.min_sqnr, registry=registry)
+            analysis = analyze(**job_settings(arguments), min_sqnr=arguments.min_sqnr, plan=plan, registry=registry)
         outputs = {
             analysis.write_html: arguments.output,
             analysis.write_csv: arguments.csv,
@@ -43,17 +43,12 @@ class Analyze:
         return 0
 
 
-def _check_outputs(arguments: argparse.Namespace) -> None:
-    """Refuse a bad path now, and not after the work."""
-    inputs = [Path(name).expanduser() for name in (arguments.model, arguments.data, arguments.recipe) if name]
+def _plan(arguments: argparse.Namespace) -> qcore.FilePlan:
+    plan = qcore.FilePlan()
     for file in filter(None, (arguments.output, arguments.csv)):
-        with qcore.atomic_write(file, inputs):
-            pass
-    paths = [path.expanduser().resolve() for path in (arguments.output, arguments.csv, arguments.dump) if path]
-    if len(set(paths)) < len(paths):
-        raise qcore.InputError("-o, --csv and --dump each need a path of their own")
+        plan.add_output(file)
     if arguments.dump:
-        if not next(path for path in (paths[-1], *paths[-1].parents) if path.exists()).is_dir():
-            raise qcore.InputError(f'--dump needs a folder, and a file is in the way of "{arguments.dump}"')
-        if paths[-1] == Path(arguments.data).expanduser().resolve():
-            raise qcore.InputError(f'"{arguments.dump}" holds the samples; give --dump another folder')
+        folder = arguments.dump.expanduser()
+        plan.add_output(folder, folder=True)
+        plan.add_side_files(folder / "index.json", [folder / "index.json", folder / "feed.npz"])
+    return plan

@@ -20,6 +20,7 @@ from qcore_analyze.errors.sites import describe
 _SMALLEST_PEAK = 1e-12
 
 
+@qcore.full_precision()
 def write_dump(job: qcore.Job, folder: Path) -> None:
     graph, config, exact = job.graph, job.config, job.executor(quantized=False)
     feed = qcore.read_samples(job.samples[:1], graph, batch_size=1)[0]

@@ -9,14 +9,23 @@ from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import qcore
 from qcore.arguments import add_job_arguments, job_settings
 
 
+def _load_metric(reference: str, plan: qcore.FilePlan) -> Any:
+    """The function, whose file is then one of the plan's inputs."""
+    metric, where = qcore.load_function(reference), reference.rpartition(":")[0]
+    plan.add_inputs([getattr(sys.modules.get(where), "__file__", None) or where])
+    return metric
+
+
 class Search:
     def configure(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument("-o", "--output", metavar="OUT", type=Path, required=True, help="the file to write")
+        parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
+        parser.add_argument("--force", action="store_true", help="let side files replace others, even if OUT is new")
         parser.add_argument(
             "--save-recipe", metavar="FILE.toml", type=Path, help="default: OUT, ending in .recipe.toml"
         )
@@ -32,14 +41,14 @@ class Search:
         add_job_arguments(parser, needs_data=True)
 
     def run(self, arguments: argparse.Namespace, registry: qcore.Registry) -> int:
-        output = arguments.output.expanduser()
-        inputs = [Path(name) for name in (arguments.model, arguments.data, arguments.recipe) if name]
-        with qcore.atomic_write(output, inputs):  # it refuses a bad path now, and not after the search
-            recipe = (arguments.save_recipe or output.with_suffix(".recipe.toml")).expanduser()
-        with qcore.atomic_write(recipe, inputs):
-            pass
-        if recipe.suffix.lower() != ".toml" or recipe.resolve() == output.resolve():
-            raise qcore.InputError(f'the recipe "{recipe}" needs a file of its own, with a name that ends in .toml')
+        output, plan = Path(arguments.output).expanduser(), qcore.FilePlan(arguments.output, force=arguments.force)
+        recipe = (arguments.save_recipe or output.parent / f"{output.stem}.recipe.toml").expanduser()
+        if recipe.suffix.lower() != ".toml":
+            raise qcore.InputError(f'the recipe "{recipe}" needs a name that ends in .toml')
+        if arguments.save_recipe:
+            plan.add_output(recipe)
+        else:
+            plan.add_side_files(output, [recipe])
 
         from qcore_search import BoundNotMet, search, write_recipe
 
@@ -48,10 +57,9 @@ class Search:
         }
         try:
             with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
-                metric = qcore.load_function(arguments.metric) if arguments.metric else None
-                result = search(
-                    **job_settings(arguments), **request, metric=metric, ending=output.suffix, registry=registry
-                )
+                metric = _load_metric(arguments.metric, plan) if arguments.metric else None
+                request |= {"metric": metric, "ending": output.suffix, "plan": plan}
+                result = search(**job_settings(arguments), **request, registry=registry)
         except BoundNotMet as miss:
             if arguments.json:
                 print(
@@ -61,7 +69,7 @@ class Search:
             return 1
         # A model records its recipe's name, so with this one the recipe file gives the same bytes.
         result.recipe = replace(result.recipe, name=recipe.stem)
-        export, found = result.export(output), result.report["details"]["search"]
+        export, found = result.export(arguments.output, plan=plan), result.report["details"]["search"]
         write_recipe(result.recipe, recipe)
         result.report["notes"] += export.notes
         result.report |= qcore.time_export(result, export)

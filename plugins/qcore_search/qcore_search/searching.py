@@ -10,8 +10,6 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-import torch
-
 import qcore
 from qcore_search.bounds import Bound, BoundNotMet, JudgedBound, Measurement, Metric, MetricBound
 from qcore_search.sizes import fit_size, parse_size, reason
@@ -27,7 +25,7 @@ _TRIALS, _SLACK = 7, 0.2
 _LEAST_GAIN = 0.3
 
 
-@torch.inference_mode(False)
+@qcore.full_precision()
 def search(
     model: Any,
     data: Any,

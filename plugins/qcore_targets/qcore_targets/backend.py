@@ -17,6 +17,12 @@ from qcore_targets.target import ChipTarget
 from qcore_targets.writer import ChipWriter
 
 
+def with_float_model(graph: qcore.Graph, path: Path, ending: str) -> list[Path]:
+    """The paths of a vendor's table of scales, and of the float model that it is for."""
+    model = path.with_name(f"{path.stem}.float.onnx")
+    return [path.with_name(path.stem + ending), model, *qcore.onnx_side_files(graph, model)]
+
+
 class QdqBackend:
     """A subclass gives the table, and may add side files and a real runtime."""
 
@@ -29,6 +35,10 @@ class QdqBackend:
     @property
     def target(self) -> ChipTarget:
         return ChipTarget.of(self.chip)
+
+    def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
+        positions = [path.with_name(f"{path.stem}.fix.json")] if self.chip.shifts else []
+        return [*qcore.onnx_side_files(graph, path), *positions]
 
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         writer = ChipWriter(graph, config, self.target, registry)

@@ -41,14 +41,17 @@ class Ncnn:
     def target(self) -> ChipTarget:
         return NcnnTarget.of(built_in("ncnn"))
 
+    def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
+        if _is_param(path):
+            return [path.with_suffix(ending) for ending in (".table", ".bin", ".float.param", ".float.bin")]
+        return [path.with_suffix(".table"), *qcore.onnx_side_files(graph, path)]
+
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         baked, table = bake(graph, config, registry), path.with_suffix(".table")
         layers = [op for op in baked.walk() if op.kind in self.target.layers and baked.constant(op, 1) is not None]
         weights = [_weight(baked, config, layer) for layer in layers]
         wanted = {weight.name: weight.multipliers for weight in weights if weight.multipliers}
         if not _is_param(path):
-            if path == table:
-                raise qcore.InputError(f'the output "{path.name}" would be its own table; end it in .onnx or .param')
             names = _rename(baked, wanted)
             qcore.write_onnx(baked, path)
             write_table(table, {names[name]: multipliers for name, multipliers in wanted.items()})

@@ -73,6 +73,9 @@ class OpenVino(QdqBackend):
     def target(self) -> ChipTarget:
         return replace(OpenVinoTarget.of(self.chip), assume_vnni=self.assume_vnni)
 
+    def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
+        return [path.with_suffix(".bin")] if _is_ir(path) else super().side_files(graph, path)
+
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         if not _is_ir(path):
             return super().write(graph, config, path, registry)

@@ -13,7 +13,7 @@ import onnx
 import torch
 
 import qcore
-from qcore_targets.backend import QdqBackend
+from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
 from qcore_targets.chip import Chip
 from qcore_targets.running import Feeds, failures_of, is_installed, require
@@ -34,6 +34,9 @@ class Qnn(QdqBackend):
     def chip(self) -> Chip:
         return built_in("qnn")
 
+    def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
+        return super().side_files(graph, path) + (with_float_model(graph, path, ".encodings") if self.encodings else [])
+
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         notes = super().write(graph, config, path, registry)
         if not self.encodings or not config.quantizers():
@@ -49,7 +52,7 @@ class Qnn(QdqBackend):
             "activation_encodings": {name: _encodings(quantizer) for name, quantizer in activations.items()},
             "param_encodings": {name: _encodings(quantizer) for name, quantizer in parameters.items()},
         }
-        table, model = (path.with_name(path.stem + suffix) for suffix in (".encodings", ".float.onnx"))
+        table, model, *_ = with_float_model(graph, path, ".encodings")
         table.write_text(json.dumps(content, indent=1, sort_keys=True) + "\n", encoding="utf-8")
         qcore.write_onnx(baked, model)
         return [*notes, f"For the QNN and SNPE converters, use {model.name} with {table.name}."]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import qcore
-from qcore_targets.backend import QdqBackend
+from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
 from qcore_targets.chip import Chip
 from qcore_targets.table import built_in
@@ -26,6 +26,9 @@ class TensorRt(QdqBackend):
     def chip(self) -> Chip:
         return built_in("tensorrt")
 
+    def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
+        return super().side_files(graph, path) + (with_float_model(graph, path, ".cache") if self.cache else [])
+
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         notes, grids = super().write(graph, config, path, registry), activation_grids(graph, config)
         if not self.cache or not grids:
@@ -37,7 +40,7 @@ class TensorRt(QdqBackend):
         # The format is that of ReadDynamicRange in ONNX Runtime's TensorRT provider: a float32's bits, in hexadecimal.
         lines = [f"TRT-{self.cache_version}-EntropyCalibration2"]
         lines += [f"{name}: {struct.pack('>f', quantizer.scale).hex()}" for name, quantizer in grids.items()]
-        cache, model = (path.with_name(path.stem + suffix) for suffix in (".cache", ".float.onnx"))
+        cache, model, *_ = with_float_model(graph, path, ".cache")
         cache.write_bytes("\n".join([*lines, ""]).encode())
         qcore.write_onnx(bake(graph, config, registry), model)
         return [*notes, f"For implicit quantization, build {model.name} with {cache.name}."]

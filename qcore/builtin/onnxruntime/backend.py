@@ -13,7 +13,7 @@ from qcore.builtin.onnxruntime.writer import RuntimeWriter
 from qcore.errors import InputError, listing
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
-from qcore.graph.writing import write_onnx
+from qcore.graph.writing import onnx_side_files, write_onnx
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
 from qcore.quant.formats import NumberFormat
@@ -115,6 +115,9 @@ class OnnxRuntime:
             max_opset=self.opset,
             assume_vnni=self.assume_vnni,
         )
+
+    def side_files(self, graph: Graph, path: Path) -> list[Path]:
+        return onnx_side_files(graph, path)
 
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         writer = RuntimeWriter(graph, config, self.target, registry)

@@ -20,9 +20,10 @@ from qcore.builtin.onnxruntime.verify.inspection import inspect_file
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.errors import InputError
 from qcore.execute.executor import Executor
+from qcore.execute.precision import full_precision
 from qcore.execute.reading import read_samples
-from qcore.files import files_in, model_files
-from qcore.graph.graph import CUSTOM_OPS
+from qcore.files import files_in
+from qcore.graph.graph import CUSTOM_OPS, MODEL_FILES, Graph
 from qcore.pipeline import saved, stages
 from qcore.pipeline.backend import backend_for, load_backend
 from qcore.pipeline.job import Job
@@ -37,6 +38,7 @@ _FLOOR = 10.0
 Outputs = Iterable[Mapping[str, Any]]
 
 
+@full_precision()
 def verify(
     model: Any,
     quantized: str | os.PathLike[str],
@@ -103,9 +105,7 @@ class _Original:
         self.job, self._file, self._scratch = job, file, scratch
         #: What computes its outputs: ONNX Runtime where that also runs the quantized file.
         self.runner: Session | Executor = job.executor(quantized=False)
-        files = [path for path in set(job.graph.sources) - set(job.samples.sources) if not saved.is_run(path)]
-        weights = sum(tensor.nbytes for tensor in job.graph.constants.values())
-        self.size = max(sum(path.stat().st_size for path in files), weights)
+        self.size = float_size(job.graph)
 
     @cached_property
     def file(self) -> Path:
@@ -133,8 +133,20 @@ def takes_graph(backend: Any) -> bool:
     return next(iter(inspect.signature(backend.verify).parameters)) == "graph"
 
 
+def float_size(graph: Graph) -> int:
+    """The bytes of the files that a float model was read from, or of its weights if those are more."""
+    files: int = sum(size for _, size in graph.metadata.get(MODEL_FILES, ()))
+    return max(files, sum(tensor.nbytes for tensor in graph.constants.values()))
+
+
+def _model_files(path: Path) -> list[Path]:
+    """A model, and the file of weights that goes with it under either of the usual names."""
+    weights = path.with_name(f"{path.name}.data"), path.with_suffix(".bin")
+    return [file for file in dict.fromkeys([path, *weights]) if file.is_file()]
+
+
 def _size(quantized: Path, verdict: Mapping[str, Any], companions: Iterable[str]) -> int:
-    files = verdict.get("files") or (files_in(quantized) if quantized.is_dir() else model_files(quantized))
+    files = verdict.get("files") or (files_in(quantized) if quantized.is_dir() else _model_files(quantized))
     return sum(file.stat().st_size for file in files if file == quantized or not any(map(file.match, companions)))
 
 
