@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from qcore.execute.executor import Executor
 from qcore.graph.graph import Graph
 from qcore.graph.operation import ValueType
+from qcore.plugin.registry import Registry
 
 
 class GraphBuilder:
@@ -77,5 +79,11 @@ class GraphBuilder:
         return feed
 
     def _example(self, value: str) -> Tensor:
-        example: Tensor = Executor(self.graph).run(self._feed(2, torch.Generator()), [value])[value]
+        executor = Executor(self.graph, registry=self._registry)
+        example: Tensor = executor.run(self._feed(2, torch.Generator()), [value])[value]
         return example
+
+    @cached_property
+    def _registry(self) -> Registry:
+        """Finding the plugins takes far longer than running a small graph."""
+        return Registry()
