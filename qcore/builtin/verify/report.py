@@ -78,7 +78,7 @@ def verify(
             "bytes_after": _size(quantized, verdict, getattr(checker, "companions", ())),
             "broken_rules": list(verdict.get("broken_rules", ())),
             "notes": [*job.notes, *([notes] if isinstance(notes, str) else notes)],
-            "warnings": [],
+            "warnings": list(verdict.get("warnings", ())),
         }
         results: Outputs | None = verdict.get("outputs") or None
         if results is not None:
