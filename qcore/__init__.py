@@ -18,6 +18,7 @@ _MODULES = {
     "builtin.outputs.plan": "FilePlan atomic_write",
     "builtin.readers.images": "ImageOptions",
     "builtin.verify.timing": "time_export",
+    "builtin.simplify.fixed_shapes": "with_fixed_shapes",
     "builtin.usercode": "load_function",
     "builtin.verify.report": "verify",
     "errors": "InputError suggest",

@@ -17,6 +17,7 @@ from qcore.builtin.onnxruntime.session import Session as Session
 from qcore.builtin.outputs.plan import FilePlan as FilePlan
 from qcore.builtin.outputs.plan import atomic_write as atomic_write
 from qcore.builtin.readers.images import ImageOptions as ImageOptions
+from qcore.builtin.simplify.fixed_shapes import with_fixed_shapes as with_fixed_shapes
 from qcore.builtin.usercode import load_function as load_function
 from qcore.builtin.verify.report import verify as verify
 from qcore.builtin.verify.timing import time_export as time_export

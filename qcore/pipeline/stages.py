@@ -121,6 +121,8 @@ def start(
         chosen = chosen.with_rules(Rule(patterns, weights=FLOAT, activations=FLOAT, reason="kept float on request"))
     chosen = chosen if min_sqnr is None else replace(chosen, min_sqnr=min_sqnr, by_task=False)
     chosen = chosen.with_judge(judge)
+    if "fix-shapes" in target.passes and getattr(images, "input_shape", None):
+        chosen = chosen.with_pass("fix-shapes", {"input_shape": images.input_shape})
     _check_recipe(chosen, target)
     job = Job(Graph(), chosen, target, registry, device=_device(device, distributed), backend=backend)
     late = all(name in chosen.passes and registry.get(PassEntry, name).stage in STAGES[-2:] for name in asked)
@@ -131,7 +133,7 @@ def start(
         job.earlier = earlier.report
     else:  # the steps back of an earlier run are decided afresh
         essential = [name for name in _ESSENTIAL if chosen.quantizes and registry.find(PassEntry, name)]
-        job.pending = _ordered(list(dict.fromkeys([*chosen.passes, *essential])), registry)
+        job.pending = _ordered(list(dict.fromkeys([*chosen.passes, *essential, *target.passes])), registry)
         job.recipe = replace(chosen, rules=tuple(rule for rule in chosen.rules if not rule.automatic))
     built = [job.build_pass(name) for name in job.pending]
 
@@ -159,7 +161,7 @@ def start(
     for step in built:
         if callable(validate := getattr(step, "validate", None)):
             validate(job)
-    opset = max(job.graph.opset, _WORKING_OPSET if chosen.quantizes else 0)
+    opset = max(job.graph.opset, _WORKING_OPSET if chosen.quantizes else 0, target.min_opset)
     opset = min(opset, target.max_opset or opset)
     if opset != job.graph.opset and (convert := registry.service("opset-conversion")):
         job.graph = convert(job.graph, opset)

@@ -60,6 +60,10 @@ class Target:
     #: By name, the formats that the guard and the search may move a layer to, the most accurate last.
     #: Empty: any of the usual ones that it can express.
     ladder: Mapping[str, Rule] = field(default_factory=dict)
+    #: Passes that every recipe gets. With "fix-shapes", the writer has the inputs' sizes from `with_fixed_shapes`.
+    passes: tuple[str, ...] = ()
+    #: The oldest opset that its passes and its writer read.
+    min_opset: int = 0
 
     def stores(self, format: NumberFormat, role: Role) -> bool:
         """Whether the backend's files can hold a number format."""
@@ -79,6 +83,10 @@ class Target:
     def obstacle(self, graph: Graph, operation: Operation) -> str | None:
         """Why this operation, though of a supported kind, has no integer kernel; None if it has one."""
         return None
+
+    def prefers_dynamic(self, operation: Operation) -> bool:
+        """Whether a layer whose input is float takes ranges at run time, where the recipe leaves that open."""
+        return operation.kind in self.dynamic
 
     def weight_spec(self, graph: Graph, operation: Operation, spec: QuantSpec) -> QuantSpec:
         """The format of the weight of a layer that runs on an integer kernel."""

@@ -100,7 +100,7 @@ class Regions:
     def _grow(self) -> None:
         self.static = {}
         anchors = {op for op in self.operations if self.layouts(op) and self._can_be_static(op)}
-        prefer_dynamic = {op for op in anchors if op.kind in self.target.dynamic and self._is_open(op)}
+        prefer_dynamic = {op for op in anchors if self.target.prefers_dynamic(op) and self._is_open(op)}
         ready = {name for op in anchors - prefer_dynamic for name in self.data(op)}
         made: set[str] = set()
         fused: set[Operation] = set()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -25,11 +26,14 @@ class Intake:
     """The samples of one source. The keywords say which of the request's options apply to it."""
 
     def __init__(self, request: ReadRequest, *, images: bool = False, iterable: bool = False) -> None:
-        if not images and request.images and request.images != type(request.images)():
-            raise InputError(
-                "the image options (mean, std, bgr, resize, input shape) apply only to an image folder; "
-                "other data must be preprocessed already"
-            )
+        if not images and request.images:
+            if replace(request.images, input_shape=None) != type(request.images)():
+                raise InputError(
+                    "the image options (mean, std, bgr, resize) apply only to an image folder; "
+                    "other data must be preprocessed already"
+                )
+            if request.images.input_shape:  # it still fixes the sizes of a file that needs them
+                request.notes.append("The input shape resizes only images, so these samples keep their own sizes.")
         if not iterable and (request.collate_fn or request.steps):
             option = "collate_fn" if request.collate_fn else "steps"
             raise InputError(f"{option} applies only to an iterable of samples, not to a path or arrays")
