@@ -1,0 +1,1 @@
+"""LiteRT's tensors and operators as plain objects, and the flatbuffer that holds them."""
