@@ -24,6 +24,7 @@ USES = {
     "qcore_analyze": ["analyze", "model.onnx", *DATA, "-o", "out.html"],
     "qcore_search": ["search", "model.onnx", *DATA, "-o", "out.onnx", "--min-sqnr", "40"],
     "qcore_targets": [*QUANTIZE, "--backend", "dpu"],
+    "qcore_litert": ["quantize", "model.onnx", *DATA, "-o", "out.tflite"],
 }
 
 

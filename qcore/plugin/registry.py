@@ -31,6 +31,7 @@ PACKAGES = {
     "qcore-analyze": ("analyze",),
     "qcore-search": ("search",),
     "qcore-targets": ("openvino", "ncnn", "tensorrt", "qnn", "dpu"),
+    "qcore-litert": ("litert", "dynamic", "dynamic-w4"),
 }
 
 

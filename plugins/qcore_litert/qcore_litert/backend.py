@@ -1,0 +1,71 @@
+"""The backend, and what it tells the user about a file."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import qcore
+from qcore_litert.file.flatbuffer import serialize
+from qcore_litert.file.program import Program, Tensor
+from qcore_litert.lowering.interface import Interface, lower
+from qcore_litert.target import LiteRtTarget
+from qcore_litert.verify.verdict import verdict
+
+
+@dataclass(frozen=True)
+class LiteRt:
+    """A .tflite file, for LiteRT on phones, for TFLite Micro, and for small NPUs."""
+
+    #: Take and give int8 codes, and compute all between in integers: for microcontrollers and NPUs.
+    integer_io: bool = False
+    #: Give the parts of an output that a Concat makes as separate outputs, NAME_0 and on, each with its own scale.
+    split_outputs: bool = False
+    #: Take and give images as [batch, height, width, channels]. False keeps the model's layout, at a Transpose each.
+    channels_last: bool = True
+
+    @property
+    def target(self) -> LiteRtTarget:
+        return LiteRtTarget.of(**vars(self))
+
+    def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
+        program, interface = lower(graph, config, self.target, registry)
+        path.write_bytes(serialize(program, interface.to_dict()))
+        notes = [f"Input {_describe(tensor, interface)}" for tensor in program.inputs]
+        notes += [f"Output {_describe(tensor, interface)}" for tensor in program.outputs]
+        for name, (axis, parts) in interface.parts.items():
+            notes.append(f'The model\'s "{name}" is {" and ".join(parts)}, joined along its axis {axis}.')
+        return [*notes, *self._operators(program)]
+
+    def _operators(self, program: Program) -> list[str]:
+        operators = [operator for part in program.walk() for operator in part.operators]
+        notes = [f"Operators: {_counted(operator.code for operator in operators)}"]
+        in_float = [op.code for op in operators if any(t.dtype == torch.float32 for t in (*op.inputs, *op.outputs))]
+        if self.integer_io and in_float:
+            notes.append(f"These read or write floats, so an NPU leaves them to the CPU: {_counted(in_float)}.")
+        if not self.integer_io and any(op.inputs[0].dtype == torch.int16 for op in operators):
+            notes.append(
+                "16-bit activations are for NPUs and microcontrollers. A phone's CPU runs them slower than float."
+            )
+        return notes
+
+    def verify(self, graph: qcore.Graph, quantized: Path, feeds: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+        return verdict(graph, quantized, feeds)
+
+
+def _describe(tensor: Tensor, interface: Interface) -> str:
+    words = [f'"{tensor.name}" is {qcore.ValueType(tensor.dtype, tensor.shape)}']
+    if tensor.name in interface.channels_last:
+        words.append("channels-last (NHWC)")
+    if tensor.grid:
+        words.append(f"with scale {tensor.grid.scale:.9g} and zero point {tensor.grid.zero_point}")
+    return ", ".join(words) + "."
+
+
+def _counted(codes: Iterable[str]) -> str:
+    return ", ".join(f"{count} {code}" for code, count in Counter(codes).most_common())

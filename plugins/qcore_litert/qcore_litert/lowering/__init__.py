@@ -1,0 +1,1 @@
+"""From a graph and its config to LiteRT's operators."""

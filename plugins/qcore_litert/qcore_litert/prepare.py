@@ -1,0 +1,130 @@
+"""The pass that readies a float graph for LiteRT, and refuses before any work what it cannot write."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import qcore
+from qcore_litert.fusion import joining
+from qcore_litert.lowering.interface import lower
+from qcore_litert.target import LiteRtTarget
+
+Function = Callable[[torch.Tensor], torch.Tensor]
+
+#: By the gate inside it: an activation that is spelled out, and that LiteRT has as one operator.
+_ACTIVATIONS: dict[str, tuple[Function, str, dict[str, Any]]] = {
+    "HardSigmoid": (functional.hardswish, "HardSwish", {}),
+    "Erf": (functional.gelu, "Gelu", {}),
+    "Tanh": (lambda x: functional.gelu(x, approximate="tanh"), "Gelu", {"approximate": "tanh"}),
+}
+_ARITHMETIC = ("Add", "Mul", "Div", "Pow")
+#: The most operations of a formula on either side of its gate.
+_REACH = 6
+#: A part of an output that is this many times smaller than another is left with 16 codes or fewer.
+_DROWNED = 16
+_ADVICE_SAMPLES = 4
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Write activations as LiteRT's operators, and list those that it lacks. The backend litert runs this itself."""
+
+    def run(self, job: qcore.Job) -> None:
+        if not isinstance(target := job.target, LiteRtTarget):
+            raise qcore.InputError('the pass "prepare-litert" serves only the backend litert')
+        graph, shapes = job.graph, qcore.Shapes(job.graph)
+        for operation in graph.walk():
+            if operation.kind in _ACTIVATIONS:
+                _join_activation(job, operation, shapes)
+        graph.prune()
+        for operation in graph.walk():
+            _simplify(graph, operation, shapes)
+        graph.prune()
+        lower(graph, qcore.QuantConfig(), target.in_float(), job.registry)
+        if target.split_outputs and not any(joining(graph, name) for name in graph.outputs):
+            raise qcore.InputError("split_outputs needs an output that a Concat makes, and this model has none")
+        if target.integer_io and not target.split_outputs and job.data:
+            job.warnings += _drowned_parts(job)
+
+
+def _simplify(graph: qcore.Graph, operation: qcore.Operation, shapes: qcore.Shapes) -> None:
+    """Use the operators that have integer kernels."""
+    second = graph.constant(operation, 1)
+    if shapes.dtype(operation.outputs[0]) != torch.float32:
+        return
+    if operation.kind == "Div" and second is not None and second.reciprocal().isfinite().all():
+        graph.replace(operation, "Mul", [operation.inputs[0], second.reciprocal()])
+    elif operation.kind == "Neg":
+        graph.replace(operation, "Mul", [operation.inputs[0], torch.tensor(-1.0)])
+    elif operation.kind == "MatMul" and second is not None and shapes.rank(operation.inputs[0]) == second.ndim == 2:
+        graph.replace(operation, "Gemm", operation.inputs)
+
+
+def _join_activation(job: qcore.Job, gate: qcore.Operation, shapes: qcore.Shapes) -> None:
+    """Exporters order the arithmetic in many ways, so a formula is recognized by its values."""
+    graph, (function, kind, attributes) = job.graph, _ACTIVATIONS[gate.kind]
+    executor, probe = job.executor(quantized=False), torch.linspace(-20, 20, 321)
+    for last in _followers(graph, gate):
+        for x in _sources(graph, gate):
+            steps = _formula(graph, x, last, shapes.rank(x) or 0)
+            if steps and shapes.dtype(x) == torch.float32:
+                values = {x: probe}
+                for step in steps:
+                    inputs = [values[name] if name in values else graph.constants[name] for name in step.inputs]
+                    (values[step.outputs[0]],) = executor.apply(step, inputs)
+                if torch.allclose(values[last.outputs[0]].flatten(), function(probe), atol=1e-5):
+                    graph.replace(last, kind, [x], **attributes)
+                    return
+
+
+def _followers(graph: qcore.Graph, operation: qcore.Operation) -> Iterator[qcore.Operation]:
+    for _ in range(_REACH):
+        if (follower := graph.sole_consumer(operation.outputs[0], *_ARITHMETIC)) is None:
+            return
+        yield (operation := follower)
+
+
+def _sources(graph: qcore.Graph, operation: qcore.Operation) -> Iterator[str]:
+    for _ in range(_REACH):
+        if (value := next((name for name in operation.inputs if name not in graph.constants), None)) is None:
+            return
+        yield value
+        if (producer := graph.producer(value)) is None or producer.kind not in _ARITHMETIC:
+            return
+        operation = producer
+
+
+def _formula(graph: qcore.Graph, x: str, last: qcore.Operation, rank: int) -> list[qcore.Operation]:
+    """The operations that compute `last` from `x` and scalars alone, in order; none if it needs anything else."""
+    steps = [last]
+    for step in steps:
+        for name in step.inputs:
+            scalar, producer = graph.constants.get(name), graph.producer(name)
+            if name == x or (scalar is not None and scalar.numel() == 1 and scalar.ndim <= rank):
+                continue
+            if not producer or producer.kind not in (*_ARITHMETIC, *_ACTIVATIONS) or len(steps) > 2 * _REACH:
+                return []
+            steps.append(producer)
+    return steps[::-1]
+
+
+def _drowned_parts(job: qcore.Job) -> Iterator[str]:
+    """Warn where one int8 scale cannot serve all parts of an output, as with a detector's boxes and scores."""
+    executor = job.executor(quantized=False)
+    for name in job.graph.outputs:
+        concat = joining(job.graph, name)
+        if concat is None or job.graph.outputs[name].dtype != torch.float32:
+            continue
+        with torch.no_grad():
+            runs = [executor.run(feed, concat.inputs) for feed in job.samples.subset(_ADVICE_SAMPLES)]
+        peaks = [max(float(run[part].abs().max()) for run in runs) for part in concat.inputs]
+        if max(peaks) > _DROWNED * min(peaks):
+            yield (
+                f'"{name}" joins values up to {max(peaks):.3g} with others up to {min(peaks):.3g}, which one scale '
+                "drowns; give them as separate outputs with --backend litert:integer_io=true,split_outputs=true"
+            )

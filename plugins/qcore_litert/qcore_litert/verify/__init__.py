@@ -1,0 +1,1 @@
+"""Running any tool's .tflite file in LiteRT, and finding where it goes wrong."""
