@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import inspect
+import io
 import linecache
+import logging
 import re
 import sysconfig
 import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 
 import torch
@@ -24,6 +29,18 @@ _ADVICE = {
     "numpy": "A graph holds only torch operations. Write this step in torch, or move it out of the module",
     "data pointer": "This reads a tensor's memory. Write this step in torch, or move it out of the module",
 }
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """torch's exporters log, warn and print of much that has no bearing here, such as torchvision being absent."""
+    earlier = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(earlier)
 
 
 def summary(error: BaseException) -> str:

@@ -13,12 +13,13 @@ from typing import Any
 
 import onnx
 import torch
+from onnx_ir import DataType
+from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch import Tensor
 
 import qcore
 from qcore import Graph, InputError
 from qcore_fxfront import trees
-from qcore_fxfront.lowering.builder import ONNX_TYPES
 from qcore_fxfront.source import Binding
 
 FORMAT = 1
@@ -28,7 +29,7 @@ def write(graph: Graph, bindings: Mapping[str, Binding], about: dict[str, Any]) 
     """A constant that the module holds is only named."""
 
     def write_tensor(proto: onnx.TensorProto, tensor: Tensor, name: str) -> None:
-        proto.name, proto.data_type = name, ONNX_TYPES[tensor.dtype]
+        proto.name, proto.data_type = name, from_torch_dtype(tensor.dtype).value
         proto.dims.extend(tensor.shape)
         if name not in bindings:
             proto.raw_data = bytes(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).tolist())
@@ -43,11 +44,11 @@ def read(stored: Tensor, state: Mapping[str, Tensor]) -> tuple[Graph, dict[str, 
     layout = json.loads(stored.cpu().numpy().tobytes())
     if layout["format"] > FORMAT:
         raise InputError(f"the state_dict has format {layout['format']}, and this qcore-fxfront reads up to {FORMAT}")
-    types, on_cpu = {number: dtype for dtype, number in ONNX_TYPES.items()}, dict[str, Tensor]()
+    on_cpu: dict[str, Tensor] = {}
 
     def read_tensor(proto: onnx.TensorProto) -> Tensor:
         if proto.name not in layout["bindings"]:
-            raw, dtype = bytearray(proto.raw_data), types[proto.data_type]
+            raw, dtype = bytearray(proto.raw_data), to_torch_dtype(DataType(proto.data_type))
             return (torch.frombuffer(raw, dtype=dtype) if raw else torch.empty(0, dtype=dtype)).reshape([*proto.dims])
         key, transposed = layout["bindings"][proto.name]
         if key not in state:

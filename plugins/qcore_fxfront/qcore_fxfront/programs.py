@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import zipfile
 from pathlib import Path
 
@@ -32,6 +33,8 @@ def read_program(path: Path) -> ExportedProgram:
 
 def from_program(program: ExportedProgram) -> Graph:
     """The axes that are open are those that the user exported as open."""
+    with failures.quiet():
+        program = copy.deepcopy(program)  # lowering changes it and takes its tensors
     if any(not tensor.is_cpu for tensor in program.state_dict.values()):
         program = move_to_device_pass(program, "cpu")
     signature, graph = program.graph_signature, Graph()
@@ -48,6 +51,4 @@ def from_program(program: ExportedProgram) -> Graph:
     names = list((root and root.forward_arg_names) or ()) or [f"input_{index}" for index in range(len(args))]
     call = Call(dict(zip(names, args, strict=False)) | kwargs, len(args), len(args))
     lower(program, graph, *name_interface(graph, call, program.call_spec.out_spec.unflatten(outputs)))
-    # The program is the user's, and may be trained further.
-    graph.constants = {name: tensor.clone() for name, tensor in graph.constants.items()}
     return graph

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Set
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 Mode = Literal["float", "calibrate", "quantized"]
 #: The stages whose passes rewrite the float graph and need no quantizers.
 _REWRITING = ("prepare", "transform")
+#: How the key of a constant ends that is no tensor of the user's module.
+_MADE_UP = re.compile(r"(_in|\bconstant|\blifted_tensor)(_\d+)?$")
 
 
 @contextmanager
@@ -200,14 +203,25 @@ class Quantizable(Connected):
         if self._layout is not None:
             destination[f"{prefix}layout"] = self._layout.clone()
 
-    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         if "layout" in own and (self._layout is None or not torch.equal(own["layout"].cpu(), self._layout)):
             with own_autograd():
                 self._reshape(own)
         self._pending &= "layout" not in own
+        if "layout" not in own:
+            self._match_made_up(state, own.keys(), prefix)
         tensors = {key: value for key, value in state.items() if key != f"{prefix}layout"}
         super()._load_from_state_dict(tensors, prefix, *arguments)
+
+    def _match_made_up(self, state: dict[str, Any], keys: Set[str], prefix: str) -> None:
+        """The constants that lowering makes up are never trained, and another release may have made up others."""
+        buffers, parameters = dict(self.named_buffers()), dict(self.named_parameters(remove_duplicate=False))
+        for key in filter(_MADE_UP.search, (keys ^ buffers.keys()) - parameters.keys()):
+            if key in buffers:
+                state[prefix + key] = buffers[key]
+            else:
+                del state[prefix + key]
 
     def _reshape(self, state: dict[str, Tensor]) -> None:
         """Take the form of the module that a state_dict came from."""

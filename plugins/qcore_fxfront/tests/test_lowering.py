@@ -1,7 +1,5 @@
 """Each case runs in torch, in ONNX Runtime and as generated source, at another size than it was captured at."""
 
-import logging
-
 import onnx
 import pytest
 import torch
@@ -92,6 +90,18 @@ def writes(x):
     return [y, seen * 1, z, x.add_(1).relu_()]
 
 
+def exporter_slips(x):
+    """What torch's ONNX exporter, left to itself, gets wrong."""
+    y, positive = x.clone(), x > 0
+    y[..., :2] = x[0, 0, :2]
+    y[:, -1] = 2.0
+    return [
+        *(y, x.clone().copy_(x[0, 0]), torch.cat([torch.empty(0), x, x], 1), torch.stack([x, x.long()])),
+        *(x.squeeze(), x.squeeze(2), x.long().floor(), positive + (x < -1), positive.masked_fill(x > 1, False)),
+        *(F.interpolate(x, scale_factor=2, mode="linear"), F.scaled_dot_product_attention(x, x, x)),
+    ]
+
+
 def attention(x):
     heads = x.unflatten(2, (4, 2)).transpose(1, 2)
     mask = (x[..., 0] > 0)[:, None, :, None] & (x[..., 1] > -1)[:, None, None]
@@ -111,7 +121,7 @@ def recurrent(x, lstm, gru, rnn):
 
 SEQUENCES = {
     **{case.__name__: lambda case=case: Case(case) for case in (arithmetic, activations, movement, reductions)},
-    **{case.__name__: lambda case=case: Case(case) for case in (writes, attention)},
+    **{case.__name__: lambda case=case: Case(case) for case in (writes, exporter_slips, attention)},
     "recurrent": lambda: Case(
         recurrent,
         nn.LSTM(8, 4, 2, batch_first=True, bidirectional=True, dropout=0.5),
@@ -128,11 +138,10 @@ SEQUENCES = {
 
 
 @pytest.mark.parametrize("name", SEQUENCES)
-def test_operators_on_sequences_keep_batch_and_length_open(name, caplog):
-    with caplog.at_level(logging.INFO, "qcore_fxfront"):
-        graph = check(SEQUENCES[name](), (2, 6, 8), (3, 9, 8))
+def test_operators_on_sequences_keep_batch_and_length_open(name):
+    graph = check(SEQUENCES[name](), (2, 6, 8), (3, 9, 8))
     assert graph.inputs["x"].shape[:2] == ("batch", "length")
-    assert "ONNX exporter" not in caplog.text
+    assert not [operation for operation in graph.walk() if "Sequence" in operation.kind]
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -151,13 +160,28 @@ def test_layers_on_images():
     check(Case(each, *layers), (1, 4, 8, 8), (3, 4, 8, 8))
 
 
-def test_operators_without_a_lowering_go_through_the_onnx_exporter(caplog):
+def test_rare_operators():
     def rare(x):
         return [*x.topk(3), x.narrow(1, 1, x.shape[1] - 2), x[x > 0].sum(), torch.fft.rfft(x).abs()]
 
-    with caplog.at_level(logging.INFO, "qcore_fxfront"):
-        check(Case(rare), (2, 6, 8), (3, 9, 8))
-    assert "aten.topk.default goes through" in caplog.text
+    check(Case(rare), (2, 6, 8), (3, 9, 8))
+
+
+def test_layers_have_the_forms_that_quantize_and_the_names_of_their_modules():
+    def call(x, table, stem, norm, pool, head):
+        rows = table.weight[(x[:, 0, 0, :2] > 0).long()]
+        return [rows, head(pool(nn.functional.hardswish(norm(stem(x)))).flatten(2).mT)]
+
+    stem, norm = nn.Conv2d(4, 80, 1, bias=False), nn.InstanceNorm2d(80, track_running_stats=True)
+    module = Case(call, nn.Embedding(2, 3), stem, norm, nn.AdaptiveAvgPool2d(1), nn.Linear(80, 2))
+    graph = check(module, (2, 4, 8, 8), (3, 4, 8, 8))
+    kinds = [graph[f"layers.{index}"].kind for index in range(1, 5)]
+    assert kinds == ["Conv", "BatchNormalization", "GlobalAveragePool", "MatMul"]
+    assert graph["layers.1"].inputs[1:] == ("layers.1.weight",)
+    assert all(name in graph.constants for name in graph["layers.2"].inputs[1:])
+    assert torch.equal(graph.constants["layers.4.weight"], module.layers[4].weight.T)
+    assert [reader.kind for reader in graph.consumers("layers.0.weight")] == ["Gather"]
+    assert graph["hardsigmoid"].kind == "HardSigmoid"
 
 
 def test_torch_cond_keeps_both_branches():

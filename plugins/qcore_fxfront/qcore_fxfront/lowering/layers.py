@@ -1,160 +1,117 @@
-"""Convolutions, matrix products, normalization and dropout."""
+"""Convolutions, pooling, activations and dropout."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qcore import InputError
-from qcore_fxfront.lowering.builder import Builder, Size, Value, lowers
+from qcore_fxfront.lowering.rewriting import onnx, rewrites
 
 Ints = Sequence[int]
 
-
-def each(values: Ints, count: int) -> list[int]:
-    """torch lets one number stand for every spatial axis."""
-    if not all(isinstance(value, int) for value in values):
-        raise NotImplementedError
-    return list(values) * (count // len(values))
+#: The key, among the notes on a Dropout, of its layer's class.
+LAYER = "qcore_fxfront.layer"
+#: The layer that drops whole channels, by the rank of its input.
+_CHANNEL_DROPOUTS = {3: "Dropout1d", 4: "Dropout2d", 5: "Dropout3d"}
 
 
-@lowers("convolution")
+@rewrites("conv1d", "conv2d", "conv3d")
 def convolution(
-    b: Builder,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Ints,
-    padding: Ints | str,
-    dilation: Ints,
-    transposed: bool,
-    output_padding: Ints,
-    groups: int,
-) -> str:
-    count, kernel = weight.rank - 2, [size or 0 for size in weight.shape[2:]]
-    attributes: dict[str, Any] = {"strides": each(stride, count), "dilations": each(dilation, count), "group": groups}
-    if not all(kernel) or not isinstance(groups, int):
-        raise NotImplementedError
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Ints, padding: Ints | str, dilation: Ints, groups: int
+) -> Any:
+    """The exporter would give a bias of zeros to a layer that has none, and training would change it."""
     if isinstance(padding, str):
-        totals = [(k - 1) * d * (padding == "same") for k, d in zip(kernel, attributes["dilations"], strict=True)]
-        attributes["pads"] = [total // 2 for total in totals] + [total - total // 2 for total in totals]
-    else:
-        attributes["pads"] = each(padding, count) * 2
-    if transposed:
-        attributes["output_padding"] = each(output_padding, count)
-    lone = x.rank < weight.rank
-    type = "ConvTranspose" if transposed else "Conv"
-    y = b.op(type, b.unsqueeze(x, 0) if lone else x, weight, bias, kernel_shape=kernel, **attributes)
-    return b.op("Squeeze", y, b.ints([0])) if lone else y
+        return NotImplemented
+    if x.ndim < weight.ndim:
+        return convolution(x[None], weight, bias, stride, padding, dilation, groups).squeeze(0)
+    return torch.convolution(x, weight, bias, stride, padding, dilation, False, [0] * (x.ndim - 2), groups)
 
 
-@lowers("conv1d", "conv2d", "conv3d")
-def conv(b: Builder, x: Value, weight: Value, bias: Value | None, *window: Any) -> str:
-    stride, padding, dilation, groups = window
-    return convolution(b, x, weight, bias, stride, padding, dilation, False, [0], groups)
+@rewrites("batch_norm")
+def batch_norm(
+    x: Tensor, weight: Any, bias: Any, mean: Tensor | None, variance: Any, training: bool, *rest: Any
+) -> Any:
+    if training and mean is not None:
+        raise InputError("call eval() before exporting the module: a BatchNorm is in training mode")
+    return NotImplemented
 
 
-@lowers("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-def conv_transpose(b: Builder, x: Value, weight: Value, bias: Value | None, *window: Any) -> str:
-    stride, padding, output_padding, groups, dilation = window
-    return convolution(b, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
+@rewrites("instance_norm")
+def instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, own_statistics: bool, *rest: Any) -> Any:
+    """With stored statistics it is a BatchNorm, and can be folded as one."""
+    return NotImplemented if own_statistics else torch.batch_norm(x, weight, bias, mean, variance, False, *rest)
 
 
-@lowers("linear")
-def linear(b: Builder, x: Value, weight: Value, bias: Value | None) -> str:
-    if x.rank == weight.rank == 2:
-        return b.op("Gemm", x, weight, bias, transB=1)
-    product = b.op("MatMul", x, b.transposed(weight) if weight.rank == 2 else weight)
-    return b.op("Add", product, bias) if bias else product
+def adaptive_pool(kind: str, x: Tensor, cells: Ints) -> Tensor:
+    """The exporter lacks the maximum, and writes the mean with operators that have no integer kernels."""
+    shape, whole_images = [*x.shape[: -len(cells)], *cells], x.ndim == len(cells) + 2
+    if whole_images and all(count == 1 for count in cells):
+        return onnx(f"Global{kind}", x, shape=shape)
+    sizes, cells = [int(size) for size in x.shape[-len(cells) :]], [int(count) for count in cells]
+    if sizes == cells:
+        return x.clone()
+    if whole_images and all(size % count == 0 for size, count in zip(sizes, cells, strict=True)):
+        kernel = [size // count for size, count in zip(sizes, cells, strict=True)]
+        return onnx(kind, x, shape=shape, kernel_shape=kernel, strides=kernel)
+    # Uneven cells overlap, so each is reduced by itself.
+    reduce = torch.amax if kind == "MaxPool" else torch.mean
+    for axis, (size, count) in enumerate(zip(sizes, cells, strict=True), -len(cells)):
+        spans = [(cell * size // count, math.ceil((cell + 1) * size / count)) for cell in range(count)]
+        x = torch.cat([reduce(x.narrow(axis, start, end - start), axis, True) for start, end in spans], axis)
+    return x
 
 
-@lowers("matmul", "mm", "bmm", "mv", "dot")
-def matmul(b: Builder, x: Value, other: Value) -> str:
-    return b.op("MatMul", x, other)
+@rewrites("_adaptive_avg_pool2d", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
+def adaptive_average_pool(x: Tensor, cells: Ints) -> Tensor:
+    return adaptive_pool("AveragePool", x, cells)
 
 
-@lowers("addmm")
-def add_product(b: Builder, bias: Value, x: Value, weight: Value, beta: float = 1, alpha: float = 1) -> str:
-    factors = {name: float(value) for name, value in {"alpha": alpha, "beta": beta}.items() if value != 1}
-    return b.op("Gemm", x, weight, bias, **factors)
+@rewrites("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(x: Tensor, cells: Ints) -> tuple[Tensor, Tensor]:
+    """The indices are torch's own, which the exporter refuses if they are read."""
+    indices = getattr(torch.ops.aten, f"adaptive_max_pool{len(cells)}d")(x, cells)[1]
+    return adaptive_pool("MaxPool", x, cells), indices
 
 
-@lowers("einsum")
-def einsum(b: Builder, equation: str, operands: Sequence[Value], path: object = None) -> str:
-    return b.op("Einsum", *operands, equation=equation.replace(" ", ""))
+@rewrites("upsample_linear1d")
+def linear_resize(x: Tensor, sizes: Ints | None, corners: bool, factors: Any) -> Any:
+    """The exporter makes a Resize of the overload that takes sizes, and a dozen operations of this one."""
+    if isinstance(factors, list) and float(factors[0]).is_integer():
+        sizes, factors = [x.shape[2] * int(factors[0])], None
+    return NotImplemented if factors else torch.ops.aten.upsample_linear1d.default(x, sizes, corners)
 
 
-def _or_filled(given: Value | None, shape: Sequence[int | None], value: float, x: Value) -> Value | torch.Tensor:
-    sizes = [size for size in shape if size is not None]
-    if not given and len(sizes) < len(shape):
-        raise NotImplementedError
-    return given or torch.full(sizes, value, dtype=x.dtype)
+@rewrites("softplus")
+def softplus(x: Tensor, beta: float, threshold: float) -> Any:
+    return onnx("Softplus", x, shape=x.shape) if beta == 1 and threshold >= 20 else NotImplemented
 
 
-@lowers("batch_norm")
-def batch_norm(b: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> str:
-    mean, variance, training, momentum, epsilon = rest[:5]
-    if training and mean:
-        raise InputError(f'the BatchNorm "{b.scope}" is in training mode; call eval() before exporting the module')
-    if training:
-        raise NotImplementedError
-    affine = _or_filled(weight, mean.shape, 1, x), _or_filled(bias, mean.shape, 0, x)
-    return b.op("BatchNormalization", x, *affine, mean, variance, epsilon=epsilon, momentum=1.0 - momentum)
+@rewrites("gelu")
+def gelu(x: Tensor, approximate: str) -> Any:
+    """The approximation, in the order that ONNX Runtime turns into one kernel."""
+    if approximate == "none":
+        return NotImplemented
+    return (x * 0.5) * (torch.tanh((x + x**3 * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 
-@lowers("_native_batch_norm_legit_no_training")
-def frozen_batch_norm(b: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> list[str]:
-    return [batch_norm(b, x, weight, bias, *rest[:2], False, *rest[2:])]
+def idle_dropout(x: Tensor, p: float, layer: str = "Dropout") -> Tensor:
+    """A Dropout that does nothing until the new module trains. The exporter would leave it out."""
+    return onnx("Dropout", x, torch.scalar_tensor(p), shape=x.shape, notes={LAYER: layer}) if p else x
 
 
-@lowers("instance_norm")
-def instance_norm(b: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Any) -> str:
-    own_statistics, epsilon = rest[2], rest[4]
-    if not own_statistics:
-        return batch_norm(b, x, weight, bias, *rest)
-    affine = _or_filled(weight, x.shape[1:2], 1, x), _or_filled(bias, x.shape[1:2], 0, x)
-    return b.op("InstanceNormalization", x, *affine, epsilon=epsilon)
+def dropout(layer: str | None, x: Tensor, p: float, training: bool) -> Tensor:
+    if training and p:
+        raise InputError("use eval mode, and pass training=self.training: a dropout is active")
+    return idle_dropout(x, p, layer or _CHANNEL_DROPOUTS.get(x.ndim, "Dropout"))
 
 
-@lowers("layer_norm")
-def layer_norm(
-    b: Builder, x: Value, shape: Sequence[Size], weight: Value | None, bias: Value | None, *rest: Any
-) -> str:
-    scale = _or_filled(weight, x.shape[-len(shape) :], 1, x)
-    return b.op("LayerNormalization", x, scale, bias, axis=-len(shape), epsilon=rest[0])
-
-
-@lowers("group_norm")
-def group_norm(b: Builder, x: Value, groups: int, weight: Value | None, bias: Value | None, *rest: Any) -> str:
-    """ONNX's own GroupNormalization is deprecated at this opset."""
-    affine = _or_filled(None, [groups], 1, x), _or_filled(None, [groups], 0, x)
-    rows = b.op("InstanceNormalization", b.op("Reshape", x, b.ints([0, groups, -1])), *affine, epsilon=rest[0])
-    y = b.reshape(rows, b.sizes(x))
-    for type, operand in (("Mul", weight), ("Add", bias)):
-        y = b.op(type, y, b.reshape(operand, [-1, *[1] * (x.rank - 2)])) if operand else y
-    return y
-
-
-@lowers("rms_norm")
-def rms_norm(b: Builder, x: Value, shape: Sequence[Size], weight: Value | None, epsilon: float | None) -> str:
-    if x.dtype != torch.float32:
-        raise NotImplementedError
-    power = b.op("ReduceMean", b.op("Pow", x, b.cast(2)), b.ints(range(-len(shape), 0)), keepdims=1)
-    y = b.op("Div", x, b.op("Sqrt", b.op("Add", power, b.cast(torch.finfo().eps if epsilon is None else epsilon))))
-    return b.op("Mul", y, weight) if weight else y
-
-
-@lowers("idle_dropout")
-def idle_dropout(b: Builder, x: Value | str, p: float, layer: str = "Dropout") -> str:
-    operation = b.add("Dropout", x, torch.tensor(p), outputs=1)
-    b.dropouts[operation.name] = layer
-    return operation.outputs[0]
-
-
-@lowers("dropout", "feature_dropout", "alpha_dropout")
-def dropout(b: Builder, x: Value, p: float, train: bool) -> str:
-    if train and p:
-        raise InputError(f'the dropout in "{b.scope}" is active; use eval mode, and pass training=self.training')
-    return idle_dropout(b, x, p) if p else x.name
+rewrites("dropout", "dropout_")(partial(dropout, "Dropout"))
+rewrites("feature_dropout", "feature_dropout_")(partial(dropout, None))
+rewrites("alpha_dropout", "alpha_dropout_")(partial(dropout, "AlphaDropout"))
+rewrites("feature_alpha_dropout", "feature_alpha_dropout_")(partial(dropout, "FeatureAlphaDropout"))

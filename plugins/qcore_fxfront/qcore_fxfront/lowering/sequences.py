@@ -7,109 +7,93 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qcore import InputError
-from qcore_fxfront.lowering.builder import LOWERINGS, Builder, Value, lowers
 from qcore_fxfront.lowering.layers import idle_dropout
+from qcore_fxfront.lowering.rewriting import onnx, rewrites
 
 #: The ONNX operator of each cell, and where torch has each of its gates.
 _CELLS = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "rnn_tanh": ("RNN", [0]), "rnn_relu": ("RNN", [0])}
 
 
-@lowers("scaled_dot_product_attention")
+@rewrites("scaled_dot_product_attention")
 def attention(
-    b: Builder,
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Value | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
     dropout: float,
     is_causal: bool,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> str:
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    """The exporter's form takes only four axes, and is wrong for a row that may see nothing."""
     if dropout:
-        raise InputError(f'the attention in "{b.scope}" has dropout in eval mode; pass dropout_p=0 unless training')
-    if (width := query.shape[-1]) is None:
-        raise NotImplementedError
+        raise InputError("pass dropout_p=0 unless training: an attention has dropout in eval mode")
     if enable_gqa:
-        key, value = (_repeat_heads(b, item, query.shape[-3]) for item in (key, value))
-    scaled = b.op("Mul", query, b.cast(width**-0.5 if scale is None else scale))
-    scores, lowest = b.op("MatMul", scaled, b.swap(key, -2, -1)), b.cast(torch.finfo(b.dtype).min)
+        heads = torch.arange(query.shape[-3]) // (query.shape[-3] // key.shape[-3])
+        key, value = key.index_select(-3, heads), value.index_select(-3, heads)
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    zero, lowest = (torch.scalar_tensor(number, dtype=query.dtype) for number in (0, torch.finfo(query.dtype).min))
     if is_causal:
-        seen = b.op("LessOrEqual", b.range(b.size(key, -2)), b.unsqueeze(b.range(b.size(query, -2)), 1))
-        scores = b.op("Add", scores, b.op("Where", seen, b.cast(0), lowest))
-    if not mask:
-        return b.op("MatMul", b.op("Softmax", scores, axis=-1), value)
-    # torch gives zeros for a row that may see nothing. A finite mask and a factor for each row do that without NaN.
+        seen = torch.arange(key.shape[-2]) <= torch.arange(query.shape[-2])[:, None]
+        scores = scores + torch.where(seen, zero, lowest)
+    if mask is None:
+        return scores.softmax(-1) @ value
+    # torch gives zeros for such a row. A finite mask and a factor for each row do that without NaN.
     if mask.dtype == torch.bool:
-        shift, visible = b.op("Where", mask, b.cast(0), lowest), mask
+        shift, visible = torch.where(mask, zero, lowest), mask
     else:
-        shift, visible = b.op("Max", mask, lowest), Value(b.op("Greater", mask, b.cast(-math.inf)), torch.bool, ())
-    mixed = b.op("MatMul", b.op("Softmax", b.op("Add", scores, shift), axis=-1), value)
-    return b.op("Mul", mixed, b.op("ReduceMax", b.cast(visible), b.ints([-1]), keepdims=1))
+        shift, visible = torch.maximum(mask.to(query.dtype), lowest), mask > -math.inf
+    return ((scores + shift).softmax(-1) @ value) * visible.to(query.dtype).amax(-1, keepdim=True)
 
 
-def _repeat_heads(b: Builder, x: Value, heads: int | None) -> Value:
-    if not heads or not (own := x.shape[-3]):
-        raise NotImplementedError
-    return Value(b.op("Gather", x, torch.arange(heads) // (heads // own), axis=-3), x.dtype, x.shape)
-
-
-@lowers("recurrent")
-def recurrent(
-    b: Builder,
-    cell: str,
-    x: Value,
-    state: Sequence[Value],
-    weights: Sequence[Value],
-    layers: int,
-    dropout: float,
-    batch_first: bool,
-) -> list[str]:
-    type, gates = _CELLS[cell]
-    directions, width = (state[0].shape[0] or 0) // layers, state[0].shape[2] or 0
-    if width != state[-1].shape[2]:
-        raise InputError(f'the LSTM "{b.scope}" has a proj_size, which ONNX lacks; project with a Linear after it')
-    attributes: dict[str, Any] = {"hidden_size": width, "direction": "forward" if directions == 1 else "bidirectional"}
+def recurrent(cell: str, x: Tensor, state: Any, weights: Any, *options: Any) -> Any:
+    if isinstance(weights, Tensor) or not isinstance(options[0], bool):  # the overload for a packed sequence
+        return NotImplemented
+    _, layers, dropout, _, bidirectional, batch_first = options
+    (kind, gates), state = _CELLS[cell], state if cell == "lstm" else [state]
+    directions, width = 1 + bidirectional, weights[1].shape[1]
+    if weights[1].shape[0] != len(gates) * width:
+        raise InputError("project with a Linear after it: ONNX lacks the proj_size of the LSTM")
+    attributes: dict[str, Any] = {"hidden_size": width, "direction": "bidirectional" if bidirectional else "forward"}
     if cell == "gru":
         attributes["linear_before_reset"] = 1
     if cell == "rnn_relu":
         attributes["activations"] = ["Relu"] * directions
-    rows = torch.arange(len(gates) * width).reshape(-1, width)[gates].flatten()
-    y, finals = b.swap(x, 0, 1) if batch_first else x.name, []
+    y, finals = x.transpose(0, 1) if batch_first else x, []
+    length, batch = y.shape[:2]
+    shapes = [(length, directions, batch, width), *[(directions, batch, width)] * len(state)]
     count = len(weights) // layers
     for layer in range(layers):
         own = weights[layer * count : (layer + 1) * count]
-        packed = [_packed(b, own[kind :: count // directions], rows) for kind in range(count // directions)]
-        bias = b.op("Concat", *packed[2:], axis=1) if packed[2:] else None
-        first = [b.slice(part, 0, layer * directions, (layer + 1) * directions) for part in state]
-        y = idle_dropout(b, y, dropout) if layer and dropout else y
-        y, *final = b.add(type, y, *packed[:2], bias, None, *first, outputs=1 + len(state), **attributes).outputs
-        y = b.op("Reshape", b.op("Transpose", y, perm=[0, 2, 1, 3]), b.ints([0, 0, directions * width]))
+        packed = [_packed(own[index :: count // directions], gates) for index in range(count // directions)]
+        bias = torch.cat(packed[2:], 1) if packed[2:] else None
+        first = [part[layer * directions : (layer + 1) * directions] for part in state]
+        inputs = [idle_dropout(y, dropout) if layer else y, *packed[:2], bias, None, *first]
+        y, *final = torch.onnx.ops.symbolic_multi_out(
+            kind, inputs, attributes, dtypes=[x.dtype] * len(shapes), shapes=shapes
+        )
+        y = onnx(
+            "Reshape",
+            y.transpose(1, 2),
+            torch.tensor([0, 0, directions * width]),
+            shape=(length, batch, directions * width),
+        )
         finals.append(final)
-    y = b.op("Transpose", y, perm=[1, 0, 2]) if batch_first else y
-    return [y, *(b.op("Concat", *parts, axis=0) if layers > 1 else parts[0] for parts in zip(*finals, strict=True))]
+    return y.transpose(0, 1) if batch_first else y, *(torch.cat(parts) for parts in zip(*finals, strict=True))
 
 
-def _packed(b: Builder, directions: Sequence[Value], rows: Tensor) -> str:
+def _packed(directions: Sequence[Tensor], gates: list[int]) -> Tensor:
     """One weight of each direction, stacked, with the gates in ONNX's order."""
-    constants = b.graph.constants
-    if all(weight.name in constants for weight in directions):
-        stacked = torch.stack([constants[weight.name][rows] for weight in directions])
-        name = b.graph.add_constant(f"{directions[0].name}_packed", stacked)
-        b.parameters.add(name)
-        return name
-    return b.op("Gather", b.op("Concat", *(b.unsqueeze(weight, 0) for weight in directions), axis=0), rows, axis=1)
+    count, (rows, *rest) = len(directions), directions[0].shape
+    order = np.arange(count * rows).reshape(count, len(gates), -1)[:, gates].reshape(count, rows, 1).tolist()
+    joined = onnx("Concat", *directions, shape=(count * rows, *rest), axis=0)
+    return onnx("GatherND", joined, torch.tensor(order), shape=(count, rows, *rest))
 
 
-def _torch_recurrent(cell: str, b: Builder, x: Value, state: Any, weights: Any, *options: Any) -> list[str]:
-    if isinstance(weights, Value) or not isinstance(options[0], bool):  # a packed sequence
-        raise NotImplementedError
-    _, layers, dropout, _, _, batch_first = options
-    return recurrent(b, cell, x, [state] if isinstance(state, Value) else state, weights, layers, dropout, batch_first)
-
-
-LOWERINGS.update({cell: partial(_torch_recurrent, cell) for cell in _CELLS})
+for _cell in _CELLS:
+    rewrites(_cell)(partial(recurrent, _cell))

@@ -172,11 +172,16 @@ def _pad(operation: Operation, values: Values, x: str) -> str | None:
 
 
 def _resize(operation: Operation, values: Values, x: str) -> str | None:
-    attributes, rank = dict(operation.attributes), values.shapes.rank(operation.inputs[0])
+    attributes, rank = operation.attributes, values.shapes.rank(operation.inputs[0])
     factors, sizes = values.data(operation.input(2)), values.sizes(operation.input(3))
-    if attributes == {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}:
+    if attributes.get("antialias") or attributes.get("exclude_outside") or "axes" in attributes:
+        return None
+    if attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
+        return None
+    method = [attributes.get(key) for key in ("mode", "coordinate_transformation_mode", "nearest_mode")]
+    if method == ["nearest", "asymmetric", "floor"]:
         how = ""
-    elif attributes == {"mode": "linear", "coordinate_transformation_mode": "half_pixel"} and rank == 4:
+    elif method[:2] == ["linear", "half_pixel"] and rank == 4:
         how = ', mode="bilinear"'
     else:
         return None
