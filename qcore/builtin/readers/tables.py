@@ -6,6 +6,7 @@ import csv
 import itertools
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -28,6 +29,8 @@ from qcore.graph.operation import ValueType
 
 _ROWS = 256
 _DIALECT = "if need be, describe the file, as in --reader 'csv:delimiter=;,decimal=,,skip=1,header=yes'"
+#: A number whose point may as well group thousands, where cells are separated as in locales with a decimal comma.
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 #: Without these, pyarrow loads a whole row group, which may be the whole file.
 _STREAMING = {"buffer_size": 1 << 20, "pre_buffer": False}
 #: The number of a row's line, and its cells.
@@ -79,10 +82,10 @@ class _TableReader:
 class CsvReader(_TableReader):
     """A .csv or .tsv file, or a folder of them, with a sample in each row."""
 
-    #: What separates cells: one character, or `tab`. By default a comma, and in a .tsv file a tab.
+    #: What separates cells: one character, or `tab`. By default the first row's tabs, semicolons or commas.
     delimiter: str | None = None
-    #: The decimal mark.
-    decimal: Literal[".", ","] = "."
+    #: The decimal mark. By default a point.
+    decimal: Literal[".", ","] | None = None
     #: As Python names it, such as `utf-16` or `cp1252`.
     encoding: str = "utf-8-sig"
     #: Lines to pass over at the start, such as a title.
@@ -114,32 +117,50 @@ class CsvReader(_TableReader):
                 names, rows = [str(number) for number in range(1, len(names) + 1)], itertools.chain([top], rows)
                 intake.notes.append("the first row was read as a sample, and the columns are numbered from 1")
             choice = order.keep(file, self._choose(intake, file, names))
-            first = 0
+            first, totals = 0, _Totals()
             while chunk := list(itertools.islice(rows, _ROWS)):
                 values = {name: self._values(file, chunk, names, choice[name], intake.inputs[name]) for name in choice}
                 _add(intake, values, Origin(str(file), first))
+                totals.add(values)
                 first += len(chunk)
+            if first > 2 and totals.are_last_row():
+                intake.notes.append(f'the last row of "{file}" is the sum of the others; remove it if it is no sample')
         return intake.samples(f'"{source}" has no samples')
 
     def _rows(self, file: Path) -> Iterator[Row]:
         """The rows that are not blank, all of one length."""
-        delimiter = self.delimiter or ("tab" if file.suffix.casefold() == ".tsv" else ",")
         with reading(file, "a CSV file"), file.open(encoding=self.encoding, newline="") as stream:
-            lines = itertools.islice(stream, self.skip, None)
-            table = csv.reader(lines, delimiter=delimiter.replace("tab", "\t"), skipinitialspace=True, strict=True)
+            lines, ahead = itertools.tee(itertools.islice(stream, self.skip, None))
             width = None
             try:
+                delimiter = self._delimiter(file, next(filter(str.strip, ahead), ""))
+                del ahead  # or it would keep every line
+                table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
                 for cells in table:
                     if not any(cells := [cell.strip() for cell in cells]):
                         continue
                     if len(cells) != (width := width or len(cells)):
                         raise csv.Error(f"it has {len(cells)} cells, and the first row has {width}")
+                    if (
+                        delimiter == ";"
+                        and not self.decimal
+                        and (cell := next(filter(_AMBIGUOUS.fullmatch, cells), ""))
+                    ):
+                        raise csv.Error(f'the point in "{cell}" may group thousands, unless decimal=. is given')
                     yield self.skip + table.line_num, cells
             except csv.Error as error:
                 raise InputError(f'"{file}", line {self.skip + table.line_num}: {error}; {_DIALECT}') from error
             except UnicodeError as error:
                 advice = "save it as UTF-8, or name its encoding, as in --reader csv:encoding=utf-16"
                 raise InputError(f'"{file}" is not in {self.encoding.removesuffix("-sig")}; {advice}') from error
+
+    def _delimiter(self, file: Path, first_line: str) -> str:
+        if self.delimiter:
+            return self.delimiter.replace("tab", "\t")
+        unquoted = "".join(first_line.strip().split('"')[::2])
+        if file.suffix.casefold() == ".tsv" or re.search(r"[^,;]\t", unquoted):
+            return "\t"
+        return ";" if ";" in unquoted else ","
 
     def _is_header(self, cells: list[str]) -> bool:
         """pandas names columns 0, 1, 2 and so on, and gives its index no name."""
@@ -163,7 +184,7 @@ class CsvReader(_TableReader):
         if self.decimal == "," and "." in cell:  # it may group thousands
             return None
         try:
-            number = float(cell.replace(self.decimal, "."))
+            number = float(cell.replace(self.decimal or ".", "."))
         except ValueError:
             return None
         return int(cell) if cell.lstrip("+-").isdecimal() and abs(number) < 2**63 else number  # ids need all 64 bits
@@ -189,6 +210,21 @@ class ParquetReader(_TableReader):
                     _add_batch(intake, batch.to_pydict(), choice, Origin(str(file), first))
                     first += len(batch)
         return intake.samples(f'"{source}" has no samples')
+
+
+class _Totals:
+    """Finds a spreadsheet's row of totals, which would stretch every range."""
+
+    _sums: Any = 0.0
+    _last: Any = 0.0
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        if numbers := [rows for rows in values.values() if rows.dtype.kind in "if"]:
+            table = np.nan_to_num(np.hstack(numbers).astype(float), posinf=0, neginf=0)
+            self._sums, self._last = self._sums + table.sum(0), table[-1]
+
+    def are_last_row(self) -> bool:
+        return bool(np.any(self._last) and np.allclose(self._sums, 2 * self._last, atol=0))
 
 
 class _ColumnOrder:

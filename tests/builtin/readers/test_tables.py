@@ -41,6 +41,10 @@ def write_parquet(tmp_path):
         ("1.5,-2,3000\n4,5.25,6", ""),
         ('\ufeff\r\n"a", "b", "c"\r\n"1.5", -2 ,+3000\r\n,,\r\n4,5.25,6\r\n\r\n', ""),
         ("a,b,c,\r1.5,-2,3000,\r4,5.25,6,\r", ""),
+        ("\na;b, net;c\n1.5;-2;3000\n4;5.25;6\n", ""),
+        ('"a;b",b,c\n1.5,\t-2,3000\n4,5.25,6\n', ""),
+        ("1.5\t-2\t3000\n4\t5.25\t6\n", ""),
+        ("a;b;c\n1.500;-2;3000\n4;5.250;6\n", "decimal=."),
         ("0,1,2\n1.5,-2,3000\n4,5.25,6\n", ""),
         (",0,1,2\n0,1.5,-2,3000\n1,4,5.25,6\n", ""),
         ("x,y,z\n1.5,-2,3000\n4,5.25,6\n", ""),
@@ -60,7 +64,9 @@ def test_every_way_to_write_a_table_gives_its_rows(read, content, options):
     ("content", "options", "message"),
     [
         ("a,b,c,label\n1,2,3,0\n", "", r"has 4 columns \(a, b, c, label\).*csv:drop=label"),
-        ("a;b;c\n1;2;3\n", "", "has 1 column .*delimiter=;"),
+        ("a|b|c\n1|2|3\n", "", "has 1 column .*delimiter="),
+        ("a;b;c\n1.234;2;3\n", "", 'line 2: the point in "1.234" may group thousands'),
+        ("a;b;c\n1,5;2;3\n", "", '"1,5" is no number.*decimal=,'),
         ("a,b,c\n1,2,3\n1,5,2,3\n", "", "line 3: it has 4 cells, and the first row has 3"),
         ('a,b,c\n1,2,3\n"1,234",2,3\n', "", 'line 3, column "a": "1,234" is no number'),
         ("a;b;c\n1.234;2;3\n", "delimiter=;,decimal=,", '"1.234" is no number'),
@@ -79,6 +85,12 @@ def test_every_way_to_write_a_table_gives_its_rows(read, content, options):
 def test_what_could_be_misread_is_refused_with_its_place(read, content, options, message):
     with pytest.raises(InputError, match=message):
         read(content, options)
+
+
+@pytest.mark.parametrize(("last", "is_noted"), [("Total,5.5,7,9", True), ("z,5.5,7,8", False)])
+def test_a_row_of_totals_is_noted(read, last, is_noted):
+    samples = read(f"id,a,b,c\nx,1.5,2,3\ny,4,5,6\n{last}\n", "drop=id")
+    assert any("is the sum of the others" in note for note in samples.notes) == is_noted
 
 
 def test_columns_feed_the_inputs_of_their_names(read, model):
