@@ -11,6 +11,7 @@ _MODULES = {
     "builtin.accuracy.sensitivity": "output_noise",
     "builtin.calibrate.channels": "ChannelMoments",
     "builtin.calibrate.migration": "LinearInput",
+    "builtin.calibrate.learned": "LearnedQuantizer",
     "builtin.onnx.qdq": "QdqWriter",
     "builtin.onnx.quantized": "Lifted QdqReader",
     "builtin.onnx.shapes": "Shapes",

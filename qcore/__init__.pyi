@@ -6,6 +6,7 @@ from qcore.builtin.accuracy.scorecard import Scorecard as Scorecard
 from qcore.builtin.accuracy.search.search import FormatSearch as FormatSearch
 from qcore.builtin.accuracy.sensitivity import output_noise as output_noise
 from qcore.builtin.calibrate.channels import ChannelMoments as ChannelMoments
+from qcore.builtin.calibrate.learned import LearnedQuantizer as LearnedQuantizer
 from qcore.builtin.calibrate.migration import LinearInput as LinearInput
 from qcore.builtin.frontier.frontier import Frontier as Frontier
 from qcore.builtin.frontier.store import Store as Store

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 import qcore
-from qcore import Operation, Port, Quantizer
+from qcore import LearnedQuantizer, Operation, Port, Quantizer
 from qcore_blocktune.blocks import Block
 from qcore_blocktune.layers import Ties, takes_correction
-from qcore_blocktune.learned import LearnedActivation, LearnedWeight, Rounding
+from qcore_blocktune.learned import LearnedWeight, Rounding
 
 
 class Student:
@@ -22,7 +22,7 @@ class Student:
         self.config.integer_bias = False  # its rounding is too fine to matter, and its scale moves with the others
         self.executor = qcore.Executor(job.graph, self.config, registry=job.registry, device=job.device)
         self.weights: dict[Quantizer, LearnedWeight] = {}
-        self.activations: dict[Quantizer, LearnedActivation] = {}
+        self.activations: dict[Quantizer, LearnedQuantizer] = {}
         #: For each layer, a shift of each channel and the unit that it is in.
         self.shifts: dict[Operation, tuple[Tensor, Tensor]] = {}
 
@@ -45,8 +45,9 @@ class Student:
         for original, ports in self.job.config.quantizers().items():
             users = {port.operation for port in ports}
             if users & inside and not users & behind and _is_static_activation(graph, original, ports):
-                self.activations[original] = LearnedActivation(
-                    original, self.job.device, generator, learn=scales, drop=drop
+                learn = scales and not original.spec.power_of_two
+                self.activations[original] = LearnedQuantizer(
+                    original, self.job.device, learn=learn, drop=drop, generator=generator
                 )
                 for port in ports:
                     self.config.set(port, self.activations[original])
@@ -82,9 +83,9 @@ class Student:
         """Put what was learned into the job's config, with hard rounding."""
         self.job.config.corrections.update((name, shift.cpu()) for name, shift in self._corrections().items())
         for original, activation in self.activations.items():
-            original.scale = activation.grown().cpu()
+            original.scale = activation.frozen().scale
         for original, weight in self.weights.items():
-            self.ties.assign(original, weight.hardened())
+            self.ties.assign(original, weight.frozen())
 
 
 def _is_static_activation(graph: qcore.Graph, quantizer: Quantizer, ports: list[Port]) -> bool:

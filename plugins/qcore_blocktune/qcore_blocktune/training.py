@@ -112,8 +112,8 @@ class Blocktune(SweepOptions):
         parameters = {
             "code": [weight.position for weight in student.weights.values() if weight not in chosen],
             "chosen code": [weight.position for weight in chosen],
-            "weight scale": [weight.growth for weight in student.weights.values()],
-            "activation scale": [activation.growth for activation in student.activations.values()],
+            "weight scale": [weight.log_gain for weight in student.weights.values()],
+            "activation scale": [activation.log_gain for activation in student.activations.values()],
             "bias": [shift for shift, _ in student.shifts.values()],
         }
         factor = self.rate / math.sqrt(max(steps, 20))

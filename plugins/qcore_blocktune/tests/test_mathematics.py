@@ -5,7 +5,7 @@ import qcore
 from qcore.testing import GraphBuilder
 from qcore_blocktune.clipping import searched_grid
 from qcore_blocktune.feedback import Curvature, round_with_feedback
-from qcore_blocktune.learned import LearnedActivation, LearnedWeight
+from qcore_blocktune.learned import LearnedWeight
 from qcore_blocktune.linear import Linear, WeightView
 from qcore_blocktune.loss import Error
 from qcore_blocktune.moments import Moments
@@ -103,32 +103,13 @@ def test_clipping_gives_up_an_outlier_only_if_it_matters_little():
     assert whole > 7.5
 
 
-def test_a_learned_activation_has_the_cores_values_and_gradients():
-    plain = qcore.Quantizer(qcore.QuantSpec(bits=4, signed=False, symmetric=False)).set_range(-1.0, 2.0)
-    learned = LearnedActivation(plain, None, torch.Generator(), learn=True, drop=0.0)
-    x, probe = (2 * random(50, 7)).requires_grad_(), random(50, 7, seed=1)
-    plain.scale = plain.scale.clone().requires_grad_()
-    assert torch.equal(learned(x), plain(x))
-    found = torch.autograd.grad((learned(x) * probe).sum(), [x, learned.growth])
-    expected = torch.autograd.grad((plain(x) * probe).sum(), [x, plain.scale])
-    torch.testing.assert_close(found, (expected[0], expected[1] * plain.scale.detach()))
-
-
-def test_drop_leaves_its_share_of_the_elements_unquantized():
-    plain, x = qcore.Quantizer(qcore.QuantSpec(bits=3)).set_range(-1.0, 1.0), random(2, 4000)
-    found = LearnedActivation(plain, None, torch.Generator().manual_seed(0), learn=False, drop=0.3)(x)
-    exact = (found - x).abs() < 1e-5
-    assert 0.27 < exact.float().mean() < 0.33
-    torch.testing.assert_close(found[~exact], plain(x)[~exact])
-
-
 @pytest.mark.parametrize("rounding", ["adaround", "straight-through", "fixed"])
 def test_a_learned_weight_starts_from_the_codes_that_are_there(rounding):
     weight = random(4, 30)
     plain = qcore.Quantizer(qcore.QuantSpec(bits=4, granularity="channel")).fit(weight)
     for codes in (None, plain.encode(weight + 0.5 * random(4, 30, seed=1))):
         plain.codes = codes
-        assert torch.equal(LearnedWeight(plain, weight, rounding, learn=True).hardened()(weight), plain(weight))
+        assert torch.equal(LearnedWeight(plain, weight, rounding, learn=True).frozen()(weight), plain(weight))
 
 
 def test_learned_codes_that_break_the_pair_bound_go_back():
@@ -136,7 +117,7 @@ def test_learned_codes_that_break_the_pair_bound_go_back():
     plain = qcore.Quantizer(qcore.QuantSpec(narrow=True, granularity="channel", pair_bound=True)).fit(weight)
     learned = LearnedWeight(plain, weight, "straight-through", learn=False)
     learned.position = torch.tensor([[70.0, 60.0, 126.0, 0.0]])
-    assert learned.hardened().codes.tolist() == [[60, 60, 126, 0]]
+    assert learned.frozen().codes.tolist() == [[60, 60, 126, 0]]
 
 
 def test_the_loss_weighs_outputs_alike_and_skips_masks_and_integers():

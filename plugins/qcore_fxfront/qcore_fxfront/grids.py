@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qcore import Graph, Port, QuantConfig, Quantizer, QuantSpec
+from qcore import Graph, LearnedQuantizer, Port, QuantConfig, Quantizer, QuantSpec, Registry
 
 #: What `QuantSpec.pair_bound` allows two neighbouring codes to sum to.
 _PAIR_LIMIT = 128
@@ -18,8 +17,7 @@ _PAIR_LIMIT = 128
 _INSIDE = 0.45
 
 
-@dataclass(eq=False)
-class _Shifted(Quantizer):
+class _Shifted(LearnedQuantizer):
     shift: Tensor | None = None
 
     def moved(self, tensor: Tensor) -> Tensor:
@@ -30,20 +28,19 @@ class _Shifted(Quantizer):
 
 
 class Grid(nn.Module):
-    """One quantizer. Its step is `scale * exp(log_gain)`.
+    """The tensors of one quantizer.
 
-    So the step stays positive, one learning rate suits steps of every size, and weight decay pulls it back to its
-    calibrated value. Codes that a pass chose would pass no gradient to their weight. In their place is the least
-    `shift` of the weight that rounds to them.
+    Codes that a pass chose would pass no gradient to their weight. In their place is the least `shift` of the weight
+    that rounds to them.
     """
 
     scale: Tensor | None
     zero_point: Tensor | None
     shift: Tensor | None
 
-    def __init__(self, about: dict[str, Any], state: Mapping[str, Tensor]) -> None:
+    def __init__(self, spec: QuantSpec, about: dict[str, Any], state: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self.about, self.spec = about, QuantSpec(**about["spec"])
+        self.about, self.spec = about, spec
         self.ports = [Port(*port) for port in about["ports"]]
         for name in ("scale", "zero_point", "shift"):
             self.register_buffer(name, state[name].detach().clone() if name in state else None)
@@ -53,23 +50,28 @@ class Grid(nn.Module):
     def of(cls, quantizer: Quantizer, ports: list[Port], weight: Tensor | None) -> Grid:
         state = {"scale": quantizer.scale, "zero_point": quantizer.zero_point}
         if quantizer.codes is not None and weight is not None:
-            chosen, reach = quantizer(weight), _INSIDE * quantizer.grid(weight)[0]
+            chosen = quantizer(weight)
+            reach = _INSIDE * quantizer.grid(weight)[0] if quantizer.spec.format.uniform else 0
             nearest = Quantizer(quantizer.spec, quantizer.scale, quantizer.zero_point)(weight)
             state["shift"] = torch.where(nearest == chosen, 0, weight.clamp(chosen - reach, chosen + reach) - weight)
-        about = {"spec": asdict(quantizer.spec), "ports": ports, "observer": quantizer.observer}
-        return cls(about, {name: tensor for name, tensor in state.items() if tensor is not None})
+        about = {"ports": ports, "observer": quantizer.observer, "fixed_range": quantizer.fixed_range}
+        tensors = {name: tensor for name, tensor in state.items() if tensor is not None}
+        return cls(quantizer.spec, about | {"spec": quantizer.spec.to_dict()}, tensors)
 
-    def quantizer(self, weight: Tensor | None) -> _Shifted:
-        quantizer = _Shifted(self.spec, None, self.zero_point, observer=self.about["observer"], shift=self.shift)
+    def quantizer(self, weight: Tensor | None, *, frozen: bool) -> Quantizer:
+        fixed = self.about.get("fixed_range")
+        plain = Quantizer(self.spec, self.scale, self.zero_point, None, self.about["observer"], fixed and tuple(fixed))
         if self.scale is None or self.log_gain is None:
-            return quantizer
-        gain = self.log_gain.exp()
-        if self.spec.power_of_two:
-            gain = (self.log_gain.detach() / math.log(2)).round().exp2() + (gain - gain.detach())
-        quantizer.scale = self.scale * gain
+            return plain
+        learned = _Shifted(plain)
+        learned.log_gain, learned.shift = self.log_gain, self.shift
         if self.spec.pair_bound and weight is not None:
-            quantizer.scale = quantizer.scale * _widening(quantizer, quantizer.moved(weight).detach())
-        return quantizer
+            learned.scale = self.scale * _widening(learned, learned.moved(weight).detach())
+        if not frozen:
+            return learned
+        if self.shift is None or weight is None:
+            return learned.frozen()
+        return replace(learned.frozen(), codes=learned.encode(learned.moved(weight)).cpu())
 
     def extra_repr(self) -> str:
         return f"{self.ports[0].operation} {self.ports[0].side} {self.ports[0].position}: {self.spec}"
@@ -78,15 +80,8 @@ class Grid(nn.Module):
 @torch.no_grad()
 def _widening(quantizer: Quantizer, weight: Tensor) -> Tensor:
     """The factor on each scale that brings codes back within the pair bound, where training took them beyond it."""
-
-    def largest_pair(tensor: Tensor) -> Tensor:
-        rows = quantizer.spec.rows(tensor)
-        even = rows.shape[1] // 2 * 2
-        sums = nn.functional.pad(rows[:, 0:even:2] + rows[:, 1:even:2], (0, 1)).abs().amax(1)
-        return sums if quantizer.spec.granularity == "channel" else sums.amax()
-
-    beyond = largest_pair(quantizer.encode(weight).float()) > _PAIR_LIMIT
-    factor = largest_pair(weight / quantizer.grid(weight)[0]) / (_PAIR_LIMIT - 1)
+    beyond = quantizer.spec.pair_sums(quantizer.encode(weight).float()) > _PAIR_LIMIT
+    factor = quantizer.spec.pair_sums(weight / quantizer.grid(weight)[0]) / (_PAIR_LIMIT - 1)
     return torch.where(beyond, factor.log2().ceil().exp2() if quantizer.spec.power_of_two else factor, 1)
 
 
@@ -108,12 +103,13 @@ class Grids(nn.Module):
         return cls(about, grids, list(config.corrections.values()))
 
     @classmethod
-    def from_state(cls, about: dict[str, Any], state: Mapping[str, Tensor]) -> Grids:
-        def part(index: int) -> dict[str, Tensor]:
-            keys = {name: f"grids.{index}.{name}" for name in ("scale", "zero_point", "shift")}
-            return {name: state[key] for name, key in keys.items() if key in state}
-
-        grids = [Grid(item, part(index)) for index, item in enumerate(about["grids"])]
+    def from_state(cls, about: dict[str, Any], state: Mapping[str, Tensor], registry: Registry) -> Grids:
+        grids = []
+        for index, item in enumerate(about["grids"]):
+            spec = QuantSpec(**item["spec"] | {"kind": registry.format(item["spec"]["kind"])})
+            prefix = f"grids.{index}."
+            own = {key.removeprefix(prefix): tensor for key, tensor in state.items() if key.startswith(prefix)}
+            grids.append(Grid(spec, item, own))
         return cls(about, grids, [state[f"correction{index}"] for index in range(len(about["corrected"]))])
 
     def config(self, graph: Graph, *, frozen: bool = False) -> QuantConfig:
@@ -126,14 +122,7 @@ class Grids(nn.Module):
         for grid in self.grids.children():
             assert isinstance(grid, Grid)
             weight = graph.constants.get(grid.ports[0].value(graph))
-            live = grid.quantizer(weight)
-            quantizer = _frozen(live, weight) if frozen else live
+            quantizer = grid.quantizer(weight, frozen=frozen)
             for port in grid.ports:
                 config.set(port, quantizer)
         return config
-
-
-def _frozen(live: _Shifted, weight: Tensor | None) -> Quantizer:
-    codes = None if live.shift is None or weight is None else live.encode(live.moved(weight))
-    parts = [None if t is None else t.detach().to("cpu", copy=True) for t in (live.scale, live.zero_point, codes)]
-    return Quantizer(live.spec, parts[0], parts[1], parts[2], live.observer)

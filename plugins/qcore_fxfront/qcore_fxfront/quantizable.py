@@ -228,7 +228,7 @@ class Quantizable(Connected):
         try:
             graph, layout = layouts.read(state["layout"], state)
             scales = {key.removeprefix("quantization."): value for key, value in state.items()}
-            grids = layout["quantization"] and Grids.from_state(layout["quantization"], scales)
+            grids = layout["quantization"] and Grids.from_state(layout["quantization"], scales, self._registry)
         except InputError:
             raise
         except Exception as error:  # JSON, protobuf and torch each raise their own
