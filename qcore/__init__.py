@@ -5,7 +5,7 @@ from importlib import import_module
 #: Where each public name is. `__init__.pyi` says the same to type checkers.
 _MODULES = {
     "builtin.accuracy.fidelity": "Fidelity compare",
-    "builtin.accuracy.padding": "real_rows without_padding",
+    "builtin.accuracy.padding": "has_mask real_rows without_padding",
     "builtin.accuracy.scorecard": "Scorecard",
     "builtin.accuracy.search.search": "FormatSearch",
     "builtin.accuracy.sensitivity": "output_noise",

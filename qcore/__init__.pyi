@@ -1,5 +1,6 @@
 from qcore.builtin.accuracy.fidelity import Fidelity as Fidelity
 from qcore.builtin.accuracy.fidelity import compare as compare
+from qcore.builtin.accuracy.padding import has_mask as has_mask
 from qcore.builtin.accuracy.padding import real_rows as real_rows
 from qcore.builtin.accuracy.padding import without_padding as without_padding
 from qcore.builtin.accuracy.scorecard import Scorecard as Scorecard

@@ -43,8 +43,9 @@ class Gptq(SweepOptions):
     def run(self, job: qcore.Job) -> None:
         # No layer of such a block feeds another, so one sweep gives them all their final inputs.
         blocks = split_into_blocks(job.graph, job.config, size=1, layers=self.layers, registry=job.registry)
-        sweep, ties = Sweep(job, "gptq", self), Ties(job)
-        layers = {block: linear_layers(job, sweep.streams["float"], block) for block in blocks}
+        sweep, info = Sweep(job, "gptq", self), job.value_info()
+        ties = sweep.ties
+        layers = {block: linear_layers(job, sweep.streams["float"], info, block) for block in blocks}
         blocks = [block for block in blocks if any(ties.may_change(layer.quantizer) for layer in layers[block])]
         with torch.no_grad():
             sweep.run(blocks, [1] * len(blocks), partial(self._tune, job, ties, layers))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _BIAS_CODES = 2.0**29
 
 
 class _Use(NamedTuple):
+    operation: Operation
     quantizer: Quantizer
     weight: Tensor
     is_table: bool
@@ -34,7 +36,7 @@ def _equal_weights(job: qcore.Job) -> list[list[_Use]]:
                 group = next((group for group in groups if any(map(group[0].weight.equal, forms))), None)
                 if group is None:
                     groups.append(group := [])
-                group.append(_Use(quantizer, weight, layout.data is None))
+                group.append(_Use(operation, quantizer, weight, layout.data is None))
     return [group for groups in candidates.values() for group in groups]
 
 
@@ -46,10 +48,16 @@ class Ties:
 
     def __init__(self, job: qcore.Job) -> None:
         self._followers: dict[Quantizer, list[Quantizer]] = {}
+        self._sharers: dict[Operation, list[Operation]] = defaultdict(list)
         for first, *later in _equal_weights(job):
             alike = all(use.quantizer.spec == first.quantizer.spec and use.weight.equal(first.weight) for use in later)
             if alike and not any(use.is_table for use in (first, *later)):
                 self._followers[first.quantizer] = [use.quantizer for use in later]
+                self._sharers[first.operation] += [use.operation for use in later]
+
+    def reach(self, operations: Sequence[Operation]) -> list[Operation]:
+        """Some operations, and those that change when their weights do."""
+        return [*operations, *(sharer for operation in operations for sharer in self._sharers.get(operation, ()))]
 
     def may_change(self, quantizer: Quantizer) -> bool:
         """Whether this use of a weight may choose its codes."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import qcore
+
+Values = Mapping[str, Any]
 
 #: Anything larger is a mask's "lowest float", which says nothing about noise.
 _LARGEST_DATA = 1e18
@@ -27,36 +29,27 @@ def tempering(rows: Tensor) -> Tensor | None:
     return (limit / powers).clamp_(max=1).sqrt_() if 0 < limit < powers.max() else None
 
 
-class Error:
-    """Noise over signal, averaged over the outputs so that a small-valued one counts too. It is differentiable."""
-
-    def __init__(self) -> None:
-        self._sums: dict[str, Tensor] = {}
-
-    def add(self, targets: Mapping[str, Any], found: Mapping[str, Any]) -> Error:
-        for name, target in targets.items():
-            if isinstance(target, Tensor) and target.is_floating_point() and target.numel():
-                self._sums[name] = _powers(target.float(), found[name].float()) + self._sums.get(name, 0)
-        return self
-
-    def merged(self, team: qcore.ProcessGroup) -> Error:
-        """That of all processes together."""
-        total = Error()
-        for sums in team.gather({name: powers.cpu() for name, powers in self._sums.items()}):
-            total._sums |= {name: powers + total._sums.get(name, 0) for name, powers in sums.items()}
-        return total
-
-    def relative(self) -> Tensor:
-        ratios = [noise / signal.where(signal > 0, 1) for signal, noise in self._sums.values()]
-        return torch.stack(ratios).mean() if ratios else torch.zeros(())
+def comparable(feed: Values, targets: Values, found: Values) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """Each float output with its target, without padding or a mask's values, and with massive rows tempered."""
+    for name, target in targets.items():
+        if not (isinstance(target, Tensor) and target.is_floating_point() and target.numel()):
+            continue
+        # Where a selection came out differently, all of the signal is lost.
+        given = found[name] if found[name].shape == target.shape else torch.zeros_like(target)
+        has_tokens = target.ndim <= 3  # a row of an image is no token
+        target, given = (qcore.without_padding(feed, side.float()) for side in (target, given))
+        if not -_LARGEST_DATA < target.amin() <= target.amax() < _LARGEST_DATA:
+            real = target.abs() < _LARGEST_DATA
+            target, given = target.where(real, 0), given.where(real, 0)
+        if has_tokens and (factors := tempering(target)) is not None:
+            target, given = target * factors, given * factors
+        yield name, target, given
 
 
-def _powers(target: Tensor, found: Tensor) -> Tensor:
-    if found.shape != target.shape:  # a selection came out differently: all of the signal is lost
-        found = torch.zeros_like(target)
-    if not -_LARGEST_DATA < target.amin() <= target.amax() < _LARGEST_DATA:
-        real = target.abs() < _LARGEST_DATA
-        target, found = target.where(real, 0), found.where(real, 0)
-    if target.ndim <= 3 and (factors := tempering(target)) is not None:  # a row of an image is no token
-        target, found = target * factors, found * factors
-    return torch.stack([target.square().sum(), torch.nn.functional.mse_loss(found, target, reduction="sum")])
+def block_loss(feed: Values, targets: Values, found: Values) -> Tensor:
+    """One batch's noise over its signal, averaged over the outputs so that a small-valued one counts too."""
+    shares = []
+    for _, target, given in comparable(feed, targets, found):
+        signal = target.square().sum()
+        shares.append(torch.nn.functional.mse_loss(given, target, reduction="sum") / signal.where(signal > 0, 1))
+    return torch.stack(shares).mean() if shares else torch.zeros(())

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -43,7 +44,8 @@ class Layer:
     centred: bool
 
 
-def linear_layers(job: qcore.Job, executor: qcore.Executor, block: Block) -> list[Layer]:
+def linear_layers(job: qcore.Job, executor: qcore.Executor, info: Mapping[str, Any], block: Block) -> list[Layer]:
+    """`info` is the job's `value_info`."""
     found = []
     for operation in block.layers:
         layout = executor.weights(operation)[0]
@@ -53,18 +55,18 @@ def linear_layers(job: qcore.Job, executor: qcore.Executor, block: Block) -> lis
             data, reader = operation.inputs[layout.data], job.config.input(operation, layout.data)
             reader = None if reader is job.config.source(job.graph, data) else reader
             view = WeightView(weight.shape, layout.axis, linear.groups)
-            shortcut = "" if layout.output_axis is None else _shortcut(job, block, operation)
+            shortcut = "" if layout.output_axis is None else _shortcut(job, info, block, operation)
             centred = takes_correction(job.graph, operation, layout)
             found.append(Layer(operation, layout, linear, view, weight, quantizer, data, reader, shortcut, centred))
     return found
 
 
-def _shortcut(job: qcore.Job, block: Block, operation: Operation) -> str:
+def _shortcut(job: qcore.Job, info: Mapping[str, Any], block: Block, operation: Operation) -> str:
     value = operation.outputs[0]
     while (adder := job.graph.sole_consumer(value, "Add")) and adder in block.operations:
         other = adder.inputs[adder.inputs[0] == value]
         if other in block.inputs:
-            return other if job.value_info()[other].shape == job.value_info()[operation.outputs[0]].shape else ""
+            return other if info[other].shape == info[operation.outputs[0]].shape else ""
         if other not in job.graph.constants:
             break
         value = adder.outputs[0]
@@ -81,8 +83,10 @@ def read(layers: Sequence[Layer], turn: Turn, rows: int, team: qcore.ProcessGrou
     for index in range(len(frontier)):
         exact, noisy = (frontier.run(stream, index, names) for stream in ("float", "quantized"))
         unseen = (index * team.size + team.rank) % _UNSEEN_EVERY == min(3, turn.feeds - 1)
+        masks = frontier.masks(index)
         for reading in readings:
-            reading.add(exact, noisy, turn.generator, unseen=unseen)
+            real = qcore.real_rows(masks, noisy[reading.first.data])
+            reading.add(exact, noisy, real, turn.generator, unseen=unseen)
     for reading in readings:
         reading.merge(team)
     return readings
@@ -105,17 +109,23 @@ class Reading:
         self._projected = bool(self.first.shortcut) or 2 * channels < features
 
     def add(
-        self, exact: dict[str, Tensor], noisy: dict[str, Tensor], generator: torch.Generator, *, unseen: bool
+        self,
+        exact: dict[str, Tensor],
+        noisy: dict[str, Tensor],
+        real: Tensor | None,
+        generator: torch.Generator,
+        *,
+        unseen: bool,
     ) -> None:
+        """`real` marks what is no padding in the layers' input."""
         layer, linear = self.first, self.first.linear
         given = noisy[layer.data]
         if not given.numel() or given.shape != exact[layer.data].shape:  # a selection that came out differently
             return
         self._weights = self._weights.to(given.device)
         windows = linear.windows(layer.reader(given) if layer.reader else given)
-        positions = linear.positions(windows)
-        drawn = torch.randperm(positions.numel(), generator=generator)[: self._quota].sort().values
-        chosen = torch.unravel_index(drawn.to(given.device), positions)
+        chosen = self._draw(linear.positions(windows), None if real is None else real.expand_as(given), generator)
+        chosen = tuple(indices.to(given.device) for indices in chosen)
         features = linear.features(windows, chosen)
         targets = linear.features(linear.windows(exact[layer.data]), chosen) - features
         targets = targets @ self._weights if self._projected else targets
@@ -129,6 +139,14 @@ class Reading:
             self._unseen.append((features, targets))
         else:
             self.moments.add(features, targets)
+
+    def _draw(self, positions: torch.Size, real: Tensor | None, generator: torch.Generator) -> tuple[Tensor, ...]:
+        """The feed's quota of the positions that read something real."""
+        pool = torch.arange(positions.numel())
+        if real is not None:
+            pool = pool[self.first.linear.windows(real).reshape(len(pool), -1).any(1).cpu()]
+        drawn = torch.randperm(len(pool), generator=generator)[: self._quota].sort().values
+        return torch.unravel_index(pool[drawn], positions)
 
     def merge(self, team: qcore.ProcessGroup) -> None:
         """Take in what the other processes have read. Unless each has seen the layer's input, none uses it."""

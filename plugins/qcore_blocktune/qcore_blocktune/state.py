@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from qcore import QuantConfig
+from qcore import Operation, QuantConfig
 
 #: An operation's name; "input", "output" or "bias"; a position on that side; and a field of the quantizer there.
 Key = tuple[str, str, int, str]
@@ -14,11 +16,16 @@ State = dict[Key, Tensor | None]
 _FIELDS = ("scale", "zero_point", "codes")
 
 
-def capture(config: QuantConfig) -> State:
-    """Tensors are replaced and never changed, so nothing needs copying."""
-    state: State = {(name, "bias", 0, "correction"): shift for name, shift in config.corrections.items()}
-    for quantizer, ports in config.quantizers().items():
-        state.update(((*ports[0], field), getattr(quantizer, field)) for field in _FIELDS)
+def capture(config: QuantConfig, operations: Iterable[Operation]) -> State:
+    """What belongs to some operations. Tensors are replaced and never changed, so nothing needs copying."""
+    state: State = {}
+    for operation in operations:
+        state[operation.name, "bias", 0, "correction"] = config.corrections.get(operation.name)
+        sides = ("input", config.input, operation.inputs), ("output", config.output, operation.outputs)
+        for side, find, values in sides:
+            for position in range(len(values)):
+                if quantizer := find(operation, position):
+                    state |= {(operation.name, side, position, field): getattr(quantizer, field) for field in _FIELDS}
     return state
 
 
@@ -45,7 +52,3 @@ def apply(config: QuantConfig, changed: State) -> None:
             config.corrections.pop(name, None)
         else:
             config.corrections[name] = tensor
-
-
-def restore(config: QuantConfig, state: State) -> None:
-    apply(config, changes(capture(config), state))

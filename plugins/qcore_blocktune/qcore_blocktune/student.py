@@ -52,13 +52,15 @@ class Student:
                 for port in ports:
                     self.config.set(port, self.activations[original])
 
-    def learn_biases(self, feed: Mapping[str, Any]) -> None:
+    def learn_biases(self, feed: Mapping[str, Any], masks: Mapping[str, Any]) -> None:
         """A shift is learned in units of its channel's size on one feed."""
 
         def watch(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
             layout = self.executor.weights(operation)[0] if operation in self.block.layers else None
             if layout and layout.output_axis is not None and takes_correction(self.job.graph, operation, layout):
                 powers = outputs[0].movedim(layout.output_axis, -1).square()
+                if (real := qcore.real_rows(masks, powers)) is not None and real.shape[-1] == 1:
+                    powers = qcore.without_padding(masks, powers)
                 unit = powers.reshape(-1, powers.shape[-1]).mean(0).sqrt().nan_to_num(0, 0)
                 self.shifts[operation] = torch.zeros_like(unit, requires_grad=True), unit
 

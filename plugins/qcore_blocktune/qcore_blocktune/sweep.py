@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import logging
 import math
+import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,19 +21,18 @@ from qcore import InputError
 from qcore_blocktune import state
 from qcore_blocktune.blocks import Block
 from qcore_blocktune.checkpoint import Checkpoint, check_folder
-from qcore_blocktune.loss import Error
+from qcore_blocktune.layers import Ties
+from qcore_blocktune.loss import comparable
+from qcore_blocktune.verdict import Standing, hold_back, is_better, sentence, verdict
 
 log = logging.getLogger(__name__)
-
-#: In dB: however much the samples differ, a model that loses more than this is rolled back.
-_MOST_DOUBT = 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class SweepOptions:
     #: Glob patterns: only the blocks that hold an operation or a weight of such a name are tuned.
     layers: tuple[str, ...] = ()
-    #: The most batches that are read.
+    #: The most batches that are fitted on.
     steps: int | None = None
     #: Where the values between blocks wait: auto, device, cpu or disk.
     cache: Literal["auto", "device", "cpu", "disk"] = "auto"
@@ -60,13 +62,25 @@ class SweepOptions:
                 raise InputError(f'"{name}" must be finite and {bound}, not {value}')
 
 
+class MaskedFrontier(qcore.Frontier):
+    """A frontier that still knows which positions of its feeds are padding."""
+
+    def __init__(self, streams: Mapping[str, qcore.Executor], samples: qcore.Samples, **settings: Any) -> None:
+        super().__init__(streams, samples, **settings)
+        self._masked = samples if qcore.has_mask(self.streams["float"].graph.inputs) else None
+
+    def masks(self, index: int) -> dict[str, Any]:
+        """A feed for `qcore.real_rows`. It is read only if the model takes a mask."""
+        return self._masked[index] if self._masked else {}
+
+
 @dataclass(frozen=True)
 class Turn:
     """One block's turn to be tuned."""
 
     block: Block
     #: The "float" and "quantized" streams of the training samples, cut just before the block.
-    frontier: qcore.Frontier
+    frontier: MaskedFrontier
     #: The training feeds of all processes together.
     feeds: int
     generator: torch.Generator
@@ -75,15 +89,6 @@ class Turn:
     seconds: float
     #: Call it after each unit of effort, with the loss.
     tick: Callable[[float], None]
-
-
-def hold_back(job: qcore.Job, steps: int | None) -> tuple[qcore.Samples, qcore.Samples]:
-    """Samples to fit on, and others to judge on: about an eighth, of those the report checks. One feed is both."""
-    samples = job.samples[:steps]
-    pool = job.held_out() if len(samples) == len(job.samples) else samples
-    held = pool.subset(min(32, max(samples.size // 8, min(samples.size // 4, 4))))
-    taken = set(map(id, held.batches))
-    return qcore.Samples(batch for batch in samples.batches if id(batch) not in taken) or held, held
 
 
 class Sweep:
@@ -97,18 +102,19 @@ class Sweep:
                 "give more samples or a smaller --batch-size"
             )
         self.streams = {"float": job.executor(quantized=False), "quantized": job.executor()}
+        self.ties = Ties(job)
         self.records: list[dict[str, Any]] = []
         folder = options.checkpoint if job.team.leads else None
-        self._checkpoint = folder and Checkpoint(folder, name, job, asdict(options))
-        self._finished = job.team.agree(list(self._checkpoint.finished()) if self._checkpoint else [])
+        self.checkpoint = folder and Checkpoint(folder, name, job, asdict(options))
+        self.finished = job.team.agree(list(self.checkpoint.finished()) if self.checkpoint else [])
 
     @contextmanager
-    def frontier(self, samples: qcore.Samples, share: float, *streams: str) -> Iterator[qcore.Frontier]:
+    def frontier(self, samples: qcore.Samples, share: float, *streams: str) -> Iterator[MaskedFrontier]:
         """A frontier of this process's part of the samples, with a share of the cache."""
         chosen = {name: self.streams[name] for name in streams or self.streams}
         limit = int(self.options.cache_limit * share)
         own = self.job.team.share(samples)
-        with qcore.Frontier(chosen, own, cache=self.options.cache, cache_limit=limit) as frontier:
+        with MaskedFrontier(chosen, own, cache=self.options.cache, cache_limit=limit) as frontier:
             yield frontier
 
     def run(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Callable[[Turn], dict[str, Any]]) -> None:
@@ -116,16 +122,30 @@ class Sweep:
         if not blocks:
             self.job.notes.append(f"{self.name} found no quantized layer to tune.")
             return
-        initial, (before, doubt) = state.capture(self.job.config), self._model_loss()
-        for record, changed in self._finished:
-            state.apply(self.job.config, changed)
+        job, before = self.job, Standing.of(self.job)
+        initial = state.capture(job.config, job.graph.walk())
+        for record, changed in self.finished:
+            self._apply(changed)
             self.records.append(record)
         self._walk(blocks, efforts, tune)
+        outcomes = [record["outcome"] for record in self.records]
+        counts = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
         # A few scores for each sample are weak evidence, and must not overrule the blocks by less than they can show.
-        verdict = _verdict(before, self._model_loss()[0], 10 ** (min(doubt, _MOST_DOUBT) / 10))
-        if verdict["outcome"] != "kept":
-            state.restore(self.job.config, initial)
-        self._report(verdict)
+        if not self.judge(before, before.slack, {"blocks": self.records}, f"blocks: {counts}"):
+            state.apply(job.config, initial)
+
+    def judge(self, before: Standing, slack: float, details: dict[str, Any], remark: str) -> bool:
+        """Report how the whole model has changed. Returns whether the change should stay."""
+        job, after = self.job, Standing.of(self.job)
+        found, held_back = verdict(before.loss, after.loss, slack), 0 if self.training is self.held else self.held.size
+        kept: bool = found["outcome"] == "kept"
+        job.details[self.name] = found | {"held_back": held_back} | details
+        job.notes.append(f"{sentence(self.name, before, after, kept=kept, held_back=held_back)} ({remark}).")
+        return kept
+
+    def _apply(self, changed: state.State) -> None:
+        state.apply(self.job.config, changed)
+        self.job.target.constrain(self.job.graph, self.job.config)
 
     def _walk(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Callable[[Turn], dict[str, Any]]) -> None:
         done = len(self.records)
@@ -163,51 +183,39 @@ class Sweep:
         index: int,
         record: dict[str, Any],
         turn: Turn,
-        held: qcore.Frontier,
+        held: MaskedFrontier,
         tune: Callable[[Turn], dict[str, Any]],
     ) -> None:
         job, block = self.job, turn.block
+        capture = partial(state.capture, job.config, self.ties.reach(block.operations))
         with qcore.Store(self.options.cache_limit // 8, cache=self.options.cache) as targets:
-            initial, before = state.capture(job.config), self.loss(block, held, "quantized", targets)
+            initial, before = capture(), self.loss(block, held, "quantized", targets)
             record |= tune(turn)
-            job.target.constrain(job.graph, job.config)
-            state.apply(job.config, job.team.agree(state.portable(state.changes(initial, state.capture(job.config)))))
+            self._apply(job.team.agree(state.portable(state.changes(initial, capture()))))
             after = self.loss(block, held, "quantized", targets)
-        if not _is_better(after, before):
-            state.restore(job.config, initial)
-        record |= _verdict(before, after)
+        if not is_better(after, before):
+            self._apply(initial)
+        record |= verdict(before, after)
         log.info("%s, %s: loss %.4g -> %.4g, %s", self.name, block.name, before, after, record["outcome"])
         self.records.append(record)
-        if self._checkpoint:
-            self._checkpoint.save(index, record, state.portable(state.changes(initial, state.capture(job.config))))
+        if self.checkpoint:
+            self.checkpoint.save(index, record, state.portable(state.changes(initial, capture())))
 
-    def loss(self, block: Block, frontier: qcore.Frontier, stream: str, targets: qcore.Store) -> float:
-        """The error of a block as it would be deployed, on the inputs that one of the streams gives it."""
-        error = Error()
+    def loss(self, block: Block, frontier: MaskedFrontier, stream: str, targets: qcore.Store) -> float:
+        """The mean share of noise in a block's outputs as it would be deployed, on the inputs of one of the streams."""
+        own: dict[str, qcore.Fidelity] = defaultdict(partial(qcore.Fidelity, parts=False))
         with torch.no_grad(), self.streams["quantized"].frozen() as quantized:
             for index in range(len(frontier)):
                 found = quantized.run(frontier.feed(stream, index, block.outputs), block.outputs)
-                error.add(float_outputs(block, frontier, index, targets), found)
-        return float(error.merged(self.job.team).relative())
-
-    def _model_loss(self) -> tuple[float, float]:
-        """The loss at the outputs, and its standard error in dB."""
-        team, streams = self.job.team, (self.streams["float"], self.streams["quantized"])
-        measures = qcore.compare(*streams, team.share(self.held), self.job.judged(), team=team)
-        loss = sum(10 ** (-measure.worst / 10) for measure in measures.values()) / max(len(measures), 1)
-        return loss, min((measure.uncertainty for measure in measures.values()), default=0.0)
-
-    def _report(self, verdict: dict[str, Any]) -> None:
-        job, outcomes = self.job, [record["outcome"] for record in self.records]
-        held_back = 0 if self.training is self.held else self.held.size
-        job.details[self.name] = verdict | {"held_back": held_back, "blocks": self.records}
-        counts = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
-        before, after = (
-            f"{-10 * math.log10(verdict[key]):.1f} dB" if verdict[key] else "no figure" for key in ("before", "after")
-        )
-        whole = "" if verdict["outcome"] == "kept" else ", so all of it was rolled back"
-        samples = f"{held_back} held-back samples" if held_back else "the one batch that it was fitted on"
-        job.notes.append(f"{self.name} took the model from {before} to {after} on {samples}{whole} (blocks: {counts}).")
+                expected = float_outputs(block, frontier, index, targets)
+                for name, target, given in comparable(frontier.masks(index), expected, found):
+                    own[name].add(target, given)
+        total, *others = self.job.team.gather(own)
+        for theirs in others:
+            for name, fidelity in theirs.items():
+                total[name].merge(fidelity)
+        shares = [fidelity.share if fidelity.signal else fidelity.noise for fidelity in total.values()]
+        return statistics.fmean(shares) if shares else 0.0
 
 
 def float_outputs(block: Block, frontier: qcore.Frontier, index: int, known: qcore.Store) -> dict[str, Any]:
@@ -216,13 +224,3 @@ def float_outputs(block: Block, frontier: qcore.Frontier, index: int, known: qco
         with torch.no_grad():
             known.update(((index, name), value) for name, value in frontier.run("float", index, block.outputs).items())
     return {name: known[index, name] for name in block.outputs}
-
-
-def _is_better(after: float, before: float) -> bool:
-    return math.isfinite(after) and not after > before
-
-
-def _verdict(before: float, after: float, slack: float = 1.0) -> dict[str, Any]:
-    """The loss may grow by the factor `slack`. JSON has no NaN, so a loss that is not finite is None."""
-    losses = {key: loss if math.isfinite(loss) else None for key, loss in (("before", before), ("after", after))}
-    return losses | {"outcome": "kept" if _is_better(after, before * slack) else "rolled back"}

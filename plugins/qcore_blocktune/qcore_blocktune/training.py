@@ -17,7 +17,7 @@ from qcore import InputError
 from qcore_blocktune.blocks import Block, split_into_blocks
 from qcore_blocktune.layers import Ties
 from qcore_blocktune.learned import Rounding
-from qcore_blocktune.loss import Error
+from qcore_blocktune.loss import block_loss
 from qcore_blocktune.student import Student
 from qcore_blocktune.sweep import Sweep, SweepOptions, Turn, float_outputs
 
@@ -70,7 +70,7 @@ class Blocktune(SweepOptions):
         sweep = Sweep(job, "blocktune", self)
         errors = dict(zip(blocks, _own_errors(sweep, blocks), strict=True))
         shares = share_out(self.iterations, list(errors.values()))
-        sweep.run(blocks, shares, partial(self._train, job, Ties(job), errors))
+        sweep.run(blocks, shares, partial(self._train, job, sweep.ties, errors))
 
     def _train(self, job: qcore.Job, ties: Ties, errors: Mapping[Block, float], turn: Turn) -> dict[str, Any]:
         if not turn.effort:
@@ -81,7 +81,7 @@ class Blocktune(SweepOptions):
             optimizer = self._optimizer(student, turn.effort, errors[block])
             for index, done in zip(_shuffled(len(frontier), turn.generator), _progress(turn, job.team), strict=False):
                 found = student.run(frontier.feed("quantized", index, block.outputs))
-                loss = Error().add(float_outputs(block, frontier, index, targets), found).relative()
+                loss = block_loss(frontier.masks(index), float_outputs(block, frontier, index, targets), found)
                 if not all(job.team.gather(bool(loss.requires_grad and loss.isfinite() and loss > 0))):
                     break
                 optimizer.zero_grad()
@@ -104,7 +104,7 @@ class Blocktune(SweepOptions):
         if self.rounding != "fixed" or self.weight_scales:
             student.learn_weights(self.rounding, scales=self.weight_scales)
         if self.biases:
-            student.learn_biases(turn.frontier.feed("quantized", 0, turn.block.outputs))
+            student.learn_biases(turn.frontier.feed("quantized", 0, turn.block.outputs), turn.frontier.masks(0))
         return student
 
     def _optimizer(self, student: Student, steps: int, error: float) -> torch.optim.Adam:

@@ -7,7 +7,7 @@ from qcore_blocktune.clipping import searched_grid
 from qcore_blocktune.feedback import Curvature, round_with_feedback
 from qcore_blocktune.learned import LearnedWeight
 from qcore_blocktune.linear import Linear, WeightView
-from qcore_blocktune.loss import Error
+from qcore_blocktune.loss import block_loss
 from qcore_blocktune.moments import Moments
 from qcore_blocktune.repair import repair
 from qcore_blocktune.training import share_out
@@ -123,7 +123,7 @@ def test_learned_codes_that_break_the_pair_bound_go_back():
 def test_the_loss_weighs_outputs_alike_and_skips_masks_and_integers():
     targets = {"large": torch.tensor([100.0, -torch.inf]), "small": torch.tensor([1.0]), "ids": torch.tensor([3])}
     found = {"large": torch.tensor([110.0, -torch.inf]), "small": torch.tensor([1.3]), "ids": torch.tensor([9])}
-    assert float(Error().add(targets, found).relative()) == pytest.approx((0.1**2 + 0.3**2) / 2)
+    assert float(block_loss({}, targets, found)) == pytest.approx((0.1**2 + 0.3**2) / 2)
 
 
 def test_a_few_massive_tokens_do_not_hide_the_error_of_the_others():
@@ -131,7 +131,7 @@ def test_a_few_massive_tokens_do_not_hide_the_error_of_the_others():
     target[0, 0] = 1000
     found = target * 1.1
     found[0, 0] = 1000
-    assert float(Error().add({"x": target}, {"x": found}).relative()) > 0.7 * 0.1**2
+    assert float(block_loss({}, {"x": target}, {"x": found})) > 0.7 * 0.1**2
 
 
 def test_iterations_are_shared_by_error_and_add_up():

@@ -1,5 +1,6 @@
 """What both passes owe to the walk that they share."""
 
+import cProfile
 import itertools
 import json
 import subprocess
@@ -25,7 +26,7 @@ def tune(graph, feeds, name, recipe=W4A8, keep_float=(), **options):
 
 
 def alike(first, second):
-    first, second = state.capture(first.config), state.capture(second.config)
+    first, second = (state.capture(result.config, result.graph.walk()) for result in (first, second))
     return first.keys() == second.keys() and all(
         tensor is other or (tensor is not None and other is not None and torch.equal(tensor, other))
         for tensor, other in ((first[key], second[key]) for key in first)
@@ -53,6 +54,26 @@ def test_twice_the_blocks_cost_twice_the_operator_runs(resnet, name, monkeypatch
             patch.setattr(qcore.Executor, "apply", lambda *given, n=units: runs.update([n]) or apply(*given))
             job.run_pass(name, **({"iterations": 2 * units} if name == "blocktune" else {}))
     assert 1.5 * runs[6] < runs[12] <= 2.2 * runs[6]
+
+
+def chain(layers):
+    net = GraphBuilder()
+    x = net.input("batch", 4)
+    for _ in range(layers):
+        x = net.op("Add", net.op("Tanh", net.op("MatMul", x, net.random(4, 4, scale=0.3))), x)
+    return net.build(x), net.samples(3, 4)
+
+
+@pytest.mark.parametrize("name", ["gptq"])
+def test_ten_times_the_layers_cost_at_most_twelve_times_the_calls(name):
+    counts = []
+    for layers in (2, 15, 150):  # the first only gets the imports done
+        job = qcore.start(*chain(layers), recipe={"weights": {"bits": 8}})
+        job.run_through("calibrate")
+        with cProfile.Profile() as profile:
+            job.run_pass(name)
+        counts.append(sum(entry.callcount for entry in profile.getstats()))
+    assert 5 * counts[1] < counts[2] <= 12 * counts[1]
 
 
 PEAKS = """
@@ -101,8 +122,35 @@ def test_samples_that_judge_are_not_fitted_on(resnet):
     training, held = sweep.hold_back(job, None)
     assert (training.size, held.size) == (224, 32)
     assert not set(map(id, training.batches)) & set(map(id, job.held_out().batches))
-    assert [len(part) for part in sweep.hold_back(job, 8)] == [7, 1]
-    assert [len(part) for part in sweep.hold_back(job, 1)] == [1, 1]
+    assert [len(part) for part in sweep.hold_back(job, 8)] == [8, 8]
+    single = qcore.start(*resnet(feeds=1), recipe=W4A8)
+    assert [len(part) for part in sweep.hold_back(single, None)] == [1, 1]
+
+
+@BOTH
+def test_the_note_gives_the_figure_of_the_summary(decoder, name):
+    recipe = {"weights": {"bits": 4}, "by_task": True}
+    report = tune(*decoder(layers=1), name, recipe).report
+    figure = report["outputs"][0]["text"].split(",")[0]
+    assert figure.startswith("KL divergence")
+    assert any(f"to {figure} on 8 held-back samples" in note for note in report["notes"])
+
+
+@BOTH
+def test_what_the_padding_holds_changes_nothing(name):
+    net = GraphBuilder()
+    x, mask = net.input("batch", 6, 16), net.input("batch", 6, name="attention_mask", dtype=torch.int64)
+    inner = net.op("Relu", net.linear(x, 16))
+    graph = net.build(net.op("Add", net.linear(inner, 16), x), net.op("Identity", mask))
+    real, values = torch.arange(6) < torch.tensor([[2], [5], [3], [6]]), net.random(16, 4, 6, 16) + 1
+
+    def tuned(filler):
+        feeds = [{x: batch.where(real[..., None], filler), mask: real.long()} for batch in values]
+        return tune(graph, feeds, name, {"weights": {"bits": 4}})
+
+    zeros = tuned(0.0)
+    assert zeros.report["details"][name]["after"] < zeros.report["details"][name]["before"]
+    assert alike(zeros, tuned(50.0))
 
 
 @pytest.mark.parametrize("factor", [30.0, float("nan")])
