@@ -17,6 +17,9 @@ def qcore_passes() -> list[qcore.PassEntry]:
     return [
         qcore.PassEntry("gptq", "qcore_blocktune.gptq:Gptq", "tune", after=["bias-correction"]),
         qcore.PassEntry("blocktune", "qcore_blocktune.training:Blocktune", "tune", after=["bias-correction", "gptq"]),
+        qcore.PassEntry(
+            "distil", "qcore_blocktune.distil:Distil", "tune", after=["bias-correction", "gptq", "blocktune"]
+        ),
     ]
 
 

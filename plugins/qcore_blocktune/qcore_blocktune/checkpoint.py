@@ -16,7 +16,6 @@ from torch import Tensor
 
 import qcore
 from qcore import InputError
-from qcore_blocktune.state import State
 
 FORMAT = 1
 #: Options that say where and for how long a pass works, and not what it computes.
@@ -47,21 +46,21 @@ class Checkpoint:
     def _path(self, index: int) -> Path:
         return self.folder / f"{self.name}-{index:05}.npz"
 
-    def save(self, index: int, record: Mapping[str, Any], changed: State) -> None:
-        """Keep a block's entry in the report, and what it changed in the config."""
+    def save(self, index: int, record: Mapping[str, Any], changed: Mapping[Any, Tensor | None]) -> None:
+        """Keep a block's entry in the report, and the tensors that it changed, each under a tuple."""
         header = {"format": FORMAT, "origin": self.origin, "record": record, "keys": list(changed)}
         arrays: dict[str, Any] = {str(n): t.cpu().numpy() for n, t in enumerate(changed.values()) if t is not None}
         with qcore.atomic_write(self._path(index)) as scratch:
             np.savez(scratch, header=np.array(json.dumps(header)), **arrays)
 
-    def finished(self) -> Iterator[tuple[dict[str, Any], State]]:
+    def finished(self) -> Iterator[tuple[dict[str, Any], dict[Any, Any]]]:
         """What was saved for the first blocks, up to the first that is missing."""
         index = 0
         while self._path(index).exists():
             yield self._load(self._path(index))
             index += 1
 
-    def _load(self, path: Path) -> tuple[dict[str, Any], State]:
+    def _load(self, path: Path) -> tuple[dict[str, Any], dict[Any, Any]]:
         try:
             with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
                 header = json.loads(stored["header"].item())

@@ -1,4 +1,4 @@
-"""A weight's quantizer whose codes are learned, as well as its scale."""
+"""Quantizers for weights in training: one whose codes are learned with its scales, and one whose codes stay."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ class LearnedWeight(LearnedQuantizer):
         scale, self.offset = original.grid(weight)
         self.soft, self.start = rounding == "adaround", original.encode(weight).float()
         reach = 0.499 if original.codes is None else _COMMITMENT
-        leaning = (weight / scale + self.offset - self.start).clamp(-reach, reach) * (rounding != "fixed")
+        leaning = (weight / scale + self.offset - self.start).clamp(-reach, reach)
         self.position = (self.start + leaning).clamp(self.spec.lowest, self.spec.highest)
         self.floor = self.position.floor().clamp(max=self.spec.highest - 1)
-        self.position.requires_grad_(rounding != "fixed")
+        self.position.requires_grad_()
 
     def __call__(self, tensor: Tensor) -> Tensor:
         codes = self.position if self.soft else self.position + (self.position.round() - self.position).detach()
@@ -60,3 +60,28 @@ class LearnedWeight(LearnedQuantizer):
         pairs = rows[:, : rows.shape[1] // 2 * 2].reshape(-1, 2)
         broken = pairs[codes.take(pairs).sum(1).abs() > PAIR_LIMIT]
         return codes.put(broken, self.start.take(broken))
+
+
+class LearnedGrid(LearnedQuantizer):
+    """A weight in any format whose codes stay. It computes with scales that a file can hold."""
+
+    def __init__(self, original: Quantizer, weight: Tensor, device: torch.device | None, *, learn: bool) -> None:
+        super().__init__(original, device, learn=learn and not original.spec.power_of_two)
+        self.fixed = original.encode(weight).to(device)
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        assert self.zero_point is not None
+        spec, codes, exact = self.spec, self.fixed.to(tensor.dtype), self.scale
+        scale, zero_point = spec.format.storable(spec, exact.detach(), self.zero_point)
+        scale = scale + (exact - exact.detach())
+        if spec.granularity == "block" and codes.shape[spec.axis] % spec.block == 0:
+            # Scales that broadcast over their blocks cost much less than expanded ones.
+            axis = spec.axis % codes.ndim
+            codes = codes.unflatten(axis, (-1, spec.block))
+            scale, zero_point = scale.unsqueeze(axis + 1), zero_point.unsqueeze(axis + 1)
+        else:
+            scale, zero_point = spec.expand(scale, codes.shape), spec.expand(zero_point, codes.shape)
+        return spec.format.decode(spec, codes, scale, zero_point).reshape(tensor.shape)
+
+    def frozen(self) -> Quantizer:
+        return replace(super().frozen(), codes=self.fixed.cpu())

@@ -1,8 +1,8 @@
-"""A block whose quantizers and biases are parameters. The job's config changes only when it is committed."""
+"""A block whose quantizers and biases are parameters. The job changes only when it is committed."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ import qcore
 from qcore import LearnedQuantizer, Operation, Port, Quantizer
 from qcore_blocktune.blocks import Block
 from qcore_blocktune.layers import Ties, takes_correction
-from qcore_blocktune.learned import LearnedWeight, Rounding
+from qcore_blocktune.learned import LearnedGrid, LearnedWeight, Rounding
+from qcore_blocktune.norms import Norm, find_norm
 
 
 class Student:
@@ -21,21 +22,27 @@ class Student:
         self.config = job.config.copy()
         self.config.integer_bias = False  # its rounding is too fine to matter, and its scale moves with the others
         self.executor = qcore.Executor(job.graph, self.config, registry=job.registry, device=job.device)
-        self.weights: dict[Quantizer, LearnedWeight] = {}
+        self.weights: dict[Quantizer, LearnedWeight | LearnedGrid] = {}
         self.activations: dict[Quantizer, LearnedQuantizer] = {}
         #: For each layer, a shift of each channel and the unit that it is in.
         self.shifts: dict[Operation, tuple[Tensor, Tensor]] = {}
+        self.norms: dict[Operation, Norm] = {}
+        #: The activations behind a Clip. A range that grew past its bound would cost an operation at run time.
+        self._bounded: list[LearnedQuantizer] = []
 
     def learn_weights(self, rounding: Rounding, *, scales: bool) -> None:
         for layer in self.block.layers:
             for layout in self.executor.weights(layer):
                 original = self.job.config.input(layer, layout.index)
                 # What suits a tied weight here may harm its other uses, which this block's loss does not see.
-                free = original and self.ties.may_change(original) and not self.ties.followers(original)
-                if original and free and original.spec.format.uniform:
-                    weight = self.job.graph.constants[layer.inputs[layout.index]].to(self.job.device)
-                    self.weights[original] = LearnedWeight(original, weight, rounding, learn=scales)
-                    self.config.set_input(layer, layout.index, self.weights[original])
+                if not original or not self.ties.may_change(original) or self.ties.followers(original):
+                    continue
+                weight, device = self.job.graph.constants[layer.inputs[layout.index]], self.job.device
+                if rounding != "fixed" and original.spec.format.uniform:
+                    self.weights[original] = LearnedWeight(original, weight.to(device), rounding, learn=scales)
+                else:
+                    self.weights[original] = LearnedGrid(original, weight, device, learn=scales)
+                self.config.set_input(layer, layout.index, self.weights[original])
 
     def learn_activations(self, generator: torch.Generator, *, scales: bool, drop: float) -> None:
         """A quantizer belongs to the block that uses it first: the frontier's values already lie on earlier ones."""
@@ -46,32 +53,76 @@ class Student:
             users = {port.operation for port in ports}
             if users & inside and not users & behind and _is_static_activation(graph, original, ports):
                 learn = scales and not original.spec.power_of_two
-                self.activations[original] = LearnedQuantizer(
-                    original, self.job.device, learn=learn, drop=drop, generator=generator
-                )
+                learned = LearnedQuantizer(original, self.job.device, learn=learn, drop=drop, generator=generator)
+                self.activations[original] = learned
                 for port in ports:
-                    self.config.set(port, self.activations[original])
+                    self.config.set(port, learned)
+                if any(port.side == "output" and graph[port.operation].kind == "Clip" for port in ports):
+                    self._bounded.append(learned)
 
-    def learn_biases(self, feed: Mapping[str, Any], masks: Mapping[str, Any]) -> None:
-        """A shift is learned in units of its channel's size on one feed."""
+    def learn_biases(self, feed: Mapping[str, Any], masks: Mapping[str, Any], *, add: bool = True) -> None:
+        """A shift is learned in units of its channel's size on one feed. With `add`, also where there is no bias."""
+        axes = {}
+        for layer in self.block.layers:
+            layout = self.executor.weights(layer)[0]
+            has_bias = layer.name in self.config.corrections or (layout.bias and layer.input(layout.bias))
+            if layout.output_axis is not None and (add or has_bias) and takes_correction(self.job.graph, layer, layout):
+                axes[layer] = layout.output_axis
 
         def watch(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
-            layout = self.executor.weights(operation)[0] if operation in self.block.layers else None
-            if layout and layout.output_axis is not None and takes_correction(self.job.graph, operation, layout):
-                powers = outputs[0].movedim(layout.output_axis, -1).square()
+            if operation in axes:
+                powers = outputs[0].movedim(axes[operation], -1).square()
                 if (real := qcore.real_rows(masks, powers)) is not None and real.shape[-1] == 1:
                     powers = qcore.without_padding(masks, powers)
                 unit = powers.reshape(-1, powers.shape[-1]).mean(0).sqrt().nan_to_num(0, 0)
                 self.shifts[operation] = torch.zeros_like(unit, requires_grad=True), unit
 
         with torch.no_grad():
-            self.job.executor().run(feed, self.block.outputs, watch=watch)
+            self.job.executor().run(feed, self.block.outputs if axes else (), watch=watch)
         for layer, (shift, unit) in self.shifts.items():
             self.shifts[layer] = shift, self.job.team.agree(unit.cpu()).to(unit.device)
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+    def learn_norms(self, room: int) -> None:
+        """The weights behind a norm are written anew, so norms are taken only while those fit in `room` bytes."""
+        fixed = {original for original, weight in self.weights.items() if isinstance(weight, LearnedGrid)}
+        for operation in reversed(self.block.operations):
+            if operation.outputs[0] not in self.block.outputs and (norm := find_norm(self.job, operation, fixed)):
+                room -= sum(self.job.graph.constants[name].nbytes for name in norm.readers)
+                if room >= 0:
+                    self.norms[operation] = norm
+
+    def parameters(self) -> dict[str, list[Tensor]]:
+        """By kind. Those that are not learned require no gradient."""
+        kinds: dict[str, list[Tensor]] = {"code": [], "chosen code": []}
+        for original, weight in self.weights.items():
+            if isinstance(weight, LearnedWeight):
+                kinds["code" if original.codes is None or weight.soft else "chosen code"].append(weight.position)
+        return kinds | {
+            "weight scale": [weight.log_gain for weight in self.weights.values()],
+            "activation scale": [activation.log_gain for activation in self.activations.values()],
+            "bias": [shift for shift, _ in self.shifts.values()],
+            "norm": [norm.log_gain for norm in self.norms.values()],
+        }
+
+    def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> dict[str, Any]:
+        return self.executor.run(feed, outputs, watch=self._apply_norm)
+
+    def _apply_norm(self, operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
+        if operation in self.norms:
+            outputs[0] = outputs[0] * self.norms[operation].log_gain.exp()
+
+    def refresh(self) -> None:
+        """Before each step, let the biases follow their parameters."""
         self.config.corrections.update(self._corrections())
-        return self.executor.run(feed, self.block.outputs)
+
+    @torch.no_grad()
+    def settle(self, push: float) -> None:
+        """After each step, bring the parameters within their bounds."""
+        for weight in self.weights.values():
+            if isinstance(weight, LearnedWeight):
+                weight.settle(push)
+        for activation in self._bounded:
+            activation.log_gain.clamp_(max=0)
 
     def _corrections(self) -> dict[str, Tensor]:
         earlier = self.job.config.corrections
@@ -82,12 +133,14 @@ class Student:
 
     @torch.no_grad()
     def commit(self) -> None:
-        """Put what was learned into the job's config, with hard rounding."""
+        """Put what was learned into the job, with hard rounding."""
         self.job.config.corrections.update((name, shift.cpu()) for name, shift in self._corrections().items())
         for original, activation in self.activations.items():
             original.scale = activation.frozen().scale
         for original, weight in self.weights.items():
             self.ties.assign(original, weight.frozen())
+        for norm in self.norms.values():
+            self.job.graph.constants.update(norm.rescaled(self.job.graph))
 
 
 def _is_static_activation(graph: qcore.Graph, quantizer: Quantizer, ports: list[Port]) -> bool:

@@ -1,4 +1,4 @@
-"""The walk that both passes share: block after block, each judged on held-back samples and undone if it got worse."""
+"""The walk that the passes share: block after block, each judged on held-back samples and undone if it got worse."""
 
 from __future__ import annotations
 
@@ -117,6 +117,11 @@ class Sweep:
         with MaskedFrontier(chosen, own, cache=self.options.cache, cache_limit=limit) as frontier:
             yield frontier
 
+    def generator(self, index: int) -> torch.Generator:
+        """A stream of its own for each block and process, so that a resumed run draws what an unbroken one would."""
+        seed = self.options.seed * 1_000_003 + index + (self.job.team.rank << 40)
+        return torch.Generator().manual_seed(seed % (1 << 63))
+
     def run(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Callable[[Turn], dict[str, Any]]) -> None:
         """Let `tune` change the config for each block. What it returns joins the block's entry in the report."""
         if not blocks:
@@ -168,9 +173,7 @@ class Sweep:
                 bar.set_description_str(f"{self.name} {index + 1}/{len(blocks)} {block.name[-30:]}")
                 training.advance(block.operations[0])
                 held.advance(block.operations[0])
-                # A stream of its own for each block, so that a resumed run draws what an unbroken one would.
-                seed = self.options.seed * 1_000_003 + index + (self.job.team.rank << 40)
-                generator = torch.Generator().manual_seed(seed % (1 << 63))
+                generator = self.generator(index)
                 seconds = (self.deadline - time.monotonic()) * max(efforts[index], 1) / max(left, 1)
                 turn, ticks = Turn(block, training, len(self.training), generator, efforts[index], seconds, tick), bar.n
                 self._take(index, record, turn, held, tune)

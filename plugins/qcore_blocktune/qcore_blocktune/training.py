@@ -1,10 +1,9 @@
-"""The pass `blocktune`: one training loop, of which AdaRound, LSQ, BRECQ and QDrop are settings."""
+"""The pass `blocktune`: block-wise training, of which AdaRound, LSQ, BRECQ and QDrop are settings."""
 
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise
@@ -15,6 +14,7 @@ import torch
 import qcore
 from qcore import InputError
 from qcore_blocktune.blocks import Block, split_into_blocks
+from qcore_blocktune.descent import Descent, shuffled
 from qcore_blocktune.layers import Ties
 from qcore_blocktune.learned import Rounding
 from qcore_blocktune.loss import block_loss
@@ -24,10 +24,6 @@ from qcore_blocktune.sweep import Sweep, SweepOptions, Turn, float_outputs
 #: Adam's first learning rates, times the root of the number of steps: in codes, in the logarithm of a scale, and in
 #: sizes of a channel. Codes that an earlier pass chose are good already, and noisy gradients would scatter them.
 _RATES = {"code": 0.25, "chosen code": 0.08, "weight scale": 0.015, "activation scale": 0.08, "bias": 0.015}
-#: The relative RMS error of a block from which those rates apply in full.
-_COARSE = 0.15
-#: How hard AdaRound pushes positions towards a code.
-_PUSH = 20.0
 #: The samples that the blocks' errors are compared on.
 _SURVEY_SAMPLES = 8
 
@@ -76,24 +72,20 @@ class Blocktune(SweepOptions):
         if not turn.effort:
             return {"iterations": 0}
         block, frontier, steps = turn.block, turn.frontier, 0
-        with qcore.Store(self.cache_limit // 4, cache=self.cache) as targets, torch.enable_grad():
-            student = self._student(job, ties, turn)
-            optimizer = self._optimizer(student, turn.effort, errors[block])
-            for index, done in zip(_shuffled(len(frontier), turn.generator), _progress(turn, job.team), strict=False):
-                found = student.run(frontier.feed("quantized", index, block.outputs))
-                loss = block_loss(frontier.masks(index), float_outputs(block, frontier, index, targets), found)
-                if not all(job.team.gather(bool(loss.requires_grad and loss.isfinite() and loss > 0))):
-                    break
-                optimizer.zero_grad()
-                (loss / job.team.size).backward()
-                _sum_gradients(optimizer, job.team)
-                for group in optimizer.param_groups:
-                    group["lr"] = group["peak"] * (1 - done)
-                optimizer.step()
-                for weight in student.weights.values():
-                    weight.settle(_PUSH * done**2 / turn.effort)
-                steps += 1
-                turn.tick(float(loss.detach()))
+        student = self._student(job, ties, turn)
+        descent = Descent(
+            student, {kind: rate * self.rate for kind, rate in _RATES.items()}, turn.effort, errors[block]
+        )
+        with qcore.Store(self.cache_limit // 4, cache=self.cache) as targets:
+
+            def loss_of(index: int) -> torch.Tensor:
+                found = student.run(frontier.feed("quantized", index, block.outputs), block.outputs)
+                return block_loss(frontier.masks(index), float_outputs(block, frontier, index, targets), found)
+
+            for loss in descent.run(loss_of, shuffled(len(frontier), turn.generator), turn.seconds):
+                if loss is not None:
+                    steps += 1
+                    turn.tick(loss)
         if steps:
             student.commit()
         return {"iterations": steps}
@@ -106,25 +98,6 @@ class Blocktune(SweepOptions):
         if self.biases:
             student.learn_biases(turn.frontier.feed("quantized", 0, turn.block.outputs), turn.frontier.masks(0))
         return student
-
-    def _optimizer(self, student: Student, steps: int, error: float) -> torch.optim.Adam:
-        chosen = [weight for old, weight in student.weights.items() if old.codes is not None and not weight.soft]
-        parameters = {
-            "code": [weight.position for weight in student.weights.values() if weight not in chosen],
-            "chosen code": [weight.position for weight in chosen],
-            "weight scale": [weight.log_gain for weight in student.weights.values()],
-            "activation scale": [activation.log_gain for activation in student.activations.values()],
-            "bias": [shift for shift, _ in student.shifts.values()],
-        }
-        factor = self.rate / math.sqrt(max(steps, 20))
-        # A step in these moves the outputs by its own size, however small the error that there is to remove.
-        gentle = dict.fromkeys(("weight scale", "bias"), min(1.0, math.sqrt(error) / _COARSE))
-        groups = [
-            {"params": tensors, "peak": factor * _RATES[kind] * gentle.get(kind, 1)}
-            for kind, tensors in parameters.items()
-        ]
-        # The loss is relative and spread over millions of weights, so gradients lie far below the usual epsilon.
-        return torch.optim.Adam(groups, eps=1e-15, fused=True)
 
 
 def share_out(total: int, errors: Sequence[float]) -> list[int]:
@@ -143,27 +116,3 @@ def _own_errors(sweep: Sweep, blocks: Sequence[Block]) -> list[float]:
             with qcore.Store(sweep.options.cache_limit // 2, cache=sweep.options.cache) as targets:
                 errors.append(sweep.loss(block, frontier, "float", targets))
     return errors
-
-
-def _shuffled(count: int, generator: torch.Generator) -> Iterator[int]:
-    while True:
-        yield from torch.randperm(count, generator=generator).tolist()
-
-
-def _sum_gradients(optimizer: torch.optim.Optimizer, team: qcore.ProcessGroup) -> None:
-    """A parameter that one process's batch did not reach still takes part."""
-    if team.size > 1:
-        learned = [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
-        for tensor in learned:
-            tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad
-        team.add(tensor.grad for tensor in learned)
-
-
-def _progress(turn: Turn, team: qcore.ProcessGroup) -> Iterator[float]:
-    """From 0 to 1, by steps or by the clock if that is ahead: a block that runs short of time still ends annealed."""
-    start = time.monotonic()
-    for step in range(turn.effort):
-        done = team.agree(max(step / turn.effort, (time.monotonic() - start) / max(turn.seconds, 1e-9)))
-        if done >= 1:
-            return
-        yield done

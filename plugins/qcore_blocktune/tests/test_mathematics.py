@@ -103,7 +103,7 @@ def test_clipping_gives_up_an_outlier_only_if_it_matters_little():
     assert whole > 7.5
 
 
-@pytest.mark.parametrize("rounding", ["adaround", "straight-through", "fixed"])
+@pytest.mark.parametrize("rounding", ["adaround", "straight-through"])
 def test_a_learned_weight_starts_from_the_codes_that_are_there(rounding):
     weight = random(4, 30)
     plain = qcore.Quantizer(qcore.QuantSpec(bits=4, granularity="channel")).fit(weight)

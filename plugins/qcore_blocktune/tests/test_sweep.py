@@ -1,4 +1,4 @@
-"""What both passes owe to the walk that they share."""
+"""What the passes owe to the walk that they share."""
 
 import cProfile
 import itertools
@@ -18,6 +18,7 @@ from qcore_blocktune.blocks import split_into_blocks
 
 W4A8 = {"weights": {"bits": 4}, "activations": {"bits": 8}}
 BOTH = pytest.mark.parametrize("name", ["gptq", "blocktune"])
+ALL = pytest.mark.parametrize("name", ["gptq", "blocktune", "distil"])
 
 
 def tune(graph, feeds, name, recipe=W4A8, keep_float=(), **options):
@@ -64,7 +65,7 @@ def chain(layers):
     return net.build(x), net.samples(3, 4)
 
 
-@pytest.mark.parametrize("name", ["gptq"])
+@pytest.mark.parametrize("name", ["gptq", "distil"])
 def test_ten_times_the_layers_cost_at_most_twelve_times_the_calls(name):
     counts = []
     for layers in (2, 15, 150):  # the first only gets the imports done
@@ -127,22 +128,22 @@ def test_samples_that_judge_are_not_fitted_on(resnet):
     assert [len(part) for part in sweep.hold_back(single, None)] == [1, 1]
 
 
-@BOTH
-def test_the_note_gives_the_figure_of_the_summary(decoder, name):
-    recipe = {"weights": {"bits": 4}, "by_task": True}
-    report = tune(*decoder(layers=1), name, recipe).report
+@ALL
+def test_the_note_gives_the_figure_of_the_summary(name):
+    graph, feeds = shared_weight()
+    report = tune(graph, feeds, name, {"weights": {"bits": 4}, "judge": {"*": "logits"}}).report
     figure = report["outputs"][0]["text"].split(",")[0]
     assert figure.startswith("KL divergence")
-    assert any(f"to {figure} on 8 held-back samples" in note for note in report["notes"])
+    assert any(f"to {figure} on 32 held-back samples" in note for note in report["notes"])
 
 
-@BOTH
+@ALL
 def test_what_the_padding_holds_changes_nothing(name):
     net = GraphBuilder()
     x, mask = net.input("batch", 6, 16), net.input("batch", 6, name="attention_mask", dtype=torch.int64)
     inner = net.op("Relu", net.linear(x, 16))
     graph = net.build(net.op("Add", net.linear(inner, 16), x), net.op("Identity", mask))
-    real, values = torch.arange(6) < torch.tensor([[2], [5], [3], [6]]), net.random(16, 4, 6, 16) + 1
+    real, values = torch.arange(6) < torch.tensor([[2], [5], [3], [6]]), net.random(16, 4, 6, 16) + 4
 
     def tuned(filler):
         feeds = [{x: batch.where(real[..., None], filler), mask: real.long()} for batch in values]
@@ -234,7 +235,7 @@ def shared_weight():
     return graph, [{"x": feed["x"] + feed["x"][:, :1] * 3} for feed in net.samples(16, 16)]
 
 
-@BOTH
+@ALL
 def test_tuning_one_use_of_a_weight_leaves_the_float_use_alone(name):
     graph, feeds = shared_weight()
     result = tune(graph, feeds, name, {"weights": {"bits": 4}}, keep_float=["second"])
@@ -254,7 +255,7 @@ def test_a_tied_weight_is_still_stored_once(name):
     assert sum(list(tensor.dims) == [32, 32] for tensor in model.graph.initializer) == 1
 
 
-@BOTH
+@ALL
 def test_a_model_without_quantized_layers_is_left_as_it_is(resnet, name):
     assert "no quantized layer" in str(tune(*resnet(), name, "float"))
 

@@ -80,7 +80,8 @@ class _RoundToIntegers(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Tensor, low: Tensor, high: Tensor, kept: Tensor | None) -> Tensor:
         steps = x / scale
-        clamped = steps.clamp(low, high)
+        # Bounds that are numbers take a much faster kernel.
+        clamped = steps.clamp(float(low), float(high)) if low.ndim == 0 and low.is_cpu else steps.clamp(low, high)
         passes = torch.eq(clamped, steps, out=torch.empty_like(steps))
         rounded = clamped.round()
         slope = torch.addcmul(rounded, clamped, passes, value=-1, out=clamped)

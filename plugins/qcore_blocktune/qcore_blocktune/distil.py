@@ -1,0 +1,128 @@
+"""The pass `distil`: a short training of the continuous values, end to end, against the float model's outputs."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qcore
+from qcore import InputError
+from qcore_blocktune import state
+from qcore_blocktune.blocks import Block, split_into_blocks
+from qcore_blocktune.descent import Descent, shuffled
+from qcore_blocktune.segments import run_segments, split_into_segments
+from qcore_blocktune.student import Student
+from qcore_blocktune.sweep import Sweep, SweepOptions
+from qcore_blocktune.verdict import Standing
+
+#: Adam's first learning rates, times the root of the number of steps: in logarithms, and in sizes of a channel.
+_RATES = {"weight scale": 0.015, "activation scale": 0.15, "bias": 0.015, "norm": 0.015}
+#: The steps from one checkpoint to the next.
+_SAVE_EVERY = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Distil(SweepOptions):
+    """With the codes fixed, train scales, biases, norms and ranges on the smooth loss of the outputs' own metrics."""
+
+    #: How often each sample is trained on.
+    epochs: float = 2.0
+    #: Whether the weights' scales are learned.
+    weight_scales: bool = True
+    #: Whether the activations' scales are learned.
+    activation_scales: bool = True
+    #: Whether the biases that layers have are learned.
+    biases: bool = True
+    #: Whether the gains of normalizations are learned, where only quantized matrices read them.
+    norms: bool = True
+    #: A factor on every learning rate.
+    rate: float = 1.0
+    #: The bytes that a step may keep for its gradients. Blocks beyond them are computed twice.
+    memory: int = 2 << 30
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require("epochs", "rate", "memory", above=0)
+        if not (self.weight_scales or self.activation_scales or self.biases or self.norms):
+            raise InputError("with neither scales, biases nor norms, there is nothing to learn")
+
+    def run(self, job: qcore.Job) -> None:
+        blocks = split_into_blocks(job.graph, job.config, layers=self.layers, registry=job.registry)
+        if not blocks:
+            job.notes.append("distil found no quantized layer to tune.")
+            return
+        sweep, before = Sweep(job, "distil", self), Standing.of(job)
+        student = self._student(job, sweep, blocks)
+        steps = math.ceil(self.epochs * len(sweep.training) / job.team.size)
+        taken = self._train(job, sweep, student, steps, before.loss)
+        initial, constants = state.capture(job.config, job.graph.walk()), dict(job.graph.constants)
+        student.commit()
+        job.target.constrain(job.graph, job.config)
+        if not sweep.judge(before, 1.0, {"iterations": taken}, f"{taken} steps"):
+            state.apply(job.config, initial)
+            job.graph.constants.update(constants)
+
+    def _student(self, job: qcore.Job, sweep: Sweep, blocks: Sequence[Block]) -> Student:
+        operations = [op for block in blocks for op in block.operations] if self.layers else job.graph.operations
+        layers = tuple(layer for block in blocks for layer in block.layers)
+        whole = Block(tuple(operations), layers, tuple(job.graph.inputs), tuple(job.judged()))
+        student = Student(job, whole, sweep.ties)
+        student.learn_weights("fixed", scales=self.weight_scales)
+        student.learn_activations(torch.Generator(), scales=self.activation_scales, drop=0)
+        if self.biases:
+            student.learn_biases(sweep.training[0], sweep.training[0], add=False)
+        if self.norms:
+            student.learn_norms(self.memory)
+        return student
+
+    def _train(self, job: qcore.Job, sweep: Sweep, student: Student, steps: int, error: float) -> int:
+        """Returns the number of steps that were taken."""
+        samples, outputs = job.team.share(sweep.training), student.block.outputs
+        blocks = split_into_blocks(job.graph, job.config, registry=job.registry)
+        segments = split_into_segments(job, blocks, outputs, self.memory)
+        teacher = _Teacher(sweep.streams["float"], outputs, self.cache_limit)
+
+        def loss_of(index: int) -> Tensor:
+            feed = samples[index]
+            expected, found = teacher.outputs(index, feed), run_segments(student.run, segments, feed)
+            return job.judge.loss(feed, expected, {name: found.get(name, expected[name]) for name in outputs})
+
+        descent = Descent(student, {kind: rate * self.rate for kind, rate in _RATES.items()}, steps, error)
+        taken = 0
+        for record, snapshot in sweep.finished:
+            descent.resume(snapshot)
+            taken = record["iterations"]
+        order = islice(shuffled(len(samples), sweep.generator(0)), taken, None)
+        with job.progress(range(taken, steps), "distil") as bar:
+            for loss in descent.run(loss_of, order, sweep.deadline - time.monotonic(), taken):
+                taken += 1
+                bar.set_postfix_str(f"loss {loss or math.nan:.3g}", refresh=False)
+                bar.update()
+                if sweep.checkpoint and (taken % _SAVE_EVERY == 0 or taken == steps):
+                    sweep.checkpoint.save(0, {"iterations": taken}, descent.snapshot())
+        return taken
+
+
+class _Teacher:
+    """The float model's outputs. They are kept while they fit: a language model's would fill a disk."""
+
+    def __init__(self, executor: qcore.Executor, names: Sequence[str], room: int) -> None:
+        self._executor, self._names, self._room = executor, names, room
+        self._known: dict[int, dict[str, Any]] = {}
+
+    def outputs(self, index: int, feed: dict[str, Tensor]) -> dict[str, Any]:
+        if index in self._known:
+            return self._known[index]
+        with torch.no_grad():
+            values = self._executor.run(feed, self._names)
+        self._room -= sum(value.untyped_storage().nbytes() for value in values.values() if isinstance(value, Tensor))
+        if self._room >= 0:
+            self._known[index] = values
+        return values
