@@ -99,7 +99,12 @@ class Grids(nn.Module):
     def of(cls, graph: Graph, config: QuantConfig) -> Grids:
         shared = config.quantizers().items()
         grids = [Grid.of(quantizer, ports, graph.constants.get(ports[0].value(graph))) for quantizer, ports in shared]
-        about = {"integer_bias": config.integer_bias, "reasons": config.reasons, "corrected": list(config.corrections)}
+        about = {
+            "integer_bias": config.integer_bias,
+            "bias_bits": config.bias_bits,
+            "reasons": config.reasons,
+            "corrected": list(config.corrections),
+        }
         return cls(about, grids, list(config.corrections.values()))
 
     @classmethod
@@ -114,7 +119,7 @@ class Grids(nn.Module):
 
     def config(self, graph: Graph, *, frozen: bool = False) -> QuantConfig:
         """The config for the graph's present weights: with gradients, or `frozen` into plain copies on the CPU."""
-        config = QuantConfig(integer_bias=self.about["integer_bias"])
+        config = QuantConfig(integer_bias=self.about["integer_bias"], bias_bits=self.about.get("bias_bits", 32))
         config.reasons = dict(self.about["reasons"])
         for index, name in enumerate(self.about["corrected"]):
             correction = self.get_buffer(f"correction{index}")

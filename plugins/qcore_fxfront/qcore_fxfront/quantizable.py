@@ -127,6 +127,8 @@ class Quantizable(Connected):
                     result = qcore.finish(job)
         target = qcore.start(result.graph, recipe="float", backend=backend, registry=self._registry).target
         _check_formats(result, target)
+        # A state_dict of an earlier release does not say how narrow its biases are.
+        result.config.bias_bits = min(result.config.bias_bits, target.bias_bits)
         target.constrain(result.graph, result.config)
         export = result.export(path, backend)
         for note in export.notes:

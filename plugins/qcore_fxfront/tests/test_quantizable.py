@@ -226,3 +226,13 @@ def test_an_export_keeps_the_rules_of_another_backend(net, images, tmp_path, cap
     export = calibrated(net, images).export(tmp_path / "out.onnx", backend="openvino")
     assert "scales are chosen anew" in caplog.text
     assert not [note for note in export.notes if "breaks a rule" in note]
+
+
+def test_a_module_prepared_for_the_dpu_keeps_its_narrow_biases(images, tmp_path):
+    pytest.importorskip("qcore_targets")
+    module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 1)).eval()
+    quantizable, x = calibrated(module, images, backend="dpu"), images[0]
+    export = quantizable.export(tmp_path / "out.onnx")
+    assert not [note for note in export.notes if "breaks a rule" in note]
+    expected = qcore.quantize(module, images, backend="dpu").run({"input": x})["output"]
+    assert torch.equal(quantizable(x), expected)

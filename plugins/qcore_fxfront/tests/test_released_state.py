@@ -72,5 +72,11 @@ def test_a_released_state_dict_gives_the_released_outputs(name):
     assert sqnr(y, quantizable(x)) > 80
 
 
+def test_a_released_state_dict_for_the_dpu_exports_within_its_rules(tmp_path):
+    pytest.importorskip("qcore_targets")
+    export = restored("dpu")[0].export(tmp_path / "out.onnx")
+    assert not [note for note in export.notes if "breaks a rule" in note]
+
+
 if __name__ == "__main__":
     record()
