@@ -15,21 +15,21 @@ if TYPE_CHECKING:
 __all__ = ["Quantizable", "prepare", "qcore_frontends", "to_module"]
 
 _MODULES = {"prepare": "preparing", "to_module": "preparing", "Quantizable": "quantizable"}
-#: Checkpoints are claimed only to say what to give in their place.
-_SUFFIXES = (".pt2", ".py", ".pt", ".pth", ".ckpt", ".safetensors", ".torchscript", ".jit")
 
 
-def _accepts(source: object) -> bool:
+def _confidence(source: object) -> float:
+    """A frontend that knows a module's own class should be surer of it than this one."""
     if isinstance(source, str | os.PathLike):
         text = str(os.fspath(source))
-        return Path(text).suffix.casefold() in _SUFFIXES or text.rpartition(":")[0].endswith(".py")
+        is_program = Path(text).suffix.casefold() in (".pt2", ".py") or text.rpartition(":")[0].endswith(".py")
+        return 0.9 if is_program else 0.0
     torch = sys.modules.get("torch")  # whoever holds a module has imported it
-    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+    return 0.5 if torch and isinstance(source, torch.nn.Module | torch.export.ExportedProgram) else 0.0
 
 
 @qcore.hookimpl
 def qcore_frontends() -> list[qcore.FrontendEntry]:
-    return [qcore.FrontendEntry("pytorch", "qcore_fxfront.frontend:TorchFrontend", _accepts)]
+    return [qcore.FrontendEntry("pytorch", "qcore_fxfront.frontend:TorchFrontend", _confidence)]
 
 
 if not TYPE_CHECKING:

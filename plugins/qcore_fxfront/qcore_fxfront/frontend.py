@@ -61,9 +61,7 @@ def _read(text: str) -> tuple[nn.Module | ExportedProgram, Any, Path]:
         raise InputError(f'the model "{path}" does not exist')
     if path.suffix.casefold() == ".pt2":
         return read_program(path), None, path
-    if path.suffix.casefold() == ".py":
-        raise InputError(f'"{path}" names no function. {_TWO_WAYS}')
-    raise InputError(f'"{path}" is a checkpoint or TorchScript, which cannot be captured. {_TWO_WAYS}')
+    raise InputError(f'"{path}" names no function. {_TWO_WAYS}')
 
 
 def _build(reference: str) -> tuple[nn.Module | ExportedProgram, Any]:

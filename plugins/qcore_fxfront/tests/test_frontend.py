@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -65,7 +66,7 @@ def test_a_pt2_file_is_a_model(folder, net, images):
 @pytest.mark.parametrize(
     ("model", "words"),
     [
-        ("net.pth", ["checkpoint", "model.py:build", "model.pt2"]),
+        ("net.pth", ["checkpoint", "FILE.py:function", ".pt2"]),
         ("model.py", ["names no function", "model.py:build"]),
         ("model.py:weights", ["returned a OrderedDict", "must return a module"]),
         ("broken.pt2", ["damaged"]),
@@ -78,6 +79,21 @@ def test_what_is_no_model_is_told_apart(folder, net, model, words, capsys):
     assert main(["quantize", model, "--data", "data.npy", "-o", "int8.onnx"]) == 2
     message = capsys.readouterr().err
     assert all(word in message for word in words)
+
+
+@pytest.mark.parametrize("source", ["weights.safetensors", torch.nn.Linear(2, 2)], ids=["weights", "module"])
+def test_a_frontend_that_knows_the_source_better_gets_it(source):
+    @dataclass
+    class Specialist:
+        def load(self, source, data):
+            return qcore.Graph(name="specialist")
+
+    class Plugin:
+        @qcore.hookimpl
+        def qcore_frontends(self):
+            return [qcore.FrontendEntry("specialist", Specialist, lambda source: 0.6)]
+
+    assert qcore.load(source, registry=qcore.Registry([Plugin()])).name == "specialist"
 
 
 def test_verify_takes_the_same_model(folder):
