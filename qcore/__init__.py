@@ -41,6 +41,7 @@ _MODULES = {
     "pipeline.job": "Job",
     "pipeline.metric": "Metric",
     "pipeline.recipe": "Recipe load_recipe",
+    "pipeline.report": "describe_outputs",
     "pipeline.result": "Result load_result",
     "pipeline.stages": "finish load quantize start",
     "plugin.hookspecs": "hookimpl",

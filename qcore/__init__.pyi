@@ -49,6 +49,7 @@ from qcore.pipeline.job import Job as Job
 from qcore.pipeline.metric import Metric as Metric
 from qcore.pipeline.recipe import Recipe as Recipe
 from qcore.pipeline.recipe import load_recipe as load_recipe
+from qcore.pipeline.report import describe_outputs as describe_outputs
 from qcore.pipeline.result import Result as Result
 from qcore.pipeline.result import load_result as load_result
 from qcore.pipeline.stages import finish as finish

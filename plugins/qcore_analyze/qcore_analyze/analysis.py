@@ -87,12 +87,13 @@ def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
         "recipe": job.recipe.name,
         "backend": job.backend,
         "samples": job.held_out().size,
-        "verdict": verdict(job, loaded, final, [row["name"] for row in table if row["stepped_back"]]),
+        "verdict": verdict(job, loaded, final, table),
         "outputs": result.report["outputs"],
         "layers": table,
         "notes": notes,
     }
     charts = {
+        "lines": qcore.describe_outputs(report["outputs"]),
         "charts": [rows.charts((unguarded if row["stepped_back"] else job).graph, shown[row["name"]]) for row in table],
         "built_up": {"final": _curve(final, table), "unguarded": _curve(earlier, table) if stepped else None},
     }

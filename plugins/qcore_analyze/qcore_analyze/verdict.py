@@ -18,28 +18,38 @@ _FLOAT = qcore.Format(quantize=False)
 
 
 def verdict(
-    job: qcore.Job, loaded: qcore.Graph, measured: Mapping[str, Measures], stepped: list[str]
+    job: qcore.Job, loaded: qcore.Graph, measured: Mapping[str, Measures], table: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    """A flag's names are looked up in `loaded`. `stepped` are the layers that were stepped back, worst first."""
+    """On the final model, in the judge's words. A flag's names are looked up in `loaded`."""
+    card = job.judge.scores()
     floor = _FLOOR if job.recipe.min_sqnr is None else job.recipe.min_sqnr
-    reached = {name: job.check()[name].worst for name in job.judged()}
-    total = sum(measures.effect for measures in measured.values())
     found: dict[str, Any] = {"passed": True, "sqnr_db": None, "floor_db": floor, "flags": None, "advice": None}
-    if not reached:
+    if (weakest := card.weakest()) is None:
         return found | {"headline": "The model has no float output to judge it by.", "findings": []}
-    output = min(reached, key=reached.__getitem__)
-    sqnr, findings = reached[output], []
-    found |= {"passed": sqnr >= floor, "sqnr_db": round(sqnr, 2)}
-    headline = f'"{output}" has {sqnr:.1f} dB, {"above" if sqnr >= floor else "below"} the floor of {floor:g} dB.'
-    if stepped:
+    sqnr, failure = weakest.fidelity.worst, weakest.failure()
+    by_task = weakest.has_task and weakest.binding and weakest.least_sqnr is None
+    found |= {"passed": failure is None and (by_task or sqnr >= floor), "sqnr_db": round(sqnr, 2)}
+    if not job.config.quantizers():
+        headline = "Nothing is quantized, so no accuracy is lost."
+    elif failure:
+        headline = f"{failure[0].upper()}{failure[1:]}."
+    elif by_task:
+        limit = weakest.metric.show(weakest.metric.tolerance)
+        headline = f'"{weakest.name}" has {weakest.brief()}, within the limit of {limit}.'
+    else:
+        side = "above" if found["passed"] else "below"
+        headline = f'"{weakest.name}" has {weakest.brief()}, {side} the floor of {floor:g} dB.'
+
+    findings = []
+    if stepped := [row["name"] for row in table if row["stepped_back"]]:
         count = "one layer" if len(stepped) == 1 else f"{len(stepped)} layers"
         findings.append(f'The recipe stepped back {count}, of which "{stepped[0]}" would have done most harm.')
-    if total > 0:
-        worst = max(measured.values(), key=lambda measures: measures.effect)
-        findings.append(f'"{worst.site.operation.name}" adds {worst.effect / total:.0%} of the noise, {_cause(worst)}.')
-        found |= _keeping(job, loaded, measured, worst) or _raising(job, max(sqnr + 3, floor))
-    elif not job.config.quantizers():
-        headline = "Nothing is quantized, so no accuracy is lost."
+    row = next((row for row in table if row["share"] and not row["stepped_back"]), None)
+    if row:
+        worst, lead = measured[row["name"]], "Of the rest, " if stepped else ""
+        findings.append(f'{lead}"{row["name"]}" adds {row["share"]:.1%} of the noise, {_cause(worst)}.')
+        stricter = _lower_tolerance(weakest) if by_task else f"--min-sqnr {math.ceil(max(sqnr + 3, floor))}"
+        found |= _keeping(job, loaded, measured, worst) or _guarding(job, stricter, found["passed"])
     return found | {"headline": headline, "findings": findings}
 
 
@@ -85,12 +95,18 @@ def _label(loaded: qcore.Graph, operation: qcore.Operation) -> str | None:
     return operation.name if operation.name in loaded else next(weights, None)
 
 
-def _raising(job: qcore.Job, floor: float) -> dict[str, str]:
-    """Where no one layer is to blame, have the guard choose several; or the search, if the guard may not."""
-    flags = f"--min-sqnr {math.ceil(floor)}"
+def _lower_tolerance(score: Any) -> str:
+    """The flag that asks for half the error."""
+    tolerance = min(score.metric.mean / 2, score.metric.tolerance)
+    return f"--judge {shlex.quote(f'{score.name}={score.metric_name}:tolerance={tolerance:.2g}')}"
+
+
+def _guarding(job: qcore.Job, stricter: str, passed: bool) -> dict[str, str]:
+    """Where no one layer is to blame, have the guard choose several, unless it has tried that and failed."""
     if job.recipe.weights.pinned or job.recipe.activations.pinned:
         advice = "No one layer is to blame, and this recipe pins its formats. int8 steps back the layers that it must."
-        return {"flags": f"--recipe int8 {flags}", "advice": advice}
-    guard = "" if "step-back" in job.recipe.passes else "--pass step-back "
+        return {"flags": f"--recipe int8 {stricter}", "advice": advice}
     advice = "No one layer is to blame. This steps back the few that remove most noise for least time."
-    return {"flags": guard + flags, "advice": advice}
+    if "step-back" not in job.recipe.passes:
+        return {"flags": f"--pass step-back {stricter}", "advice": advice}
+    return {"flags": stricter, "advice": advice} if passed else {}

@@ -183,3 +183,27 @@ def test_a_corrected_layers_effect_does_not_depend_on_the_batch_size():
         found = [analyze(graph, feeds, recipe="w8", passes=["bias-correction"], batch_size=size) for size in (1, 32)]
     effects = [by_name(analysis)["fc"]["effect_db"] for analysis in found]
     assert effects == pytest.approx([found[0].report["outputs"][0]["sqnr_db"]] * 2, abs=2.5)
+
+
+def test_it_prints_the_words_of_quantize_and_one_share_for_a_layer(deep):
+    analysis = analyze(*deep(4, "activations"))
+    lines = str(analysis).splitlines()
+    assert next(line for line in str(analysis.result).splitlines() if line.startswith("Output")) in lines
+    _, name, rest = analysis.report["verdict"]["findings"][-1].split('"')
+    assert not by_name(analysis)[name]["stepped_back"]
+    assert f"{by_name(analysis)[name]['share']:.1%}" in rest
+
+
+def test_a_floor_that_the_guard_has_missed_is_not_advised_again(deep, monkeypatch):
+    monkeypatch.setattr(qcore.FormatSearch, "climb", lambda *arguments, **settings: None)
+    graph, feeds = deep(depth=40)
+    verdict = analyze(graph, [joined(feeds)], min_sqnr=90).report["verdict"]
+    assert not verdict["passed"]
+    assert verdict["flags"] is None
+
+
+def test_an_output_with_a_task_is_advised_in_its_metric(deep):
+    graph, feeds = deep(depth=40)
+    verdict = analyze(graph, [joined(feeds)], judge=["*=spectrum:tolerance=0.9,window=16"]).report["verdict"]
+    assert "SQNR of the spectrum" in verdict["headline"]
+    assert verdict["flags"].startswith("--judge ")

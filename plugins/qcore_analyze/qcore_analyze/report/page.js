@@ -19,6 +19,7 @@ function showVerdict({ passed, headline, findings, flags, advice }) {
   byId("about").textContent = `${report.model} · ${report.recipe} for ${report.backend} · ${report.samples} samples`;
   byId("verdict").classList.toggle("failed", !passed);
   byId("headline").textContent = headline;
+  byId("outputs").replaceChildren(...report.lines.map((line) => element("p", { textContent: line })));
   byId("findings").textContent = findings.join(" ");
   byId("next").hidden = !flags;
   byId("lead").textContent = passed ? "For more, try" : "Try next";

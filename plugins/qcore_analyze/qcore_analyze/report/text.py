@@ -5,13 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import qcore
+
 _MOST_LAYERS = 10
 _COLUMNS = {"effect_db": "Effect", "sqnr_db": "So far", "local_weights_db": "Weights", "local_activations_db": "Activ."}
 
 
 def summarize(report: Mapping[str, Any]) -> list[str]:
     verdict = report["verdict"]
-    lines = [verdict["headline"], *verdict["findings"]]
+    lines = [verdict["headline"], *qcore.describe_outputs(report["outputs"]), *verdict["findings"]]
     if verdict["flags"]:
         lines += [f"{'For more, try' if verdict['passed'] else 'Try next'}: {verdict['flags']}", verdict["advice"]]
     if worst := [layer for layer in report["layers"][:_MOST_LAYERS] if layer["effect_db"] is not None]:
