@@ -12,7 +12,7 @@ from qcore.builtin.accuracy.baseline import Baseline, same_objects
 from qcore.builtin.accuracy.discrete import smooth_outputs
 from qcore.builtin.accuracy.fidelity import EXACT_DB, Fidelity, compare, run_beside, with_held_values
 from qcore.builtin.accuracy.scorecard import Scorecard, asked_metrics
-from qcore.builtin.accuracy.screening import screen, without_odd
+from qcore.builtin.accuracy.screening import ALWAYS_ZERO, screen, without_odd
 from qcore.execute.executor import Executor, Watch
 from qcore.execute.samples import Batch, Samples
 from qcore.pipeline.job import Job
@@ -41,8 +41,7 @@ class OutputJudge(Judge):
             if found.odd:
                 job.data = without_odd(job.data, found.odd)
                 job.warnings[-1] += ", and was left out"
-            if found.always_zero:
-                job.details["always-zero"] = found.always_zero
+            job.graph.metadata[ALWAYS_ZERO] = found.always_zero
 
     def values(self) -> list[str]:
         floats = {name: info.dtype.is_floating_point for name, info in self.job.value_info().items()}

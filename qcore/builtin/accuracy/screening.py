@@ -14,6 +14,8 @@ from qcore.errors import listing
 from qcore.execute.samples import Batch, Feed, Samples
 from qcore.graph.tensors import raw_bytes
 
+#: The key in `Graph.metadata` of the inputs that were zero in every sample.
+ALWAYS_ZERO = "always-zero"
 #: A sample is odd if its peak is this many times the one that nine in ten stay under.
 _ODD_RATIO = 20.0
 #: Fewer samples than this say nothing about what is usual.
@@ -52,6 +54,11 @@ def screen(samples: Samples) -> Screening:
         )
         return found
     found.always_zero = [name for name, sizes in by_input.items() if not sizes.any()]
+    for name in found.always_zero:
+        found.warnings.append(
+            f'the input "{name}" is zero in every sample, so nothing computed from it gets a static range; if it is '
+            "a state, give samples from the middle of a stream"
+        )
     for name, sizes in by_input.items():
         usual = float(sizes.kthvalue(len(sizes) - len(sizes) // 10).values)
         odd = list(compress(chain(*samples.numbers), (sizes > _ODD_RATIO * usual).tolist()))

@@ -8,6 +8,8 @@ from typing import Generic, TypeVar
 
 import torch
 
+from qcore.builtin.accuracy.discrete import downstream
+from qcore.builtin.accuracy.screening import ALWAYS_ZERO
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
 from qcore.plugin.entries import WeightInput
@@ -23,6 +25,7 @@ _VARIADIC = frozenset({"Add", "Sub", "Mul", "Div", "Sum", "Min", "Max", "Concat"
 #: An addend this many times larger than the other would leave it a handful of codes.
 _MASK_RATIO = 64
 _SLOWER = "integer kernels would be slower here, counting the conversions around them"
+_UNOBSERVED = "it depends on an input that is zero in every sample"
 
 
 class Sets(Generic[T]):
@@ -64,6 +67,9 @@ class Regions:
         self.static: dict[Operation, list[Operation]] = {}
         #: Why an operation is not among them.
         self.reasons: dict[Operation, str] = {}
+        zeros = set(graph.metadata.get(ALWAYS_ZERO, ()))
+        #: Values of which the samples show too little for a static range.
+        self._unobserved = downstream(graph, lambda operation: not zeros.isdisjoint(operation.reads))
         self._grow()
         while target.only_if_faster and (slow := self._slow()):
             self.reasons.update(dict.fromkeys(slow, _SLOWER))
@@ -156,6 +162,8 @@ class Regions:
             self.reasons[operation] = f"no integer kernel takes weights in {format}"
         elif operation.outputs[0] not in self.value_info:
             self.reasons[operation] = "no sample reached it"
+        elif operation.outputs[0] in self._unobserved and not self.requests[operation].activations.input_range:
+            self.reasons[operation] = _UNOBSERVED
         return operation not in self.reasons
 
     def _is_dynamic(self, operation: Operation) -> bool:
@@ -185,6 +193,9 @@ class Regions:
         if operation in self.reasons or not first or first.dtype != torch.float32:
             return False
         if not (target.whole_graph or requested.output_range or (ready.issuperset(data) and not made.isdisjoint(data))):
+            return False
+        if operation.outputs[0] in self._unobserved and not requested.output_range:
+            self.reasons[operation] = _UNOBSERVED
             return False
         if obstacle := target.obstacle(self.graph, operation) or self._mask(operation):
             self.reasons[operation] = obstacle
