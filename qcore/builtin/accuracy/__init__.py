@@ -6,7 +6,10 @@ from qcore.plugin.hookspecs import hookimpl
 
 @hookimpl
 def qcore_passes() -> list[PassEntry]:
-    return [PassEntry("step-back", f"{__name__}.step_back:StepBack", "finalize")]
+    return [
+        PassEntry("ranges-by-effect", f"{__name__}.ranges:RangesByEffect", "calibrate", after=["calibrate"]),
+        PassEntry("step-back", f"{__name__}.step_back:StepBack", "finalize"),
+    ]
 
 
 @hookimpl

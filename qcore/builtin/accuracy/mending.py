@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qcore.builtin.accuracy.judge import OutputJudge
-from qcore.builtin.accuracy.search.reformat import reformat
+from qcore.builtin.accuracy.search.reformat import drop_stale_corrections, reformat, repeat_passes
 from qcore.pipeline.job import Job
 from qcore.quant.config import QuantConfig
 
@@ -38,6 +38,23 @@ def _without(config: QuantConfig, before: QuantConfig, after: QuantConfig) -> Qu
             del undone.corrections[name]
             found = True
     return undone if found else None
+
+
+def refit_ranges(job: Job, judge: OutputJudge) -> None:
+    """Choose the static ranges by their effect on the outputs, and keep them if the outputs gain."""
+    config, card, revocable = job.config, judge.scores(), dict(judge.revocable)
+    job.config = config.copy()
+    judge.remember(card)
+    if job.build_pass("ranges-by-effect").refit(job):
+        stale = drop_stale_corrections(job, set(job.graph.operations))
+        for name in filter(job.history.__contains__, revocable):
+            with judge.running(name, job.build_pass(name)):
+                repeat_passes(job, [name], stale)
+        if (gain := judge.scores().headroom(0) - card.headroom(0)) > 0:
+            job.notes.append(f"Ranges were chosen by their effect on the outputs, which gained {gain:.1f} dB.")
+            return
+    job.config, judge.revocable = config, revocable
+    judge.remember(card)
 
 
 def scale_channels(job: Job, layers: list[str]) -> bool:

@@ -1,12 +1,7 @@
-"""What each quantizer costs at the outputs, for all of them in one forward and one backward sweep.
-
-To first order a quantizer's error δ moves the outputs by Jδ. For a random vector r of unit variance the mean of
-(rᵀJδ)² is |Jδ|², and one backward pass gives rᵀJ at every layer at once (Hutchinson 1989).
-"""
+"""What each quantizer costs at the outputs, for all of them in one forward and one backward sweep."""
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -16,7 +11,8 @@ import torch
 from torch import Tensor
 
 from qcore.builtin.accuracy.fidelity import Fidelity
-from qcore.builtin.accuracy.padding import batch_size, real_rows, without_padding
+from qcore.builtin.accuracy.padding import real_rows
+from qcore.builtin.accuracy.probe import Probe, tapped
 from qcore.builtin.accuracy.scorecard import Scorecard
 from qcore.execute.executor import Executor
 from qcore.graph.operation import Operation
@@ -42,16 +38,10 @@ def output_noise(
     and noise is weighed by its metrics: its `unit` is the noise that just meets the floor. Where no gradient reaches an
     operation, the share of noise in its own output stands in.
     """
-    sweep = _Sweep(executor, configs, len(feeds))
-    generator = torch.Generator().manual_seed(0)
-    names = list(outputs.scores if isinstance(outputs, Scorecard) else outputs)
+    sweep = _Sweep(Probe(executor, outputs, len(feeds)), configs)
     for feed in feeds:
-        with torch.inference_mode(False), torch.enable_grad():
-            sweep.feed = feed
-            residuals = _residuals(outputs, feed, executor.run(feed, names, watch=sweep.watch), len(feeds))
-            probes = [(part * _signs(part, generator)).nan_to_num(0, 0, 0).sum() for part in residuals]
-            if probes := [probe for probe in probes if probe.requires_grad]:
-                torch.stack(probes).sum().backward()
+        sweep.feed = feed
+        sweep.probe.run(feed, sweep.watch)
         while sweep.waiting:
             sweep.waiting.popitem()[1](None)
     for (number, port), parts in sweep.postponed.items():
@@ -59,41 +49,28 @@ def output_noise(
     return [dict(noise) for noise in sweep.noise]
 
 
-def _residuals(
-    outputs: Mapping[str, Fidelity] | Scorecard, feed: Mapping[str, Any], values: Mapping[str, Any], feeds: int
-) -> list[Tensor]:
-    """Functions of the outputs whose squared changes, over all feeds, sum to the share of noise."""
-    if not isinstance(outputs, Scorecard):
-        real = {name: without_padding(feed, value) for name, value in values.items() if value.requires_grad}
-        return [value * outputs[name].importance(value).sqrt() for name, value in real.items()]
-    fixed = {name: value.detach() if isinstance(value, Tensor) else value for name, value in values.items()}
-    weight = math.sqrt(outputs.unit / (feeds * batch_size(feed)))
-    return [residuals * weight for residuals in outputs.residuals(feed, fixed, values)]
-
-
-def _signs(like: Tensor, generator: torch.Generator) -> Tensor:
-    return torch.randint(2, like.shape, generator=generator).to(like) * 2 - 1
-
-
 class _Sweep:
-    def __init__(self, executor: Executor, configs: Sequence[QuantConfig], feeds: int) -> None:
-        self.executor, self.configs, self.feeds = executor, configs, feeds
+    def __init__(self, probe: Probe, configs: Sequence[QuantConfig]) -> None:
+        self.probe, self.configs, self.executor = probe, configs, probe.executor
         self.noise: list[dict[Port, float]] = [defaultdict(float) for _ in configs]
         self.feed: Mapping[str, Any] = {}
         self.waiting: dict[object, Callable[[Tensor | None], None]] = {}
         #: By config and port, the errors of corrected layers that have too few rows in one feed.
         self.postponed: dict[tuple[int, Port], list[_Error]] = defaultdict(list)
-        self.reads_tokens = any(kind.dtype in (torch.int32, torch.int64) for kind in executor.graph.inputs.values())
+        self.reads_tokens = any(
+            kind.dtype in (torch.int32, torch.int64) for kind in self.executor.graph.inputs.values()
+        )
         self.quantized = {port.operation for config in configs for port, _ in config.items()}
 
     def watch(self, operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
         for index, output in enumerate(outputs if operation.name in self.quantized else ()):
             if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
-                # A view of its own, so that the hook sees the gradient of this operation's output alone.
-                outputs[index] = output.view_as(output) if output.requires_grad else output.detach().requires_grad_()
                 key = object()
                 self.waiting[key] = partial(self.score, operation, inputs, index, output.detach())
-                outputs[index].register_hook(lambda gradient, key=key: self.waiting.pop(key)(gradient))
+                outputs[index] = tapped(output, partial(self.arrive, key))
+
+    def arrive(self, key: object, gradient: Tensor) -> None:
+        self.waiting.pop(key)(gradient)
 
     def score(self, operation: Operation, inputs: list[Any], index: int, output: Tensor, grad: Tensor | None) -> None:
         graph = self.executor.graph
@@ -110,7 +87,7 @@ class _Sweep:
 
     def effect(self, error: Tensor, output: Tensor, grad: Tensor | None, real: Tensor | None) -> float:
         if grad is None or not grad.isfinite().all():
-            return float(error.square().sum() / (output.square().sum() + 1e-30)) / self.feeds
+            return float(error.square().sum() / (output.square().sum() + 1e-30)) / self.probe.feeds
         products = torch.atleast_2d(error * grad)  # samples do not mix, so each is a draw of its own
         if products.ndim == 3 and self.reads_tokens:
             return sum(float(part.sum((1, 2)).square().sum()) for part in products.split(_TOKENS_IN_A_DRAW, 1))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, replace
 
 from qcore.builtin.accuracy.judge import OutputJudge
-from qcore.builtin.accuracy.mending import scale_channels, undo_harmful_passes
+from qcore.builtin.accuracy.mending import refit_ranges, scale_channels, undo_harmful_passes
 from qcore.builtin.accuracy.scorecard import Scorecard
 from qcore.builtin.accuracy.search.search import FormatSearch
 from qcore.builtin.accuracy.search.tradeoff import Choice
@@ -13,6 +14,8 @@ from qcore.errors import check_counts
 from qcore.pipeline.job import Job
 from qcore.pipeline.recipe import Recipe
 from qcore.quant.config import QuantConfig
+
+log = logging.getLogger(__name__)
 
 #: How many samples the noise of each layer is estimated on.
 _RANKING_SAMPLES = 8
@@ -42,6 +45,8 @@ class StepBack:
         if judge.scores().headroom() >= 0:
             return
         undo_harmful_passes(job, judge)
+        if judge.scores().headroom() < 0:
+            refit_ranges(job, judge)
         search = _search(job, judge)
         if search and scale_channels(job, search.noisy_inputs()):
             search = _search(job, judge)
@@ -57,6 +62,7 @@ class StepBack:
         def measure(choice: Choice) -> float:
             rules = search.rules(choice, lambda step: f"stepped back to {steps[step].reason or step}, as {cause}")
             search.apply(job, [replace(rule, automatic=True) for rule in rules])
+            log.info("%d steps back leave %.1f dB in hand", len(search.changes(choice)), judge.scores().headroom())
             trials.append((choice, job.recipe, job.config, judge.scores()))
             return judge.scores().headroom()
 

@@ -16,6 +16,7 @@ from qcore.errors import check_counts
 from qcore.execute.samples import Feed
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
+from qcore.quant.quantizer import span
 
 #: A channel that is active less often than this gets less than its whole correction, which rests on few values.
 _RARE = 0.02
@@ -102,6 +103,8 @@ def _measure(frontier: Frontier, masks: list[Feed], job: Job, operation: Operati
             continue
         passed = wanted[clamped if wanted[clamped].shape == found.shape else raw]
         active = torch.eq(wanted[raw], passed, out=torch.empty_like(found))
+        if rounding and not rounding.spec.dynamic:  # a range may end where the activation behind it is flat
+            active.mul_(wanted[raw] >= span(rounding.spec, *rounding.grid(found))[0])
         real = real_rows(masks[index], found)
         if real is not None:
             active.mul_(real)

@@ -32,6 +32,10 @@ _LOWEST, _HIGHEST = 0.02, 0.95
 _FEWEST_BOXES = 8
 #: In the smooth loss, a box that moves by its own size is as bad as a score that moves by this many logits.
 _MOVE_IN_LOGITS = 2.0
+#: The smooth loss takes at least this many anchors of each image, so that one without objects shows the noise too.
+_BEST_ANCHORS = 16
+#: A box is there for some 1.3 logits on each side, so a shift of one logit loses this share of the F1.
+_LOSS_PER_LOGIT = 0.4
 
 
 class _Count(NamedTuple):
@@ -126,16 +130,18 @@ class Boxes(Metric):
         )
 
     def residuals(self, reference: Tensor, found: Tensor) -> Tensor:
-        """How far the scores, in logits, and the corners of the float model's best anchors have moved."""
+        """How far the scores, in logits, and the corners of the best anchors of either side have moved."""
         expected, given = self._decode(reference, found)
         if len(expected.scores) != len(given.scores):  # after suppression, rows do not correspond
             return found.flatten()[:0]
-        rows = suppress(expected, _LOWEST)
+        best = torch.maximum(expected.scores, given.scores.detach())
+        rows = best.topk(min(max(_BEST_ANCHORS, int((best > _LOWEST).sum())), len(best))).indices
         expected, given = expected.take(rows), given.take(rows)
         sides = (expected.corners[:, 2:] - expected.corners[:, :2]).clamp(min=1e-6).repeat(1, 2)
         moves = (given.corners - expected.corners) / sides * _MOVE_IN_LOGITS
         shifts = given.scores.logit(1e-4) - expected.scores.logit(1e-4)
-        return torch.cat([shifts, moves.flatten()]) * math.sqrt(self.tolerance)
+        # The error's square grows with the noise, and the squares here sum to that over the tolerance.
+        return torch.cat([shifts, moves.flatten()]) * _LOSS_PER_LOGIT / math.sqrt(self.tolerance * max(len(rows), 1))
 
     def show(self, error: float) -> str:
         return f"{100 * (1 - error):.1f}"

@@ -66,7 +66,7 @@ def _decode_grid(value: Tensor) -> Candidates:
     places = torch.cartesian_prod(*(torch.arange(size, device=value.device) for size in cells.shape[:2])).float()
     fields = cells.flatten(0, 1)
     best, classes = fields[:, 5:].max(1)
-    scores = (fields[:, 0] * best).clamp(min=1e-12).sqrt()
+    scores = fields[:, 0] * best
     return Candidates(_corners(places, torch.full_like(places, _GRID_SIDE)), scores, classes)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
+from qcore.builtin.accuracy.discrete import downstream
+from qcore.builtin.accuracy.judge import OutputJudge
 from qcore.builtin.place.place import inherit_ranges
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
@@ -44,7 +46,23 @@ def reformat(job: Job, planned: QuantConfig, rules: Iterable[Rule], afresh: Coll
         config.corrections.pop(operation.name, None)
     config.reasons |= {name: reason for name, reason in plan.reasons.items() if planned.reasons.get(name) != reason}
     job.config = config
-    repeat_passes(job, job.history, operations)
+    repeat_passes(job, job.history, operations | drop_stale_corrections(job, operations))
+
+
+def drop_stale_corrections(job: Job, changed: set[Operation]) -> set[Operation]:
+    """Drop the corrections that made up for errors of the changed operations, and return their layers.
+
+    Only a `revocable` pass's are dropped, as it measures them afresh when it is repeated.
+    """
+    reached, stale = downstream(job.graph, changed.__contains__), set()
+    revocable = job.judge.revocable.values() if isinstance(job.judge, OutputJudge) else ()
+    for before, after in revocable:
+        for name, shift in after.corrections.items():
+            own = name not in before.corrections and job.config.corrections.get(name) is shift
+            if own and job.graph[name].outputs[0] in reached:
+                del job.config.corrections[name]
+                stale.add(job.graph[name])
+    return stale
 
 
 def repeat_passes(job: Job, names: Iterable[str], operations: set[Operation]) -> None:

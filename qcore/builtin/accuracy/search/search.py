@@ -17,7 +17,7 @@ from qcore.execute.samples import Samples
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 from qcore.quant.config import Port, QuantConfig
-from qcore.quant.rules import Format, Rule
+from qcore.quant.rules import FLOAT, Format, Rule
 
 #: A layer's input counts as noisy from this share of all the noise.
 _NOTABLE = 0.005
@@ -139,7 +139,21 @@ class FormatSearch:
         plan = self._plan(rules)
         if lost := tuple(name for name in inside if plan.mode(job.graph, job.graph[name]) != "integer"):
             rules.append(Rule(lost, activations=Format(dynamic=False), optional=True))
+            plan = self._plan(rules)
+        # It may also find a new region, where a part that made it too slow has gone. No estimate counted that noise.
+        outside = [layer for layer in job.layers() if layer.name not in changes]
+        while gained := [layer for layer in outside if self._became_integer(layer, plan)]:
+            for layer in gained:
+                outside.remove(layer)
+                was_dynamic = self._planned.mode(job.graph, layer) == "dynamic"
+                kept = Format(dynamic=True) if was_dynamic else FLOAT
+                why = self._planned.reasons.get(layer.name, "")
+                rules.append(Rule((layer.name,), activations=kept, reason=why, optional=True))
+            plan = self._plan(rules)
         return rules
+
+    def _became_integer(self, layer: Operation, plan: QuantConfig) -> bool:
+        return plan.mode(self.job.graph, layer) == "integer" != self._planned.mode(self.job.graph, layer)
 
     def _plan(self, rules: list[Rule]) -> QuantConfig:
         job, recipe = self.job, self.job.recipe
