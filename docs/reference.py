@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib
 import inspect
 import re
 from pathlib import Path
@@ -61,6 +62,19 @@ def command(entry, shared):
     return table(["Argument", "Meaning"], [row for row in rows if row not in shared]) + "\nAnd the shared arguments.\n"
 
 
+def public_name(module, name):
+    item = getattr(module, name)
+    if item is qcore.hookimpl:
+        return [f"`{name}`", "The decorator that marks a plugin's hook."]
+    if inspect.isclass(item) and item.__name__ != name:
+        return [f"`{name}`", f"Another name for `{item.__name__}`."]
+    if not inspect.isfunction(inspect.unwrap(item)):
+        return [f"`{name}`", summary(item)]
+    marks = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    parameters = (marks.get(p.kind, "") + p.name for p in inspect.signature(item).parameters.values())
+    return [f"`{name}({', '.join(parameters)})`", summary(item)]
+
+
 def sections(registry):
     ours = [plugin for plugin in registry.plugins if plugin.package.startswith("qcore-")]
 
@@ -77,15 +91,24 @@ def sections(registry):
     rows = [[f"`{r.name}`", package, r.description, ", ".join(r.passes)] for r, package in loaded]
     yield table(["Recipe", "Package", "Means", "Passes, besides those that every quantizing recipe has"], rows)
     kinds = {"Passes": qcore.PassEntry, "Observers": qcore.ObserverEntry, "Backends": qcore.BackendEntry}
-    for title, kind in (kinds | {"Frontends": qcore.FrontendEntry, "Readers": qcore.ReaderEntry}).items():
+    kinds |= {"Frontends": qcore.FrontendEntry, "Readers": qcore.ReaderEntry, "Metrics": qcore.MetricEntry}
+    for title, kind in kinds.items():
         yield f"## {title}\n"
         for entry, package in entries(kind):
             stage = f", stage `{entry.stage}`" if kind is qcore.PassEntry else ""
             yield f"### `{entry.name}`\n\nFrom {package}{stage}. {summary(entry.load())}\n{options(entry.load())}"
+    rows = [[f"`{entry.name}`", package, summary(entry.load())] for entry, package in entries(qcore.FormatEntry)]
+    yield f"## Number formats\n\n{table(['Kind', 'Package', 'Means'], rows)}"
     shared = flags(add_job_arguments)
     yield f"## Commands\n\n### Shared arguments\n\n{table(['Argument', 'Meaning'], shared)}"
     for entry, package in entries(qcore.CommandEntry):
         yield f"### `qcore {entry.name}`\n\nFrom {package}: {entry.help}.\n\n{command(entry, shared)}"
+    yield "## Python names\n"
+    plugins = sorted(folder.name for folder in (PAGE.parent.parent / "plugins").iterdir())
+    for module in map(importlib.import_module, ["qcore", "qcore.arguments", "qcore.testing", *plugins]):
+        names = (name for name in getattr(module, "__all__", ()) if name not in hookspecs.HOOKS)
+        if rows := [public_name(module, name) for name in names]:
+            yield f"### `{module.__name__}`\n\n{table(['Name', 'Means'], rows)}"
 
 
 def render():

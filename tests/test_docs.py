@@ -118,6 +118,13 @@ def test_the_reference_is_that_of_the_code():
     assert reference["PAGE"].read_text(encoding="utf-8") == reference["render"](), "run: python docs/reference.py"
 
 
+def test_every_public_name_is_in_the_reference():
+    rows = re.findall(r"^\| `(\w+)[`(].*\| (.+) \|$", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE)
+    # A dataclass without a docstring is given its signature as one.
+    described = {name for name, meaning in rows if not meaning.startswith(f"{name}(")}
+    assert set(qcore.__all__) - described == set()
+
+
 def test_every_link_between_pages_leads_to_a_file():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))]

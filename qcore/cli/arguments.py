@@ -22,6 +22,7 @@ def _count(text: str) -> int:
 
 
 def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
+    """The flags that say where the samples are, and how to read them."""
     group = parser.add_argument_group("samples")
     forms = "a file or folder of arrays, images, audio or tables; or FILE.py:function"
     group.add_argument("--data", metavar="PATH", required=required, help=forms)
