@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+OTHER_MODELS = "what an installed frontend reads. A .py or .pt2 model can run code: give only one that you trust"
+
 
 def _numbers(text: str) -> list[float]:
     try:
@@ -63,7 +65,7 @@ def add_judge_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = False) -> None:
     """MODEL, and every flag that says how to quantize it."""
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file, a saved run, or what an installed frontend reads")
+    parser.add_argument("model", metavar="MODEL", help=f"an ONNX file, a saved run, or {OTHER_MODELS}")
     parser.add_argument("--frontend", metavar="NAME[:key=value,…]", help="default: the one that is surest of MODEL")
     parser.add_argument(
         "--recipe", metavar="NAME|FILE.toml", help='default: int8, or the backend\'s own; "qcore plugins" lists them'

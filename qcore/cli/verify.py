@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from qcore.cli.arguments import add_data_arguments, add_judge_argument, data_settings
+from qcore.cli.arguments import OTHER_MODELS, add_data_arguments, add_judge_argument, data_settings
 from qcore.cli.quantize import _size
 from qcore.errors import InputError, listing
 from qcore.plugin.registry import Registry
@@ -27,9 +27,7 @@ _MODES = {
 
 class Verify:
     def configure(self, parser: argparse.ArgumentParser) -> None:
-        parser.add_argument(
-            "model", metavar="MODEL", help="the float model: an ONNX file, or what an installed frontend reads"
-        )
+        parser.add_argument("model", metavar="MODEL", help=f"the float model: an ONNX file, or {OTHER_MODELS}")
         parser.add_argument("--frontend", metavar="NAME[:key=value,…]", help="default: the one that is surest of MODEL")
         parser.add_argument("quantized", metavar="QUANTIZED", help="what any quantizer made of it")
         parser.add_argument(

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -94,6 +95,13 @@ def test_a_frontend_that_knows_the_source_better_gets_it(source):
             return [qcore.FrontendEntry("specialist", Specialist, lambda source: 0.6)]
 
     assert qcore.load(source, registry=qcore.Registry([Plugin()])).name == "specialist"
+
+
+@pytest.mark.parametrize("command", ["quantize", "verify"])
+def test_help_says_which_models_can_run_code(command, capsys):
+    with suppress(SystemExit):
+        main([command, "--help"])
+    assert "A .py or .pt2 model can run code" in " ".join(capsys.readouterr().out.split())
 
 
 def test_verify_takes_the_same_model(folder):
