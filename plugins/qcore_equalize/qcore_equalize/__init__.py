@@ -12,6 +12,7 @@ def qcore_passes() -> list[qcore.PassEntry]:
     # Equalization would undo a smoothing, and the others work on what it leaves.
     later = ["absorb-bias", "split-channels", "smooth", "awq"]
     return [
+        qcore.PassEntry("rotate", "qcore_equalize.rotate:Rotate", before=["equalize", *later, "scale-channels"]),
         qcore.PassEntry("equalize", "qcore_equalize.equalize:Equalize", before=later),
         qcore.PassEntry("absorb-bias", "qcore_equalize.absorb:AbsorbBias"),
         qcore.PassEntry("split-channels", "qcore_equalize.split:SplitChannels"),
