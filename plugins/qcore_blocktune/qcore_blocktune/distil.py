@@ -23,7 +23,7 @@ from qcore_blocktune.sweep import Sweep, SweepOptions
 from qcore_blocktune.verdict import Standing
 
 #: Adam's first learning rates, times the root of the number of steps: in logarithms, and in sizes of a channel.
-_RATES = {"weight scale": 0.015, "activation scale": 0.15, "bias": 0.015, "norm": 0.015}
+_RATES = {"weight scale": 0.015, "activation scale": 0.15, "zero point": 0.05, "bias": 0.015, "norm": 0.015}
 #: The steps from one checkpoint to the next.
 _SAVE_EVERY = 16
 
@@ -36,7 +36,7 @@ class Distil(SweepOptions):
     epochs: float = 2.0
     #: Whether the weights' scales are learned.
     weight_scales: bool = True
-    #: Whether the activations' scales are learned.
+    #: Whether the activations' ranges are learned.
     activation_scales: bool = True
     #: Whether the biases that layers have are learned.
     biases: bool = True
@@ -75,7 +75,7 @@ class Distil(SweepOptions):
         whole = Block(tuple(operations), layers, tuple(job.graph.inputs), tuple(job.judged()))
         student = Student(job, whole, sweep.ties)
         student.learn_weights("fixed", scales=self.weight_scales)
-        student.learn_activations(torch.Generator(), scales=self.activation_scales, drop=0)
+        student.learn_activations(torch.Generator(), scales=self.activation_scales, zero_points=self.activation_scales)
         if self.biases:
             student.learn_biases(sweep.training[0], sweep.training[0], add=False)
         if self.norms:

@@ -1,4 +1,4 @@
-"""Quantizers for weights in training: one whose codes are learned with its scales, and one whose codes stay."""
+"""Learned quantizers for more than a scale: with learned codes, with fixed codes, and with a learned zero point."""
 
 from __future__ import annotations
 
@@ -85,3 +85,31 @@ class LearnedGrid(LearnedQuantizer):
 
     def frozen(self) -> Quantizer:
         return replace(super().frozen(), codes=self.fixed.cpu())
+
+
+class LearnedRange(LearnedQuantizer):
+    """An asymmetric grid whose zero point is learned too, so that each end of its range can move by itself."""
+
+    def __init__(self, original: Quantizer, device: torch.device | None) -> None:
+        super().__init__(original, device)
+        #: How far the zero point has moved, as a share of all codes.
+        self.shift = torch.zeros_like(self.log_gain, requires_grad=True)
+
+    @staticmethod
+    def suits(quantizer: Quantizer) -> bool:
+        """Whether it is a plain integer grid with room on both sides of zero."""
+        spec, zero_point = quantizer.spec, quantizer.zero_point
+        plain = spec.kind == "int" and spec.rounding == "half_even" and not (spec.symmetric or spec.power_of_two)
+        if not plain or quantizer.fixed_range or zero_point is None:
+            return False
+        return bool(((spec.lowest < zero_point) & (zero_point < spec.highest)).all())
+
+    @property  # type: ignore[override]
+    def zero_point(self) -> Tensor:
+        lowest, highest = self.spec.lowest, self.spec.highest
+        exact = (self._first_zero_point + self.shift * (highest - lowest)).clamp(lowest, highest)
+        return exact.detach().round() + (exact - exact.detach())
+
+    @zero_point.setter
+    def zero_point(self, first: Tensor) -> None:
+        self._first_zero_point = first

@@ -12,7 +12,7 @@ import qcore
 from qcore import LearnedQuantizer, Operation, Port, Quantizer
 from qcore_blocktune.blocks import Block
 from qcore_blocktune.layers import Ties, takes_correction
-from qcore_blocktune.learned import LearnedGrid, LearnedWeight, Rounding
+from qcore_blocktune.learned import LearnedGrid, LearnedRange, LearnedWeight, Rounding
 from qcore_blocktune.norms import Norm, find_norm
 
 
@@ -44,7 +44,9 @@ class Student:
                     self.weights[original] = LearnedGrid(original, weight, device, learn=scales)
                 self.config.set_input(layer, layout.index, self.weights[original])
 
-    def learn_activations(self, generator: torch.Generator, *, scales: bool, drop: float) -> None:
+    def learn_activations(
+        self, generator: torch.Generator, *, scales: bool, drop: float = 0, zero_points: bool = False
+    ) -> None:
         """A quantizer belongs to the block that uses it first: the frontier's values already lie on earlier ones."""
         graph, inside = self.job.graph, {operation.name for operation in self.block.operations}
         order = [operation.name for operation in graph.walk()]
@@ -54,6 +56,8 @@ class Student:
             if users & inside and not users & behind and _is_static_activation(graph, original, ports):
                 learn = scales and not original.spec.power_of_two
                 learned = LearnedQuantizer(original, self.job.device, learn=learn, drop=drop, generator=generator)
+                if zero_points and LearnedRange.suits(original):
+                    learned = LearnedRange(original, self.job.device)
                 self.activations[original] = learned
                 for port in ports:
                     self.config.set(port, learned)
@@ -100,6 +104,7 @@ class Student:
         return kinds | {
             "weight scale": [weight.log_gain for weight in self.weights.values()],
             "activation scale": [activation.log_gain for activation in self.activations.values()],
+            "zero point": [grid.shift for grid in self.activations.values() if isinstance(grid, LearnedRange)],
             "bias": [shift for shift, _ in self.shifts.values()],
             "norm": [norm.log_gain for norm in self.norms.values()],
         }
@@ -136,7 +141,8 @@ class Student:
         """Put what was learned into the job, with hard rounding."""
         self.job.config.corrections.update((name, shift.cpu()) for name, shift in self._corrections().items())
         for original, activation in self.activations.items():
-            original.scale = activation.frozen().scale
+            frozen = activation.frozen()
+            original.scale, original.zero_point = frozen.scale, frozen.zero_point
         for original, weight in self.weights.items():
             self.ties.assign(original, weight.frozen())
         for norm in self.norms.values():

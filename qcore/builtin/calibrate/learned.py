@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qcore.quant.formats import INTEGER
 from qcore.quant.quantizer import Quantizer
+from qcore.quant.spec import QuantSpec
 
 
 class LearnedQuantizer(Quantizer):
@@ -55,9 +56,7 @@ class LearnedQuantizer(Quantizer):
         if self.spec.format != INTEGER or self.spec.rounding != "half_even":
             rounded = super().__call__(tensor)
             return rounded if kept is None else torch.lerp(tensor, rounded, kept)
-        scale, zero_point = self.grid(tensor)
-        limits = (self.spec.lowest - zero_point, self.spec.highest - zero_point)
-        result: Tensor = _RoundToIntegers.apply(tensor, scale, *limits, kept)  # type: ignore[no-untyped-call]
+        result: Tensor = _RoundToIntegers.apply(tensor, *self.grid(tensor), self.spec, kept)  # type: ignore[no-untyped-call]
         return result
 
     def _kept(self, tensor: Tensor) -> Tensor:
@@ -78,8 +77,8 @@ class _RoundToIntegers(torch.autograd.Function):
     """A `Quantizer`'s values and gradients (LSQ, Esser et al. 2020), at a third of the cost of deriving them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor, low: Tensor, high: Tensor, kept: Tensor | None) -> Tensor:
-        steps = x / scale
+    def forward(ctx: Any, x: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec, kept: Tensor | None) -> Tensor:
+        steps, low, high = x / scale, spec.lowest - zero_point, spec.highest - zero_point
         # Bounds that are numbers take a much faster kernel.
         clamped = steps.clamp(float(low), float(high)) if low.ndim == 0 and low.is_cpu else steps.clamp(low, high)
         passes = torch.eq(clamped, steps, out=torch.empty_like(steps))
@@ -87,12 +86,14 @@ class _RoundToIntegers(torch.autograd.Function):
         slope = torch.addcmul(rounded, clamped, passes, value=-1, out=clamped)
         if kept is not None:
             rounded, passes, slope = torch.lerp(steps, rounded, kept), torch.maximum(passes, 1 - kept), slope.mul_(kept)
-        ctx.save_for_backward(passes, slope)
-        ctx.scale_shape = scale.shape
+        ctx.save_for_backward(passes, slope, scale)
         return rounded.mul_(scale)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        passes, slope = ctx.saved_tensors
-        to_scale = (gradient * slope).sum_to_size(ctx.scale_shape) if ctx.needs_input_grad[1] else None
-        return gradient * passes, to_scale, None, None, None
+        passes, slope, scale = ctx.saved_tensors
+        passed = gradient * passes
+        to_scale = (gradient * slope).sum_to_size(scale.shape) if ctx.needs_input_grad[1] else None
+        # Only what is clipped moves with the zero point (Bhalgat et al. 2020).
+        to_zero_point = (passed - gradient).sum_to_size(scale.shape) * scale if ctx.needs_input_grad[2] else None
+        return passed, to_scale, to_zero_point, None, None
