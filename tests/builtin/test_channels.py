@@ -52,14 +52,15 @@ def test_drawn_rows_are_few_and_come_from_early_and_late_batches():
     assert 20 < (drawn.rows < 2000).sum() < 44
 
 
-def test_padding_counts_in_no_statistic_of_a_layers_input():
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_padding_counts_only_in_a_range_that_is_taken_at_run_time(dynamic):
     net = GraphBuilder()
     x, mask = net.input("batch", 6, 8), net.input("batch", 6, name="attention_mask", dtype=torch.int64)
     graph = net.build(net.op("MatMul", x, net.random(8, 8), name="layer"), net.op("Identity", mask))
     real = torch.arange(6) < torch.tensor([[2], [5]])
     values = random(2, 6, 8).where(real[..., None], 100.0)
     job = qcore.start(graph, [{x: values, mask: real.long()}], recipe="float")
-    found = LinearInput(job.graph, [job.graph["layer"]])
+    found = LinearInput(job.graph, [job.graph["layer"]], dynamic=dynamic)
     LinearInput.measure(job, job.samples, [found])
     torch.testing.assert_close(found.whole.mean.float(), values[real].mean(0))
-    assert torch.equal(found.whole.high.float(), values[real].amax(0))
+    assert torch.equal(found.whole.high.float(), (values.flatten(0, 1) if dynamic else values[real]).amax(0))

@@ -51,7 +51,8 @@ class ScaleChannels:
                 if computed and owns_weight(graph, operation):
                     readers[operation.inputs[0]].append(operation)
         chosen = set(job.layers(self.layers) if self.layers else _dynamic_layers(job))
-        inputs = [LinearInput(graph, layers) for layers in readers.values() if not chosen.isdisjoint(layers)]
+        groups = (layers for layers in readers.values() if not chosen.isdisjoint(layers))
+        inputs = [LinearInput(graph, layers, dynamic=True) for layers in groups]
         if inputs:
             LinearInput.measure(job, job.fitting(self.samples), inputs)
         for found in inputs:

@@ -9,25 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcore.builtin.accuracy.padding import real_rows, without_padding
 from qcore.execute.samples import Feed, Samples
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 
 
-def observe_inputs(
-    job: Job, feeds: Samples, observers: Mapping[Operation, Callable[[Tensor], None]], *, padding: bool = True
-) -> None:
-    """Run the float model, and show each observer the first input of its operation.
-
-    Without `padding` only the last axis keeps its place.
-    """
+def observe_inputs(job: Job, feeds: Samples, observers: Mapping[Operation, Callable[[Tensor, Feed], None]]) -> None:
+    """Run the float model, and show each observer the first input of its operation, and the feed behind it."""
 
     def watch(feed: Feed, operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
         if operation in observers and inputs[0].numel():
-            real = None if padding else real_rows(feed, inputs[0])
-            in_rows = real is not None and real.shape[-1] == 1
-            observers[operation](without_padding(feed, inputs[0]) if in_rows else inputs[0])
+            observers[operation](inputs[0], feed)
 
     executor = job.executor(quantized=False)
     with torch.no_grad():
@@ -49,8 +41,11 @@ class ChannelMoments:
     ) -> dict[Operation, ChannelMoments]:
         """Those of the first input of each operation that some sample reaches."""
         moments = {operation: cls(shape) for operation, shape in shapes.items()}
-        observe_inputs(job, feeds, {operation: found.observe for operation, found in moments.items()})
+        observe_inputs(job, feeds, {operation: found._observe_fed for operation, found in moments.items()})
         return {operation: found for operation, found in moments.items() if found.count}
+
+    def _observe_fed(self, value: Tensor, feed: Feed) -> None:
+        self.observe(value)
 
     def observe(self, value: Tensor) -> None:
         value = value[None]  # so that there always is an axis to reduce

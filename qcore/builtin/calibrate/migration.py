@@ -13,8 +13,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from qcore.builtin.accuracy.padding import real_rows
 from qcore.builtin.calibrate.channels import ChannelMoments, RowDraw, observe_inputs
-from qcore.execute.samples import Samples, spread
+from qcore.execute.samples import Feed, Samples, spread
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
@@ -33,8 +34,9 @@ _LEAST_NOISE = 1e-30
 class LinearInput:
     """The value that Gemm and MatMul layers multiply by their constant matrices, with channels on its last axis."""
 
-    def __init__(self, graph: Graph, layers: Sequence[Operation]) -> None:
-        self.graph, self.layers = graph, layers
+    def __init__(self, graph: Graph, layers: Sequence[Operation], *, dynamic: bool = False) -> None:
+        """A `dynamic` range is taken at run time, over the padding too. Only then do the extremes include that."""
+        self.graph, self.layers, self._dynamic = graph, layers, dynamic
         shape = (len(self.weight(layers[0])),)
         #: The moments of all its rows, and of half of them.
         self.whole, self.half = ChannelMoments(shape), ChannelMoments(shape)
@@ -42,11 +44,16 @@ class LinearInput:
 
     @staticmethod
     def measure(job: Job, feeds: Samples, inputs: Iterable[LinearInput]) -> None:
-        """Gather the statistics of all these inputs in one sweep. Padding counts in none."""
-        observe_inputs(job, feeds, {found.layers[0]: found.observe for found in inputs}, padding=False)
+        """Gather the statistics of all these inputs in one sweep."""
+        observe_inputs(job, feeds, {found.layers[0]: found.observe for found in inputs})
 
-    def observe(self, value: Tensor) -> None:
-        rows = value.reshape(-1, value.shape[-1])
+    def observe(self, value: Tensor, feed: Feed | None = None) -> None:
+        rows, real = value.reshape(-1, value.shape[-1]), real_rows(feed or {}, value)
+        if real is not None and real.shape[-1] == 1:
+            if self._dynamic:
+                self.whole.low = self.whole.low.minimum(rows.amin(0).cpu())
+                self.whole.high = self.whole.high.maximum(rows.amax(0).cpu())
+            rows = rows[real.expand(*value.shape[:-1], 1).flatten()]
         self.whole.observe(rows)
         self._drawn.observe(rows)
         middle = (len(rows) + 1) // 2
