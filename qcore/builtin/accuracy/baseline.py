@@ -14,7 +14,8 @@ from qcore.execute.samples import Batch
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 
-_ROOM = 32 << 20
+#: In bytes. It holds the logits of 2,048 tokens over a vocabulary of 65,000.
+_ROOM = 512 << 20
 
 
 def same_objects(one: list[object], other: list[object]) -> bool:

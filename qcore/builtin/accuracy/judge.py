@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from qcore.builtin.accuracy.baseline import Baseline, same_objects
+from qcore.builtin.accuracy.budget import FEWEST_CHECKED, enough_samples
 from qcore.builtin.accuracy.discrete import smooth_outputs
 from qcore.builtin.accuracy.fidelity import EXACT_DB, Fidelity, compare, run_beside, with_held_values
 from qcore.builtin.accuracy.scorecard import Scorecard, asked_metrics
@@ -42,6 +43,7 @@ class OutputJudge(Judge):
                 job.data = without_odd(job.data, found.odd)
                 job.warnings[-1] += ", and was left out"
             job.graph.metadata[ALWAYS_ZERO] = found.always_zero
+            job.check_samples = enough_samples(job, job.check_samples, FEWEST_CHECKED)
 
     def values(self) -> list[str]:
         floats = {name: info.dtype.is_floating_point for name, info in self.job.value_info().items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from qcore.builtin.accuracy.budget import enough_samples
 from qcore.builtin.accuracy.judge import OutputJudge
 from qcore.builtin.accuracy.search.reformat import drop_stale_corrections, reformat, repeat_passes
 from qcore.pipeline.job import Job
@@ -15,7 +16,7 @@ _LEAST_GAIN = 0.3
 
 def undo_harmful_passes(job: Job, judge: OutputJudge) -> None:
     """Take back the work of any `revocable` pass without which the model is clearly better."""
-    samples, room = job.held_out().subset(_TRIAL_SAMPLES), None
+    samples, room = job.held_out().subset(enough_samples(job, _TRIAL_SAMPLES)), None
     for name, (before, after) in reversed(judge.revocable.items()):
         config = _without(job.config, before, after)
         if config is None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, replace
 
+from qcore.builtin.accuracy.budget import FEWEST_CHECKED, enough_samples
 from qcore.builtin.accuracy.judge import OutputJudge
 from qcore.builtin.accuracy.mending import refit_ranges, scale_channels, undo_harmful_passes
 from qcore.builtin.accuracy.scorecard import Scorecard
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 _RANKING_SAMPLES = 8
 #: Clearing the floor by less than this many dB is close enough.
 _SLACK = 1.0
+#: Once layers must step back, accuracy that costs no more than this share of the time is taken as well.
+_NEGLIGIBLE = 0.01
 
 
 @dataclass(frozen=True)
@@ -32,7 +35,7 @@ class StepBack:
 
     #: The most mixes of formats that are measured, once one is good enough.
     rounds: int = 2
-    #: How many samples the outputs are judged on.
+    #: How many samples the outputs are judged on. Of long texts, 64 tokens count as one.
     samples: int = 32
 
     def __post_init__(self) -> None:
@@ -41,7 +44,7 @@ class StepBack:
     def run(self, job: Job) -> None:
         if job.data is None or not isinstance(judge := job.judge, OutputJudge):
             return
-        job.check_samples = max(job.check_samples, self.samples)
+        job.check_samples = max(job.check_samples, enough_samples(job, self.samples, FEWEST_CHECKED))
         if judge.scores().headroom() >= 0:
             return
         undo_harmful_passes(job, judge)
@@ -66,7 +69,9 @@ class StepBack:
             trials.append((choice, job.recipe, job.config, judge.scores()))
             return judge.scores().headroom()
 
-        passed = search.climb(search.present, card.headroom(), measure, trials=self.rounds, slack=_SLACK)
+        passed = search.climb(
+            search.present, card.headroom(), measure, trials=self.rounds, slack=_SLACK, negligible=_NEGLIGIBLE
+        )
         best = max(trials, key=lambda trial: (trial[0] is passed, trial[3].headroom()))
         choice, job.recipe, job.config, card = best
         judge.remember(card)
@@ -79,5 +84,5 @@ def _search(job: Job, judge: OutputJudge) -> FormatSearch | None:
     pinned = {op for op, requested in requests.items() if requested.weights.pinned or requested.activations.pinned}
     if judge.scores().headroom() >= 0 or pinned.issuperset(job.layers()):
         return None
-    samples = job.held_out().subset(_RANKING_SAMPLES)
+    samples = job.held_out().subset(enough_samples(job, _RANKING_SAMPLES))
     return FormatSearch(job, FormatSearch.ladder(job.target), samples, judge.scores(), objective="both", fixed=pinned)

@@ -119,3 +119,15 @@ def test_padding_counts_in_no_statistic_and_no_figure(recipe):
     plain, padded = (qcore.quantize(graph, [feed], recipe, batch_size=8) for feed in feeds)
     assert against_float(graph, padded, feeds[0]) == pytest.approx(against_float(graph, plain, feeds[0]), abs=0.2)
     assert padded.report["outputs"][0]["sqnr_db"] == pytest.approx(plain.report["outputs"][0]["sqnr_db"], abs=0.2)
+
+
+@pytest.mark.parametrize(("length", "real", "checked"), [(32, 32, 32), (256, 256, 8), (256, 16, 32)])
+def test_long_texts_are_checked_on_fewer_samples_but_padding_is_no_length(length, real, checked):
+    net = GraphBuilder()
+    ids = net.input("batch", "length", name="input_ids", dtype=torch.int64)
+    net.input("batch", "length", name="attention_mask", dtype=torch.int64)
+    graph = net.build(net.linear(net.op("Gather", net.random(200, 16), ids), 16))
+    tokens = torch.randint(1, 200, (64, length), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(length) < real).long().expand(64, -1)
+    job = qcore.start(graph, [{"input_ids": tokens, "attention_mask": mask}], batch_size=4)
+    assert job.held_out().size == checked

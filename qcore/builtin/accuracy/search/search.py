@@ -82,22 +82,32 @@ class FormatSearch:
         return (choice.cost - self.present.cost) * self._estimates.size
 
     def climb(
-        self, start: Choice, room: float, measure: Callable[[Choice], float], *, trials: int, slack: float = 0.0
+        self,
+        start: Choice,
+        room: float,
+        measure: Callable[[Choice], float],
+        *,
+        trials: int,
+        slack: float = 0.0,
+        negligible: float = 0.0,
     ) -> Choice | None:
         """The cheapest choice that was measured to pass, from a `start` with this much `room`; None if none does.
 
         `measure` gives a choice's headroom in dB, or ±infinity if only a pass or a failure can be told. Once one has
-        passed, the climb ends after `trials` measurements, or with a headroom below `slack`.
+        passed, the climb ends after `trials` measurements, or with a headroom below `slack`. Steps that together add
+        a `negligible` share to the start's cost are taken even where fewer would pass.
         """
+        least = self._tradeoff.around(lambda choice: choice.cost > start.cost * (1 + negligible))[0]
+        least = least if negligible and least.noise < start.noise else start
         choice, failed, passed, aim = start, start, None, _AIM / 2
         for count in itertools.count():
             if room >= 0:
                 passed = choice
             else:
                 failed, aim = choice, 2 * aim
-            if passed and (passed is start or count >= trials or 0 <= room < slack):
+            if passed and (passed.noise >= least.noise or count >= trials or 0 <= room < slack):
                 break
-            wanted = self._noise_to_try(choice, room - aim, failed, passed)
+            wanted = min(self._noise_to_try(choice, room - aim, failed, passed), least.noise)
             above, within = self._around(wanted)
             choice = above if within is passed else within
             if not (passed.noise if passed else -1) < choice.noise < failed.noise:
