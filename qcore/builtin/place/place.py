@@ -5,8 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qcore.builtin.place.placement import add_borders
+from qcore.errors import listing
 from qcore.graph.graph import Graph
 from qcore.pipeline.job import Job
+from qcore.plugin.entries import OperatorEntry
 from qcore.quant.config import QuantConfig
 
 
@@ -24,6 +26,27 @@ class Place:
         layers = {port.operation for port, _ in after} - {port.operation for port, _ in before ^ after}
         new.corrections = {name: shift for name, shift in old.corrections.items() if name in layers}
         job.config = new
+        if (warning := _unreached_weights(job)) and warning not in job.warnings:
+            job.warnings.append(warning)
+
+
+def _unreached_weights(job: Job) -> str | None:
+    """Says how much stays in float because nothing tells which inputs of its operator are weights."""
+    graph, weights = job.graph, job.executor(quantized=False).weights
+    sizes = {name: t.numel() for name, t in graph.constants.items() if t.is_floating_point() and t.ndim > 1}
+    holders = [
+        operation
+        for operation in graph.walk()
+        if (operation.domain or not job.registry.find(OperatorEntry, operation.kind))
+        and not weights(operation)
+        and not sizes.keys().isdisjoint(operation.inputs)
+    ]
+    unreached = sum(sizes.get(name, 0) for name in {name for operation in holders for name in operation.inputs})
+    if not unreached:
+        return None
+    kinds, names = listing(sorted({op.kind for op in holders})), listing((op.name for op in holders), 3)
+    share = unreached / sum(sizes.values())
+    return f"{share:.1%} of the weights stay in float, in operators that qcore does not know ({kinds}): {names}"
 
 
 def inherit_ranges(graph: Graph, old: QuantConfig, new: QuantConfig) -> None:

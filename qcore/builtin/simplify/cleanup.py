@@ -11,6 +11,7 @@ import torch
 
 from qcore.builtin.onnx.shapes import Shapes
 from qcore.builtin.simplify.constants import Folder
+from qcore.builtin.simplify.fused import expand_fused
 from qcore.builtin.simplify.rewrites import activations, idle, layers, movement, selection, slicing
 from qcore.builtin.simplify.rewrites.duplicates import merge_duplicates
 from qcore.builtin.simplify.rewrites.rewriter import Rewrite, Rewriter, Table
@@ -41,6 +42,7 @@ class CleanUp:
     def run(self, job: Job) -> None:
         graph = job.graph
         table = [row for row in _REWRITES if graph.opset >= 13 or row[1] in _AT_ANY_OPSET]
+        expand_fused(graph)
         graph.prune()
         with torch.no_grad():
             for _ in range(_SWEEPS):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -76,26 +77,25 @@ def known_activation(at: Rewriter, last: Operation) -> bool:
     if torch.allclose(found, functional.hardswish(probe), rtol=1e-6, atol=1e-6):
         return at.become(last, "Mul", x, at.before(last, "HardSigmoid", x, alpha=1 / 6, beta=0.5))
     if torch.allclose(found, functional.gelu(probe, approximate="tanh"), rtol=1e-6, atol=1e-6):
-        return _write_tanh_gelu(at, last, x)
+        return at.bypass(last, tanh_gelu(partial(at.before, last), x))
     fuses = x not in last.inputs and any(step.kind == "Div" and step.inputs[0] == x for step in steps)
-    return (
-        not fuses and torch.allclose(found, functional.gelu(probe), rtol=1e-6, atol=1e-6) and _write_gelu(at, last, x)
-    )
+    if fuses or not torch.allclose(found, functional.gelu(probe), rtol=1e-6, atol=1e-6):
+        return False
+    return at.bypass(last, gelu(partial(at.before, last), x))
 
 
-def _write_gelu(at: Rewriter, last: Operation, x: str) -> bool:
+def gelu(add: Callable[..., str], x: str) -> str:
     """ONNX Runtime fuses x * (1 + erf) * 0.5, but not x * (0.5 * (1 + erf)), which newer exporters write."""
-    erf = at.before(last, "Erf", at.before(last, "Div", x, torch.tensor(math.sqrt(2))))
-    doubled = at.before(last, "Mul", x, at.before(last, "Add", erf, torch.tensor(1.0)))
-    return at.become(last, "Mul", doubled, torch.tensor(0.5))
+    erf = add("Erf", add("Div", x, torch.tensor(math.sqrt(2))))
+    return add("Mul", add("Mul", x, add("Add", erf, torch.tensor(1.0))), torch.tensor(0.5))
 
 
-def _write_tanh_gelu(at: Rewriter, last: Operation, x: str) -> bool:
-    """The spelling that ONNX Runtime turns into one kernel. Its Pow keeps this rewrite from matching it again."""
-    cube = at.before(last, "Mul", at.before(last, "Pow", x, torch.tensor(3.0)), torch.tensor(0.044715))
-    inner = at.before(last, "Mul", at.before(last, "Add", x, cube), torch.tensor(math.sqrt(2 / math.pi)))
-    gate = at.before(last, "Add", at.before(last, "Tanh", inner), torch.tensor(1.0))
-    return at.become(last, "Mul", at.before(last, "Mul", x, torch.tensor(0.5)), gate)
+def tanh_gelu(add: Callable[..., str], x: str) -> str:
+    """The spelling that ONNX Runtime turns into one kernel. Its Pow keeps `known_activation` from matching it again."""
+    cube = add("Mul", add("Pow", x, torch.tensor(3.0)), torch.tensor(0.044715))
+    inner = add("Mul", add("Add", x, cube), torch.tensor(math.sqrt(2 / math.pi)))
+    gate = add("Add", add("Tanh", inner), torch.tensor(1.0))
+    return add("Mul", add("Mul", x, torch.tensor(0.5)), gate)
 
 
 REWRITES: Table = [(("Clip",), clip_as_relu), (("Mul", "Div"), known_activation)]
