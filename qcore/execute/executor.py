@@ -22,6 +22,7 @@ from qcore.graph.tensors import to_torch
 from qcore.plugin.entries import WeightInput
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
+from qcore.quant.quantizer import round_in_blocks
 
 #: Called with an operation, its inputs and its outputs, each before that operation's own quantizers.
 #: It may replace items of the list of outputs.
@@ -194,6 +195,8 @@ class Executor:
                 self._kept[operation, index] = inputs[index]
                 self._room -= inputs[index].nbytes
         layout = next(iter(self.weights(operation)), None)
+        if layout and (weight := config.input(operation, layout.index)) and weight.input_block and inputs[0].numel():
+            inputs[0] = round_in_blocks(inputs[0], weight.input_block)
         if layout and layout.bias is not None and (config.input(operation) or operation.name in config.corrections):
             inputs += [None] * (layout.bias + 1 - len(inputs))
             inputs[layout.bias] = self._placed(config.bias(operation, layout, inputs[layout.bias]))

@@ -80,6 +80,7 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
         "corrections": {name: keep(shift) for name, shift in config.corrections.items()},
         "quantizers": [
             {"spec": q.spec.to_dict(), "observer": q.observer, "fixed_range": q.fixed_range, "ports": ports}
+            | {"input_block": q.input_block}
             | {part: keep(getattr(q, part)) for part in _GRID}
             for q, ports in config.quantizers().items()
         ],
@@ -155,10 +156,11 @@ def _unpack(archive: zipfile.ZipFile, manifest: dict[str, Any], registry: Regist
     config.reasons = manifest["reasons"]
     config.corrections = {name: read(**shift) for name, shift in manifest["corrections"].items()}
     for item in manifest["quantizers"]:
-        grid = {part: item[part] and read(**item[part]) for part in _GRID}
+        grid: dict[str, Any] = {part: item[part] and read(**item[part]) for part in _GRID}
         fixed = item["fixed_range"] and tuple(item["fixed_range"])
         spec = QuantSpec(**item["spec"] | {"kind": registry.format(item["spec"]["kind"])})
         quantizer = Quantizer(spec, **grid, observer=item["observer"], fixed_range=fixed)
+        quantizer.input_block = int(item.get("input_block", 0))
         for port in (Port(*port) for port in item["ports"]):
             port.value(graph)  # it raises for a port that is not there
             config.set(port, quantizer)

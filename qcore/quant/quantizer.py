@@ -33,6 +33,8 @@ class Quantizer:
     fixed_range: tuple[float, float] | None = None
     #: The observer that saw its values, from which another format can take its range without a sweep. It is not saved.
     observed: Observer | None = field(default=None, init=False, repr=False)
+    #: For the weight of a float kernel: the length of the blocks in which that rounds its input to int8, if it does.
+    input_block: int = 0
 
     @property
     def calibrated(self) -> bool:
@@ -83,6 +85,10 @@ class Quantizer:
         fitted = Quantizer(self.spec).set_range(*self.spec.extremes(tensor.detach()))
         result = fake_quantize(self.spec, tensor, *fitted.grid(tensor))
         return result if peaks is None else result * peaks
+
+
+def round_in_blocks(x: Tensor, block: int) -> Tensor:
+    return Quantizer(QuantSpec(narrow=True, granularity="block", axis=-1, block=block, dynamic=True))(x)
 
 
 def span(spec: QuantSpec, scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:

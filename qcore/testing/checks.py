@@ -22,20 +22,17 @@ from qcore.pipeline.stages import PassChoice, start
 
 Feeds = Sequence[Mapping[str, Any]]
 
-#: MatMulNBits would otherwise round its activations too.
-_EXACT = {"session.qdq_matmulnbits_accuracy_level": "1"}
-
 
 def run_in_runtime(model: Model, feed: Mapping[str, Any], *, optimize: bool = True) -> dict[str, Any]:
     """The outputs of a graph, model or file in ONNX Runtime, as tensors."""
-    return Session(model, optimize=optimize, settings=_EXACT).run(feed)
+    return Session(model, optimize=optimize).run(feed)
 
 
 def runtime_kernels(model: Model) -> Counter[str]:
     """The operators that ONNX Runtime runs after optimizing a model, at any depth."""
     with tempfile.TemporaryDirectory() as folder:
         path = str(Path(folder, "optimized.onnx"))
-        Session(model, settings=_EXACT, configure=lambda options: setattr(options, "optimized_model_filepath", path))
+        Session(model, configure=lambda options: setattr(options, "optimized_model_filepath", path))
         optimized = onnx.load(path, load_external_data=False)
     return Counter(node.op_type for graph in nested_graphs(optimized.graph) for node in graph.node)
 

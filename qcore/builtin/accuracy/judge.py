@@ -91,6 +91,7 @@ class OutputJudge(Judge):
         state = [self._baseline.follow(job.graph), job.data, job.check_samples, job.recipe.min_sqnr, job.recipe.judge]
         for quantizer, ports in job.config.quantizers().items():
             state += [*ports, quantizer, quantizer.spec, quantizer.scale, quantizer.zero_point, quantizer.codes]
+            state.append(quantizer.input_block)
         return [*state, job.recipe.by_task, *job.config.corrections.values()]
 
     def check(self) -> dict[str, Fidelity]:

@@ -8,6 +8,7 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from qcore.builtin.onnx import halves
 from qcore.builtin.onnx.compact import compact
 from qcore.builtin.onnx.opset import convert_opset
 from qcore.errors import InputError
@@ -41,15 +42,20 @@ class QdqWriter:
 
     #: Operators whose int8 inputs the runtime rewrites one reader at a time, so that no two may share one.
     jealous: frozenset[str] = frozenset()
-    #: Whether it folds a Reshape of a constant as it loads a file. If so, equal weights of those are stored once.
+    #: Whether it folds constant nodes as it loads a file. If so, equal weights of those are stored once.
     folds_constants: bool = False
+    #: Whether a float16 model is written in float16, for a runtime that takes its precision from the file.
+    keeps_float16: bool = False
 
     def __init__(self, graph: Graph, config: QuantConfig, target: Target, registry: Registry | None = None) -> None:
+        self._is_half = self.keeps_float16 and halves.WIDENED in graph.metadata
+        config = halves.with_half_scales(config) if self._is_half else config
         self.original, self.config, self.target = graph, config, target
         self.registry = registry or Registry()
         for port, quantizer in config.items():
             self._require(quantizer.spec, self._use(port))
         needed = max((self.opset_for(q.spec, self._use(port)) for port, q in config.items()), default=0)
+        needed = max(needed, halves.HALF_OPSET if self._is_half else 0)
         if target.max_opset and needed > target.max_opset:
             raise InputError(f"the formats need opset {needed}, above the cap of {target.max_opset}")
         opset = min(max(graph.opset, needed), target.max_opset or 1 << 30)
@@ -95,6 +101,8 @@ class QdqWriter:
         if self.target.integer_io:
             self._expose_codes()
         self.graph.prune()
+        if self._is_half and not halves.narrow(self.graph):
+            self.notes.append("The float16 model is written in float32, as it has control flow or unknown operators.")
         compact(
             self.graph,
             keep={port.operation for port, _ in self.config.items()} | set(self.config.reasons),
@@ -214,6 +222,8 @@ class QdqWriter:
         if quantizer.spec.kind != "int":  # Gather takes no FP8
             codes = self.emit("Cast", codes, to=TensorProto.FLOAT)
         decoded = self.emit("Cast", self.emit("Gather", codes, indices), to=TensorProto.FLOAT)
+        if (zero_point == zero_point.max()).all():
+            zero_point = zero_point.max()
         decoded = self.emit("Sub", decoded, rows(zero_point)) if zero_point.any() else decoded
         operation.type, operation.attributes = "Mul", {}
         factor = rows(scale)
@@ -276,24 +286,26 @@ class QdqWriter:
 
     def stored_weight(self, name: str, quantizer: Quantizer) -> str:
         """A weight for a float kernel. Runtimes fold Cast and Mul when they load a file, but run a DQ on every call."""
-        codes = self.constant_codes(name, quantizer)
-        if (levels := quantizer.spec.format.levels(quantizer.spec)) is not None:
-            return self._looked_up(codes, levels, quantizer, self.graph.constants[name].shape)
-        if quantizer.spec.granularity == "block":
+        spec, shape = quantizer.spec, self.graph.constants[name].shape
+        codes, (scale, zero_point) = self.constant_codes(name, quantizer), self.grid(quantizer)
+        if (levels := spec.format.levels(spec)) is not None:
+            values = self.emit("Gather", levels, self.emit("Cast", codes, to=TensorProto.INT64))
+        elif spec.granularity == "block" and not self.folds_constants:
             return self.dequantize(codes, quantizer)
-        scale, zero_point = (part.detach().cpu() for part in quantizer.grid(self.graph.constants[name]))
-        decoded = self.emit("Cast", codes, to=TensorProto.FLOAT)
-        return self.emit("Mul", self.emit("Sub", decoded, zero_point) if zero_point.any() else decoded, scale)
+        else:
+            values = self.emit("Cast", codes, to=TensorProto.FLOAT)
+            if zero_point.float().any():
+                offsets = self.emit("Cast", self._spread(zero_point, spec, shape), to=TensorProto.FLOAT)
+                values = self.emit("Sub", values, offsets)
+        return self.emit("Mul", values, self._spread(scale, spec, shape))
 
-    def _looked_up(self, codes: str, levels: Tensor, quantizer: Quantizer, shape: torch.Size) -> str:
-        """A codebook's weight: the level of each code, times its scale."""
-        spec, scale = quantizer.spec, self.grid(quantizer)[0]
-        values = self.emit("Gather", levels, self.emit("Cast", codes, to=TensorProto.INT64))
+    def _spread(self, parameter: Tensor, spec: QuantSpec, shape: torch.Size) -> str | Tensor:
+        """Scales or zero points that broadcast against a weight. Those of blocks are repeated as the file loads."""
         if spec.granularity != "block":
-            return self.emit("Mul", values, spec.expand(scale, shape))
+            return spec.expand(parameter, shape)
         length, block = torch.tensor(shape[spec.axis]), torch.tensor(spec.block)
         owners = self.emit("Div", self.emit("Range", torch.tensor(0), length, torch.tensor(1)), block)
-        return self.emit("Mul", values, self.emit("Gather", scale, owners, axis=spec.axis))
+        return self.emit("Gather", parameter, owners, axis=spec.axis)
 
     def _expose_codes(self) -> None:
         """Make the model take and give codes, under the names that the floats had."""

@@ -36,8 +36,9 @@ class RuntimeTarget(Target):
         needed = RuntimeWriter.opset_for(spec, "stored" if role == "weights" else "activation")
         if self.max_opset and needed > self.max_opset:
             raise InputError(f"{role} in {spec} need opset {needed}, above the cap of {self.max_opset}")
-        exact = replace(self.activations, dynamic=True, granularity=spec.granularity)
-        if spec.dynamic and (spec != exact or spec.granularity not in ("tensor", "row")):
+        # With a zero point, signed codes stand for the same values as the unsigned ones that the file has.
+        exact = QuantSpec(signed=spec.signed and self.activations.signed, symmetric=False, dynamic=True)
+        if spec.dynamic and (replace(spec, granularity="tensor") != exact or spec.granularity not in ("tensor", "row")):
             raise InputError(f"onnxruntime takes ranges at run time only for asymmetric uint8, not for {spec}")
 
     def obstacle(self, graph: Graph, operation: Operation) -> str | None:
@@ -91,6 +92,8 @@ class OnnxRuntime:
     opset: int | None = None
     #: Make the model take and give codes in place of floats. Their scales are in its metadata.
     integer_io: bool = False
+    #: Make activations signed, as the XNNPACK provider on phones needs. On x86 some layers then run in float.
+    xnnpack: bool = False
 
     def __post_init__(self) -> None:
         if self.opset is not None and self.opset < 11:
@@ -100,6 +103,7 @@ class OnnxRuntime:
     def target(self) -> Target:
         return RuntimeTarget(
             "onnxruntime",
+            activations=QuantSpec(signed=self.xnnpack, symmetric=False),
             float_output=frozenset({"Gemm", "MatMul"}),
             dynamic=frozenset({"Gemm", "MatMul", "LSTM"}),
             fusions=dict.fromkeys(("Conv", "Gemm", "MatMul", "Add", "Mul"), _CLAMPS),

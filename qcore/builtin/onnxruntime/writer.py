@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -10,14 +11,21 @@ from torch import Tensor
 
 from qcore.builtin.onnx.qdq import QdqWriter, Use
 from qcore.builtin.onnx.shapes import Shapes
-from qcore.errors import InputError
+from qcore.builtin.onnxruntime import packing
+from qcore.errors import InputError, listing
 from qcore.execute.operators import find_weights
+from qcore.graph.graph import Graph
 from qcore.graph.operation import Body, Operation
 from qcore.plugin.entries import WeightInput
 from qcore.quant.quantizer import SMALLEST_PEAK, Quantizer
 from qcore.quant.spec import QuantSpec
 
 _CLAMPS = ("Relu", "Clip", "Min")
+#: The first release that reads each opset after 22. These and the others below were found by loading files in each.
+_OPSET_RELEASES = {23: 23, 24: 24, 25: 24, 26: 25}
+_NEWEST_RELEASE = 32
+#: Weights that are saved on disk only are worth a note from this share of all that are quantized.
+_NOTABLE_SHARE = 0.1
 
 
 def _is_byte(spec: QuantSpec) -> bool:
@@ -35,6 +43,37 @@ class RuntimeWriter(QdqWriter):
         self._has_fp8 = any(quantizer.spec.kind != "int" for quantizer in activations)
         self._shapes = Shapes(self.original)
         self._ranged: dict[tuple[Body, str, QuantSpec], tuple[str, ...]] = {}
+        #: By minor version of ONNX Runtime 1, what in the file needs that release.
+        self._releases = {_NEWEST_RELEASE: "activations in FP8"} if self._has_fp8 else {}
+        #: By layer, the number of weights that are decoded to float as the file loads.
+        self._decoded_at_load = Counter[str]()
+        self._layer = ""
+        self._share_tables()
+
+    def _share_tables(self) -> None:
+        """Packed codes are unsigned. So are those of a table that may be tied to them, to be stored once."""
+        constants, self.config = self.original.constants, self.config.copy()
+        packed = {constants[port.value(self.original)].numel() for port, q in self.config.items() if q.input_block}
+        for port, quantizer in self.config.items():
+            table = constants.get(port.value(self.original)) if self.original[port.operation].kind == "Gather" else None
+            if table is not None and table.numel() in packed and _is_byte(quantizer.spec):
+                self.config.set(port, packing.unsigned(quantizer, table))
+
+    def lower(self) -> Graph:
+        graph, constants = super().lower(), self.original.constants
+        values = (port.value(self.original) for port, _ in self.config.items())
+        total = sum(constants[name].numel() for name in values if name in constants)
+        if (decoded := self._decoded_at_load.total()) > _NOTABLE_SHARE * total:
+            self.notes.append(
+                f"The saving is on disk only for {decoded / total:.0%} of the quantized weights, which are decoded to "
+                f"float as the file loads: {listing((name for name, _ in self._decoded_at_load.most_common()), 3)}."
+            )
+        if graph.opset > 22:
+            self._releases[_OPSET_RELEASES.get(graph.opset, _NEWEST_RELEASE)] = f"opset {graph.opset}"
+        if self._releases:
+            release = max(self._releases)
+            self.notes.append(f"The file needs ONNX Runtime 1.{release} or newer, for {self._releases[release]}.")
+        return graph
 
     @staticmethod
     def opset_for(spec: QuantSpec, use: Use) -> int:
@@ -44,6 +83,9 @@ class RuntimeWriter(QdqWriter):
 
     def write(self, operation: Operation) -> None:
         self.at(operation)
+        self._layer = operation.name
+        if operation.kind == "AveragePool" and all(map(operation.attributes.get, ("ceil_mode", "count_include_pad"))):
+            self._releases[30] = "an AveragePool whose last windows older ones average wrongly"
         layout = next(iter(find_weights(self.registry, self.graph, operation)), None)
         data, weight = (self.config.input(operation, index) for index in (0, 1))
         self._check_axis(operation, layout)
@@ -56,11 +98,60 @@ class RuntimeWriter(QdqWriter):
             results = operation.outputs
             self._write_product(operation, layout, data, weight)
             self.write_outputs(operation, results)
+        elif layout and weight and (block := self._packed_block(operation, weight)):
+            self._write_packed(operation, layout, weight, block)
         elif operation.kind == "LSTM" and data and weight and data.spec.dynamic:
             self._write_lstm(operation)
             self.write_outputs(operation, operation.outputs)
         else:
             super().write(operation)
+
+    def write_inputs(self, operation: Operation, layouts: list[WeightInput]) -> None:
+        """Behind 16-bit activations, a DQ and a product would become a MatMulNBits that rounds them to 8 bits."""
+        data, weight = (self.config.input(operation, index) for index in (0, 1))
+        is_product = operation.kind in ("MatMul", "Gemm") and operation.input(1) in self.graph.constants
+        if not (is_product and data and weight and data.spec.bits > 8):
+            super().write_inputs(operation, layouts)
+            return
+        value = self.dequantize(self.codes(operation, operation.inputs[0], data), data)
+        # Straight behind a DQ, the optimizer would quantize the decoded weight again, to one scale.
+        self.graph.set_input(operation, 0, self.emit("Sum", value))
+        self.graph.set_input(operation, 1, self.stored_weight(operation.inputs[1], weight))
+
+    def _packed_block(self, operation: Operation, weight: Quantizer) -> int | None:
+        weight_only = self.config.mode(self.original, self.original[operation.name]) == "weight-only"
+        if weight_only and (weight.input_block or packing.is_four_bit_blocks(weight.spec)):
+            return packing.kernel_block(self.graph, operation, weight.spec)
+        return None
+
+    def _write_packed(self, operation: Operation, layout: WeightInput, weight: Quantizer, block: int) -> None:
+        value, matrix, addend, result = *operation.inputs[:2], operation.input(2), operation.outputs[0]
+        shifted = packing.unsigned(weight, self.graph.constants[matrix])
+        assert shifted.codes is not None
+        codes, scale, zero_point = (packing.by_output(operation, part) for part in (shifted.codes, *self.grid(shifted)))
+        bits, (channels, depth) = shifted.spec.bits, codes.shape
+        blocks = channels, -(-depth // block)
+        rows = packing.pack_rows(codes, bits, block)
+        inputs: list[str | Tensor] = [value, rows.reshape(*blocks, -1), scale.contiguous()]
+        if scale.shape != blocks:
+            # Unoptimized, the kernel gives zeros for constant codes with computed scales. So compute both.
+            inputs[1] = self.emit("Reshape", rows, torch.tensor([*blocks, -1]))
+            inputs[2] = self.emit("Expand", scale, torch.tensor(blocks))
+        if bits == 8:
+            self._releases[23] = "packed 8-bit weights"
+        if (zero_point != 1 << (bits - 1)).any():
+            inputs.append(packing.pack_rows(zero_point.expand(blocks), bits))
+        constant = None if layout.bias is None else self.graph.constant(operation, layout.bias)
+        bias = self.config.bias(operation, layout, constant)
+        # Level 4 is int8 arithmetic, and 1 is float32.
+        sizes = {"K": depth, "N": channels, "bits": bits, "block_size": block}
+        self.graph.replace(operation, "MatMulNBits", inputs, **sizes, accuracy_level=4 if weight.input_block else 1)
+        operation.domain = "com.microsoft"
+        self.graph.opsets.setdefault(operation.domain, 1)
+        if addend and constant is None:
+            self.emit("Add", self.after(result), addend, output=result)
+        if bias is not None:
+            self.add_bias(operation, result, bias.detach().cpu())
 
     def _is_sandwiched(self, operation: Operation) -> bool:
         """Whether it lies between a DQ and a Q, with nothing between that the optimizer moves them across."""
@@ -201,6 +292,8 @@ class RuntimeWriter(QdqWriter):
         uniform = bool((high == high.max()).all())
         if low > limits.min or (uniform and high.max() < limits.max):
             codes = self.emit("Clip", codes, low.to(spec.dtype), high.max().to(spec.dtype))
+        if not uniform:
+            self._releases[24] = "a bound for each channel on codes"
         return codes if uniform else self.emit("Min", codes, high.to(spec.dtype))
 
     def _clamp_by_extremes(self, operation: Operation) -> None:
@@ -219,6 +312,15 @@ class RuntimeWriter(QdqWriter):
             return super().quantize(value, quantizer)
         codes = self.emit("QuantizeLinear", value, *self.grid(quantizer))
         return self._clamp(codes, quantizer.spec, *self._bounds([], quantizer))
+
+    def constant_codes(self, name: str, quantizer: Quantizer, *, unpack: bool = False, transpose: bool = False) -> str:
+        if quantizer.spec.bits <= 4:
+            self._releases[23] = "4-bit weights that it widens as it loads them"
+        return super().constant_codes(name, quantizer, unpack=unpack, transpose=transpose)
+
+    def stored_weight(self, name: str, quantizer: Quantizer) -> str:
+        self._decoded_at_load[self._layer] += self.graph.constants[name].numel()
+        return super().stored_weight(name, quantizer)
 
     def integer_weight(self, name: str, quantizer: Quantizer) -> str:
         """Four bits are widened to bytes as the file loads, since only those have integer kernels."""

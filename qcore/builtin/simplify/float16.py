@@ -9,6 +9,8 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
+from qcore.builtin.onnx.halves import WIDENED
+from qcore.builtin.onnx.shapes import Shapes
 from qcore.graph.graph import Graph
 from qcore.graph.operation import ValueType
 from qcore.graph.tensors import ONNX_TYPES
@@ -26,6 +28,12 @@ class WidenFloat16:
 
     def run(self, job: Job) -> None:
         graph = job.graph
+        if any(value.dtype == torch.float16 and value.ndim for value in graph.constants.values()):
+            shapes = Shapes(graph)
+            wide = (
+                op.name for op in graph.walk() if shapes.dtype(op.outputs[0]) == torch.float32 and op.kind != "Cast"
+            )
+            graph.metadata[WIDENED] = list(wide)
         graph.constants.update({name: value.float() for name, value in graph.constants.items() if value.dtype in _HALF})
         graph.declared = _widened(graph.declared)
         for operation in graph.walk():

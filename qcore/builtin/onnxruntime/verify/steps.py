@@ -91,7 +91,7 @@ def _run_exposed(file: QuantizedFile, feed: Mapping[str, Any], names: list[str])
     exposed = onnx.ModelProto()
     exposed.CopyFrom(file.proto)
     exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in file.graph.outputs)
-    # MatMulNBits would otherwise quantize activations that the file leaves in float.
+    # Else a MatMulNBits that the optimizer makes of another tool's DQ rounds activations, and hides any other fault.
     settings = {"session.qdq_matmulnbits_accuracy_level": "1"}
     return file.open(exposed, settings).run(feed)
 
