@@ -73,8 +73,12 @@ class Ties:
             use.scale, use.zero_point, use.codes = parts
 
 
-def takes_correction(graph: qcore.Graph, operation: Operation, layout: qcore.WeightInput) -> bool:
+def takes_correction(job: qcore.Job, operation: Operation, layout: qcore.WeightInput) -> bool:
     """Whether a layer has a place for a shift of each channel: a constant bias, or none yet."""
+    graph = job.graph
+    gives_codes = job.config.mode(graph, operation) == "integer" and operation.kind not in job.target.float_output
+    if gives_codes and layout.bias is None:
+        return False  # an Add between a kernel and its Q would take the layer off an NPU
     stored = "" if layout.bias is None else operation.input(layout.bias)
     return layout.output_axis is not None and (not stored or stored in graph.constants)
 

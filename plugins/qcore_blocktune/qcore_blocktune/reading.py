@@ -56,7 +56,7 @@ def linear_layers(job: qcore.Job, executor: qcore.Executor, info: Mapping[str, A
             reader = None if reader is job.config.source(job.graph, data) else reader
             view = WeightView(weight.shape, layout.axis, linear.groups)
             shortcut = "" if layout.output_axis is None else _shortcut(job, info, block, operation)
-            centred = takes_correction(job.graph, operation, layout)
+            centred = takes_correction(job, operation, layout)
             found.append(Layer(operation, layout, linear, view, weight, quantizer, data, reader, shortcut, centred))
     return found
 

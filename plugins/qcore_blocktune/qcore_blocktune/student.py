@@ -70,7 +70,7 @@ class Student:
         for layer in self.block.layers:
             layout = self.executor.weights(layer)[0]
             has_bias = layer.name in self.config.corrections or (layout.bias and layer.input(layout.bias))
-            if layout.output_axis is not None and (add or has_bias) and takes_correction(self.job.graph, layer, layout):
+            if layout.output_axis is not None and (add or has_bias) and takes_correction(self.job, layer, layout):
                 axes[layer] = layout.output_axis
 
         def watch(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import qcore
 from qcore_targets.checker import check_file
@@ -27,6 +27,7 @@ class QdqBackend:
     """A subclass gives the table, and may add side files and a real runtime."""
 
     companions = ("*.float.onnx", "*.float.onnx.data", "*.cache", "*.encodings", "*.fix.json")
+    writer: ClassVar[type[ChipWriter]] = ChipWriter
 
     @property
     def chip(self) -> Chip:
@@ -41,7 +42,7 @@ class QdqBackend:
         return [*qcore.onnx_side_files(graph, path), *positions]
 
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
-        writer = ChipWriter(graph, config, self.target, registry)
+        writer = self.writer(graph, config, self.target, registry)
         file = writer.lower()
         qcore.write_onnx(file, path)
         # The config may have been edited, or placed for another backend.

@@ -30,7 +30,7 @@ def check_file(chip: Chip, file: qcore.Graph) -> tuple[list[str], list[str]]:
     integer = [layer for layer in layers if _is_integer(lifted, layer, layouts(layer)[0])]
     for layer in integer:
         faults += [(layer.name, rule) for rule in _layer_rules(chip, lifted, layer, layouts(layer)[0])]
-    faults += _grids(chip, lifted)
+    faults += [*_grids(chip, lifted), *_other_limits(chip, lifted)]
     if all(q.spec.power_of_two and q.spec.granularity == "tensor" for q in config.quantizers()):
         faults += broken_shifts(chip, graph, config)
     slow = [
@@ -78,6 +78,19 @@ def _formats(chip: Chip, lifted: qcore.Lifted) -> Faults:
                 formats, role = chip.weights, "weights"
         if rule := _refusal(formats, quantizer) if formats else "in float":
             yield port.operation, f"{chip.name} takes {role} {rule}"
+        spec, weight = quantizer.spec, graph.constants.get(port.value(graph))
+        blocks = chip.blocks if spec.granularity == "block" else None
+        if blocks and weight is not None and blocks.fitting(weight.shape, spec.axis, spec.block) != spec.block:
+            yield port.operation, f"{chip.name} takes no blocks of {spec.block} in a weight of {list(weight.shape)}"
+
+
+def _other_limits(chip: Chip, lifted: qcore.Lifted) -> Faults:
+    """Operators without weights that lie between quantizers, and so are meant for the chip."""
+    graph, config = lifted.graph, lifted.config
+    for operation in graph.walk():
+        between = operation.kind in chip.operators.requantizing and config.input(operation) and config.output(operation)
+        if between and chip.operators.whole_graph and (reason := limits.obstacle(chip, graph, operation)):
+            yield operation.name, reason
 
 
 def _refusal(formats: Formats, quantizer: qcore.Quantizer) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ from qcore_targets.formats import Formats
 
 #: The bits of each kind of bias; None for a float.
 BIAS_BITS = {"float": None, "int32": 32, "int8": 8}
+
+#: The scales of shorter blocks take about as much room as their codes.
+_SHORTEST_BLOCK = 16
 
 #: The least and the greatest number, or the words that are allowed.
 Limit = tuple[float, float] | tuple[str, ...]
@@ -45,6 +48,23 @@ class Operators:
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """The table `[blocks]`, of a runtime that takes only whole blocks of weights."""
+
+    #: The lengths that it takes. Empty: any.
+    sizes: tuple[int, ...] = ()
+    #: Whether blocks must lie along one of a weight's last two axes.
+    last_axes: bool = False
+
+    def fitting(self, shape: Sequence[int], axis: int, wanted: int) -> int | None:
+        """The block for a weight: the wanted one if it fits, else the next shorter that does, else a longer."""
+        if self.last_axes and axis % len(shape) < len(shape) - 2:
+            return None
+        sizes = [size for size in self.sizes or (wanted, *range(_SHORTEST_BLOCK, wanted)) if shape[axis] % size == 0]
+        return max((size for size in sizes if size <= wanted), default=min(sizes, default=None))
+
+
+@dataclass(frozen=True)
 class Chip:
     name: str
     weights: Formats
@@ -60,3 +80,4 @@ class Chip:
     #: The least and greatest of each shift, where scales are powers of two.
     shifts: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     max_opset: int | None = None
+    blocks: Blocks | None = None

@@ -11,6 +11,13 @@ import qcore
 from qcore_targets.chip import Chip, Limit
 
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
+#: Quantities that follow from a layer's weight.
+_DERIVED: dict[str, dict[str, type]] = {
+    "Conv": {"channels": float, "dimensions": float, "grouping": str, "excess_padding": float},
+    "ConvTranspose": {"channels": float, "dimensions": float, "grouping": str},
+    "Gemm": {"channels": float},
+    "MatMul": {"channels": float},
+}
 #: What an omitted input stands for, where that is not 0.
 _UNBOUNDED = {("Clip", "min"): -math.inf, ("Clip", "max"): math.inf}
 #: How far back a value is followed in search of the Shape that it comes from.
@@ -24,7 +31,7 @@ def quantities(kind: str) -> dict[str, type]:
     schema, words = onnx.defs.get_schema(kind), onnx.defs.OpSchema.AttrType.STRING
     found: dict[str, type] = {item.name: float for item in schema.inputs[1:]}
     found |= {name: str if attribute.type == words else float for name, attribute in schema.attributes.items()}
-    return found | ({"dimensions": float, "grouping": str} if kind in _CONVOLUTIONS else {})
+    return found | _DERIVED.get(kind, {})
 
 
 def grouping(graph: qcore.Graph, operation: qcore.Operation) -> str:
@@ -93,11 +100,8 @@ def _irregular(graph: qcore.Graph, layer: qcore.Operation) -> str | None:
 def _values(graph: qcore.Graph, operation: qcore.Operation, key: str) -> list[Any] | None:
     """The words or numbers that a limit applies to; None if they are known only at run time."""
     kind, weight = operation.kind, graph.constant(operation, 1)
-    if kind in _CONVOLUTIONS and key in ("dimensions", "kernel_shape", "grouping"):
-        if weight is None:
-            return None
-        derived: dict[str, list[Any]] = {"dimensions": [weight.ndim - 2], "grouping": [grouping(graph, operation)]}
-        return list(derived.get(key, weight.shape[2:]))
+    if key in _DERIVED.get(kind, ()) or (kind in _CONVOLUTIONS and key == "kernel_shape"):
+        return None if weight is None else _derived(graph, operation, list(weight.shape))[key]
     schema = onnx.defs.get_schema(kind, graph.opset)
     if key in (inputs := [item.name for item in schema.inputs]):
         if not operation.input(inputs.index(key)):
@@ -109,6 +113,22 @@ def _values(graph: qcore.Graph, operation: qcore.Operation, key: str) -> list[An
         value = onnx.helper.get_attribute_value(schema.attributes[key].default_value)
     value = value.decode() if isinstance(value, bytes) else value
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _derived(graph: qcore.Graph, layer: qcore.Operation, shape: list[int]) -> dict[str, list[Any]]:
+    kernel, attributes = shape[2:], layer.attributes
+    # Padding beyond (kernel - 1) × dilation gives outputs that see no input at all.
+    reach = [
+        (size - 1) * step for size, step in zip(kernel, attributes.get("dilations", [1] * len(kernel)), strict=True)
+    ]
+    excess = [max(pad - most, 0) for pad, most in zip(attributes.get("pads", ()), reach * 2, strict=False)]
+    return {
+        "channels": [shape[0], shape[1] * attributes.get("group", 1)],
+        "dimensions": [len(kernel)],
+        "grouping": [grouping(graph, layer)],
+        "kernel_shape": kernel,
+        "excess_padding": excess,
+    }
 
 
 def _unmet(limit: Limit, value: Any) -> str | None:

@@ -16,11 +16,16 @@ from qcore_targets.chip import Chip
 from qcore_targets.limits import grouping
 from qcore_targets.running import Feeds, as_arrays, as_tensor, failures_of, is_installed, require
 from qcore_targets.table import built_in
-from qcore_targets.target import ChipTarget, naming, widen
+from qcore_targets.target import ChipTarget, Wishes, naming, widen
 
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
-#: Left to itself, the plugin computes in bfloat16 where it can, and quantizes the inputs of weight-only layers.
-_AS_WRITTEN = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+#: By default the plugin rounds the input of a weight-only product to int8, in groups of this many.
+_DYNAMIC_GROUP = 32
+#: No file can set the precision, and the summary must not depend on the CPU at hand.
+_BFLOAT16 = (
+    "On a CPU with bfloat16, OpenVINO computes the float parts in that, which this summary leaves out. "
+    "qcore verify measures it, and INFERENCE_PRECISION_HINT=f32 turns it off."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +37,13 @@ class OpenVinoTarget(ChipTarget):
     def weight_spec(self, graph: qcore.Graph, operation: qcore.Operation, spec: qcore.QuantSpec) -> qcore.QuantSpec:
         spec = super().weight_spec(graph, operation, spec)
         return replace(spec, pair_bound=self._saturates(graph, operation) and not _is_padded(graph, operation))
+
+    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Wishes) -> None:
+        super().adjust(graph, config, wishes)
+        for layer in graph.walk():
+            is_product = layer.kind in ("Gemm", "MatMul") and config.mode(graph, layer) == "weight-only"
+            if is_product and (weight := config.input(layer, 1)):
+                weight.input_block = _DYNAMIC_GROUP
 
     def constrain(self, graph: qcore.Graph, config: qcore.QuantConfig) -> None:
         """An odd number of channels is filled up with zeros, so the pairs are not those of `pair_bound`."""
@@ -78,13 +90,13 @@ class OpenVino(QdqBackend):
 
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         if not _is_ir(path):
-            return super().write(graph, config, path, registry)
+            return [*super().write(graph, config, path, registry), _BFLOAT16]
         openvino = require("openvino", "writing IR")
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             notes = super().write(graph, config, source := Path(folder, "model.onnx"), registry)
             with failures_of("OpenVINO", path):
                 openvino.save_model(openvino.Core().read_model(source), path, compress_to_fp16=False)
-        return notes
+        return [*notes, _BFLOAT16]
 
     def verify(self, original: Path, quantized: Path, feeds: Feeds) -> dict[str, Any]:
         if _is_ir(quantized):  # OpenVINO has read it once already, so there is no rule left to break
@@ -94,7 +106,7 @@ class OpenVino(QdqBackend):
     def open(self, path: Path) -> Callable[[Mapping[str, Any]], object]:
         """A call of a file, to be timed."""
         with failures_of("OpenVINO", path):
-            settings = _AS_WRITTEN | {"INFERENCE_NUM_THREADS": "1"}
+            settings = {"INFERENCE_NUM_THREADS": "1"}
             compiled: Callable[[Mapping[str, Any]], object] = (
                 require("openvino", "timing").Core().compile_model(path, "CPU", settings)
             )
@@ -112,7 +124,7 @@ def _run(path: Path, feeds: Feeds) -> dict[str, Any]:
     openvino = require("openvino", "running IR")
     with failures_of("OpenVINO", path):
         core = openvino.Core()
-        compiled = core.compile_model(core.read_model(path), "CPU", _AS_WRITTEN)
+        compiled = core.compile_model(core.read_model(path), "CPU")
         outputs = []
         for feed in feeds:
             results = compiled(as_arrays(feed))

@@ -13,7 +13,7 @@ from typing import Any
 import onnx
 
 import qcore
-from qcore_targets.chip import BIAS_BITS, Chip, FixedGrid, Limit, Operators
+from qcore_targets.chip import BIAS_BITS, Blocks, Chip, FixedGrid, Limit, Operators
 from qcore_targets.formats import FIELDS, Formats
 from qcore_targets.limits import quantities
 from qcore_targets.shifts import SHIFTS
@@ -63,6 +63,7 @@ def _chip(table: dict[str, Any]) -> Chip:
         grids={kind: _grid(grid, f"grids.{kind}") for kind, grid in sections["grids"].items()},
         shifts={key: _range(bounds, int, f"shifts.{key}") for key, bounds in shifts.items()},
         max_opset=_typed(table["max_opset"], int, "max_opset") if "max_opset" in table else None,
+        blocks=_blocks(table["blocks"]) if "blocks" in table else None,
     )
     _check_consistency(chip)
     return chip
@@ -167,6 +168,14 @@ def _operators(value: Any) -> Operators:
         where = f"operators.{key}"
         settings[key] = _typed(given, bool, where) if isinstance(defaults[key], bool) else _kinds(given, where)
     return Operators(**settings)
+
+
+def _blocks(value: Any) -> Blocks:
+    section = _section(value, "[blocks]", vars(Blocks()))
+    sizes = _items(section.get("sizes", []), int, "blocks.sizes")
+    if any(size < 1 for size in sizes):
+        raise qcore.InputError("blocks.sizes must be at least 1")
+    return Blocks(sizes, _typed(section.get("last_axes", False), bool, "blocks.last_axes"))
 
 
 def _limits(kind: str, value: Any) -> dict[str, Limit]:

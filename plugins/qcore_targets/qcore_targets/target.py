@@ -57,7 +57,10 @@ class ChipTarget(qcore.Target):
         chip = self.chip
         if role == "weights" and chip.weight_only and not chip.weight_only.refusal(spec):
             return  # `adjust` sees which kernel reads it
-        if rule := (chip.weights if role == "weights" else chip.activations).refusal(spec):
+        formats = chip.weights if role == "weights" else chip.activations
+        if role == "weights" and chip.weight_only and spec.bits not in formats.allowed("bits"):
+            formats = chip.weight_only  # it comes nearer
+        if rule := formats.refusal(spec):
             raise qcore.InputError(f"{self.name} takes {role} {rule}")
 
     def obstacle(self, graph: qcore.Graph, operation: qcore.Operation) -> str | None:
@@ -82,6 +85,7 @@ class ChipTarget(qcore.Target):
                 continue
             elif config.mode(graph, operation) == "weight-only":
                 self._adjust_stored(config, port, operation, wishes[operation])
+                self._fit_blocks(graph, config, port)
             elif operation.kind in self.layers:
                 self._check_weight(operation, quantizer.spec, wishes[operation].weights)
         fuse_residuals(self.chip, graph, config, wishes)
@@ -149,6 +153,27 @@ class ChipTarget(qcore.Target):
         config.set(port, None)
         if operation.kind == "Gather":
             config.reasons[operation.name] = refusal
+
+    def _fit_blocks(self, graph: qcore.Graph, config: qcore.QuantConfig, port: qcore.Port) -> None:
+        """Where the runtime cannot take a weight in these blocks: other blocks, else a scale a channel, else float."""
+        blocks, formats, quantizer = (
+            self.chip.blocks,
+            self.chip.weight_only,
+            config.input(port.operation, port.position),
+        )
+        if not (blocks and formats and quantizer) or quantizer.spec.granularity != "block":
+            return
+        spec, shape = quantizer.spec, graph.constants[port.value(graph)].shape
+        if (size := blocks.fitting(shape, spec.axis, spec.block)) == spec.block:
+            return
+        config.reasons[port.operation] = f"{self.name} takes no blocks of {spec.block} in a weight of {list(shape)}"
+        if size:
+            quantizer.spec = replace(spec, block=size)
+        elif "channel" in formats.allowed("granularity"):
+            layout = next(w for w in qcore.Executor(graph).weights(graph[port.operation]) if w.index == port.position)
+            quantizer.spec = replace(spec, granularity="channel", axis=layout.axis, groups=layout.groups)
+        else:
+            config.set(port, None)
 
     def _check_weight(self, layer: qcore.Operation, spec: qcore.QuantSpec, wish: qcore.Format) -> None:
         if rule := self.chip.weights.refusal(spec):

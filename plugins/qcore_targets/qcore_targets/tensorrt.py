@@ -11,6 +11,14 @@ from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
 from qcore_targets.chip import Chip
 from qcore_targets.table import built_in
+from qcore_targets.writer import ChipWriter
+
+#: TensorRT 11.0, as a cache's header would have it. It has no implicit quantization, and no flag for precision.
+_STRONGLY_TYPED = 110000
+
+
+class TensorRtWriter(ChipWriter):
+    keeps_float16 = True
 
 
 @dataclass(frozen=True)
@@ -19,8 +27,10 @@ class TensorRt(QdqBackend):
 
     #: Also write the calibration cache, and the float model that it is for.
     cache: bool = True
-    #: The release of TensorRT that the cache names in its header, as TensorRT writes it there.
+    #: The release of TensorRT that the cache names in its header, as it is written there. From 110000: no cache.
     cache_version: int = 8601
+
+    writer = TensorRtWriter
 
     @property
     def chip(self) -> Chip:
@@ -33,6 +43,8 @@ class TensorRt(QdqBackend):
         notes, grids = super().write(graph, config, path, registry), activation_grids(graph, config)
         if not self.cache or not grids:
             return notes
+        if self.cache_version >= _STRONGLY_TYPED:
+            return [*notes, "No calibration cache was written, as TensorRT 11 reads none."]
         if any(quantizer.spec.kind != "int" for quantizer in grids.values()):
             return [*notes, "No calibration cache was written, as it holds only int8 scales."]
         if name := next((name for name in grids if not name.isprintable()), None):
@@ -43,4 +55,8 @@ class TensorRt(QdqBackend):
         cache, model, *_ = with_float_model(graph, path, ".cache")
         cache.write_bytes("\n".join([*lines, ""]).encode())
         qcore.write_onnx(bake(graph, config, registry), model)
-        return [*notes, f"For implicit quantization, build {model.name} with {cache.name}."]
+        return [
+            *notes,
+            f"TensorRT 11 takes {path.name} alone, with the types that it has; build it strongly typed in TensorRT 10.",
+            f"Only TensorRT 10 and older have implicit quantization: for that, build {model.name} with {cache.name}.",
+        ]
