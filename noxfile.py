@@ -7,6 +7,8 @@ import tempfile
 from pathlib import Path
 
 import nox
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 nox.needs_version = ">=2025.2.9"
 nox.options.sessions = ["lint", "check"]
@@ -52,6 +54,32 @@ def check(session: nox.Session) -> None:
     )
     session.run("mypy", "qcore", *map(str, PACKAGES))
     session.run("pytest", "-n", "2", *session.posargs, env=QUIET | {"OMP_NUM_THREADS": "1"})
+
+
+def lowest_torch(folder: Path) -> Version:
+    """The oldest release of torch that a package declares."""
+    lines = nox.project.load_toml(folder / "pyproject.toml")["project"]["dependencies"]
+    (torch,) = (requirement for requirement in map(Requirement, lines) if requirement.name == "torch")
+    return next(Version(part.version) for part in torch.specifier if part.operator == ">=")
+
+
+@nox.session
+@nox.parametrize("torch", sorted({str(lowest_torch(folder)) for folder in PLUGINS}))
+def lowest(session: nox.Session, torch: str) -> None:
+    """The tests on the lowest releases that the packages declare. Plugins that need a newer torch run apart."""
+    plugins = [folder for folder in PLUGINS if lowest_torch(folder) <= Version(torch)]
+    editable = [word for folder in plugins for word in ("-e", f"./{folder.as_posix()}")]
+    session.install("uv")
+    session.run_install("uv", "pip", "install", "--resolution", "lowest-direct", "-e", EXTRAS, *editable)
+    # The tests' own tools may be new, but must not bring newer releases of the rest.
+    pins = Path(session.create_tmp(), "pins.txt")
+    pins.write_text(session.run_install("uv", "pip", "freeze", "--quiet", "--exclude-editable", silent=True) or "")
+    tools = [word if word == "-e" else f"{word}[test]" for word in editable]
+    session.run_install("uv", "pip", "install", "--constraints", pins, "-e", ".", *tools, "hypothesis", "hatchling")
+    folders = [folder for folder in plugins if lowest_torch(folder) == Version(torch)]
+    if lowest_torch(Path()) == Version(torch):
+        folders += [Path("tests"), *EXAMPLES]
+    session.run("pytest", *(session.posargs or folders), env=QUIET | {"OMP_NUM_THREADS": "1"})
 
 
 @nox.session

@@ -115,6 +115,8 @@ FORMS = [
 
 @pytest.mark.parametrize(("type", "opset", "inputs", "attributes"), FORMS, ids=[f"{f[0]}-{f[1]}" for f in FORMS])
 def test_form_agrees_with_the_runtime(type, opset, inputs, attributes):
+    if type == "LayerNormalization":
+        pytest.importorskip("onnxruntime", minversion="1.24")  # older ones want a scale and a bias of one shape
     check(type, opset, inputs, **attributes)
 
 
@@ -157,6 +159,8 @@ def test_transposed_convolutions_agree_with_the_runtime():
     ("type", "options"), [("MaxPool", {}), ("AveragePool", {}), ("AveragePool", {"count_include_pad": 1})]
 )
 def test_pools_agree_with_the_runtime(type, options):
+    if options:
+        pytest.importorskip("onnxruntime", minversion="1.26")  # older ones miscount the padding under ceil_mode
     for rng, size, attributes in windows():
         if attributes["auto_pad"].startswith("SAME"):  # gaps between windows make the runtime's padding negative
             attributes["strides"] = list(map(min, attributes["strides"], attributes["kernel_shape"]))
@@ -194,6 +198,8 @@ def test_resize_agrees_with_the_runtime(coordinates):
     ],
 )
 def test_recurrent_layers_agree_with_the_runtime(type, attributes, lengths, direction):
+    if type == "RNN" and lengths is not None:
+        pytest.importorskip("onnxruntime", minversion="1.26")  # older ones leave an empty sequence's state unset
     sides, rows = 1 + (direction == "bidirectional"), 4 * {"RNN": 1, "GRU": 3, "LSTM": 4}[type]
     inputs = [(5, 3, 2), (sides, rows, 2), (sides, rows, 4), (sides, 2 * rows), lengths, (sides, 3, 4)]
     inputs += [(sides, 3, 4), (sides, 12)] if type == "LSTM" else []

@@ -33,6 +33,16 @@ EXCLUDED = {
         "it counts places past the padding; the kernel, like ONNX Runtime, does not"
     ),
 }
+#: Cases whose data differ in onnx 1.19 from those of today's releases.
+CORRECTED_SINCE = (
+    "attention_*gqa*",
+    "attention_*qk_matmul_bias*",
+    "attention_*qk_matmul_softcap",
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "l2normalization_axis_0",
+    "resize_downsample_scales_*_align_corners",
+    "rotary_embedding_*rotary_dim",
+)
 #: Float inputs that a kernel reads as numbers: they have no gradient, and the meta device cannot hold them.
 READ = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (0, 1), "Dropout": (1,), "Range": (0, 1, 2), "NonZero": (0,)}
 
@@ -46,8 +56,8 @@ def is_plain(value):
     return isinstance(value, np.ndarray | np.generic) and value.dtype.char in "fd?" + np.typecodes["AllInteger"]
 
 
-def excluded(case):
-    return any(fnmatchcase(case.name, f"test_{pattern}") for pattern in EXCLUDED)
+def excluded(case, patterns=EXCLUDED):
+    return any(fnmatchcase(case.name, f"test_{pattern}") for pattern in patterns)
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +71,8 @@ def cases():
     np.random.set_state(state)
     found = defaultdict(list)
     for case in collected:
+        if onnx.__version__.startswith("1.19.") and excluded(case, CORRECTED_SINCE):
+            continue
         nodes = case.model.graph.node
         plain = all(is_plain(value) for data in case.data_sets for part in data for value in arrays(part))
         if plain and "_expanded" not in case.name and not nodes[-1].domain and nodes[-1].op_type in OPERATORS:
