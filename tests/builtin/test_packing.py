@@ -109,13 +109,11 @@ def test_a_layer_that_rounding_would_harm_stays_exact(any_size):
 def test_the_summary_gives_the_figure_of_a_default_session(any_size, tmp_path, form, name):
     graph, feeds = with_outliers(form)
     slow = [(step, None) for step in qcore.load_recipe(name).passes if step in ("blocktune", "distil")]
-    result, (y,) = qcore.quantize(graph, feeds, name, passes=slow), graph.outputs
+    job, (y,) = qcore.start(graph, feeds, recipe=name, passes=slow), graph.outputs
+    result = qcore.finish(job)
     result.export(path := tmp_path / "out.onnx")
-    found = sqnr(*([run_in_runtime(model, feed)[y] for feed in feeds] for model in (graph, path)))
-    assert found == pytest.approx(
-        sqnr(*([run(feed)[y] for feed in feeds] for run in (qcore.Executor(graph).run, result.run))), abs=0.5
-    )
-    assert found == pytest.approx(result.report["outputs"][0]["sqnr_db"], abs=1.5)
+    found = sqnr(*([run_in_runtime(model, feed)[y] for feed in job.held_out()] for model in (graph, path)))
+    assert found == pytest.approx(result.report["outputs"][0]["sqnr_db"], abs=0.5)
 
 
 @pytest.mark.parametrize(
