@@ -42,6 +42,8 @@ CASES = {
     "smooth": (attention, {"recipe": PINNED, "passes": ["smooth"]}),
     "gptq": (attention, {"recipe": "w4", "passes": ["awq"]}),
     "blocktune": (convolutions, {"recipe": "w4a4", "passes": ["blocktune:iterations=12,drop=0.5"]}),
+    "distil": (attention, {"recipe": "w4", "passes": ["distil:memory=100000"]}),
+    "rotate": (attention, {"recipe": PINNED, "passes": ["rotate", "distil:epochs=1"]}),
     "adaround": (attention, {"recipe": "w4", "passes": ["blocktune:iterations=8,rounding=adaround"]}),
 }
 
