@@ -13,27 +13,25 @@ from qcore_blocktune.student import Student
 
 #: The relative RMS error from which the learning rates apply in full.
 _COARSE = 0.15
-#: A step in these moves the outputs by its own size, however small the error that there is to remove.
-_GENTLE = ("weight scale", "bias", "norm")
 #: How hard AdaRound pushes positions towards a code.
 _PUSH = 20.0
+
+
+def gentleness(error: float) -> float:
+    """A factor on the rates of parameters whose steps move the outputs however small the share of noise there is."""
+    return min(1.0, math.sqrt(error) / _COARSE)
 
 
 class Descent:
     """Adam on a student's parameters, with learning rates that fall to zero over `steps`.
 
-    `rates` has the first rate of each kind of parameter, times the root of the number of steps. `error` is the share
-    of noise that there is to remove.
+    `reaches` has each parameter's first learning rate, times the root of the number of steps.
     """
 
-    def __init__(self, student: Student, rates: Mapping[str, float], steps: int, error: float) -> None:
+    def __init__(self, student: Student, reaches: Mapping[Tensor, float], steps: int) -> None:
         self.student, self.steps, self.team = student, steps, student.job.team
-        gentle, groups = min(1.0, math.sqrt(error) / _COARSE), []
-        for kind, tensors in student.parameters().items():
-            if learned := [tensor for tensor in tensors if tensor.requires_grad]:
-                peak = rates[kind] / math.sqrt(max(steps, 20)) * (gentle if kind in _GENTLE else 1)
-                groups.append({"params": learned, "peak": peak})
-        self.parameters: list[Tensor] = [tensor for group in groups for tensor in group["params"]]
+        self.parameters = list(reaches)
+        groups = [{"params": [tensor], "peak": reach / math.sqrt(max(steps, 20))} for tensor, reach in reaches.items()]
         # The loss is relative and spread over millions of weights, so gradients lie far below the usual epsilon.
         self.optimizer = torch.optim.Adam(groups or [{"params": [], "peak": 0}], eps=1e-15, fused=True)
 
@@ -43,7 +41,6 @@ class Descent:
         """Take a step on each of the feeds in `order`. Yields its loss, or None if it gave nothing to follow."""
         for index, done in zip(order, self._progress(seconds, first), strict=False):
             with torch.enable_grad():
-                self.student.refresh()
                 loss = loss_of(index)
                 usable = all(self.team.gather(bool(loss.requires_grad and loss.isfinite() and loss > 0)))
                 if usable:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,14 +17,15 @@ import qcore
 from qcore import InputError
 from qcore_blocktune import state
 from qcore_blocktune.blocks import Block, split_into_blocks
-from qcore_blocktune.descent import Descent, shuffled
+from qcore_blocktune.descent import Descent, gentleness, shuffled
+from qcore_blocktune.pacing import measured_reaches
 from qcore_blocktune.segments import run_segments, split_into_segments
 from qcore_blocktune.student import Student
 from qcore_blocktune.sweep import Sweep, SweepOptions
 from qcore_blocktune.verdict import Standing
 
-#: Adam's first learning rates, times the root of the number of steps: in logarithms, and in sizes of a channel.
-_RATES = {"weight scale": 0.015, "activation scale": 0.15, "zero point": 0.05, "bias": 0.015, "norm": 0.015}
+#: For the ranges: Adam's first learning rates, times the root of the number of steps. Those of the rest are measured.
+_RATES = {"activation scale": 0.03, "zero point": 0.01}
 #: The steps from one checkpoint to the next.
 _SAVE_EVERY = 16
 
@@ -33,7 +35,7 @@ class Distil(SweepOptions):
     """With the codes fixed, train scales, biases, norms and ranges on the smooth loss of the outputs' own metrics."""
 
     #: How often each sample is trained on.
-    epochs: float = 2.0
+    epochs: float = 1.0
     #: Whether the weights' scales are learned.
     weight_scales: bool = True
     #: Whether the activations' ranges are learned.
@@ -65,7 +67,7 @@ class Distil(SweepOptions):
         initial, constants = state.capture(job.config, job.graph.walk()), dict(job.graph.constants)
         student.commit()
         job.target.constrain(job.graph, job.config)
-        if not sweep.judge(before, 1.0, {"iterations": taken}, f"{taken} steps"):
+        if not sweep.judge(before, {"iterations": taken}, f"{taken} steps"):
             state.apply(job.config, initial)
             job.graph.constants.update(constants)
 
@@ -91,10 +93,11 @@ class Distil(SweepOptions):
 
         def loss_of(index: int) -> Tensor:
             feed = samples[index]
+            student.refresh()
             expected, found = teacher.outputs(index, feed), run_segments(student.run, segments, feed)
             return job.judge.loss(feed, expected, {name: found.get(name, expected[name]) for name in outputs})
 
-        descent = Descent(student, {kind: rate * self.rate for kind, rate in _RATES.items()}, steps, error)
+        descent = Descent(student, self._reaches(job, student, error, partial(loss_of, 0)), steps)
         taken = 0
         for record, snapshot in sweep.finished:
             descent.resume(snapshot)
@@ -108,6 +111,16 @@ class Distil(SweepOptions):
                 if sweep.checkpoint and (taken % _SAVE_EVERY == 0 or taken == steps):
                     sweep.checkpoint.save(0, {"iterations": taken}, descent.snapshot())
         return taken
+
+    def _reaches(
+        self, job: qcore.Job, student: Student, error: float, loss_of: Callable[[], Tensor]
+    ) -> dict[Tensor, float]:
+        kinds = student.parameters()
+        # Gently, or Adam would narrow 8-bit ranges for the typical sample, and the rare loud one would be clipped.
+        reaches = {tensor: rate * gentleness(error) for kind, rate in _RATES.items() for tensor in kinds.pop(kind)}
+        others = [tensor for tensors in kinds.values() for tensor in tensors]
+        reaches |= zip(others, job.team.agree(measured_reaches(others, loss_of)), strict=True)
+        return {tensor: reach * self.rate for tensor, reach in reaches.items()}
 
 
 class _Teacher:

@@ -96,18 +96,19 @@ class Student:
                     self.norms[operation] = norm
 
     def parameters(self) -> dict[str, list[Tensor]]:
-        """By kind. Those that are not learned require no gradient."""
+        """Those that are learned, by kind."""
         kinds: dict[str, list[Tensor]] = {"code": [], "chosen code": []}
         for original, weight in self.weights.items():
             if isinstance(weight, LearnedWeight):
                 kinds["code" if original.codes is None or weight.soft else "chosen code"].append(weight.position)
-        return kinds | {
+        kinds |= {
             "weight scale": [weight.log_gain for weight in self.weights.values()],
             "activation scale": [activation.log_gain for activation in self.activations.values()],
             "zero point": [grid.shift for grid in self.activations.values() if isinstance(grid, LearnedRange)],
             "bias": [shift for shift, _ in self.shifts.values()],
             "norm": [norm.log_gain for norm in self.norms.values()],
         }
+        return {kind: [tensor for tensor in tensors if tensor.requires_grad] for kind, tensors in kinds.items()}
 
     def run(self, feed: Mapping[str, Any], outputs: Sequence[str]) -> dict[str, Any]:
         return self.executor.run(feed, outputs, watch=self._apply_norm)
@@ -117,7 +118,7 @@ class Student:
             outputs[0] = outputs[0] * self.norms[operation].log_gain.exp()
 
     def refresh(self) -> None:
-        """Before each step, let the biases follow their parameters."""
+        """Before each run, let the biases follow their parameters."""
         self.config.corrections.update(self._corrections())
 
     @torch.no_grad()

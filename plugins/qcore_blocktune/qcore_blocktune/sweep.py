@@ -135,14 +135,15 @@ class Sweep:
         self._walk(blocks, efforts, tune)
         outcomes = [record["outcome"] for record in self.records]
         counts = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
-        # A few scores for each sample are weak evidence, and must not overrule the blocks by less than they can show.
-        if not self.judge(before, before.slack, {"blocks": self.records}, f"blocks: {counts}"):
+        if not self.judge(before, {"blocks": self.records}, f"blocks: {counts}"):
             state.apply(job.config, initial)
 
-    def judge(self, before: Standing, slack: float, details: dict[str, Any], remark: str) -> bool:
+    def judge(self, before: Standing, details: dict[str, Any], remark: str) -> bool:
         """Report how the whole model has changed. Returns whether the change should stay."""
         job, after = self.job, Standing.of(self.job)
-        found, held_back = verdict(before.loss, after.loss, slack), 0 if self.training is self.held else self.held.size
+        # A few scores for each sample are weak evidence, and must not overrule the fit by less than they can show.
+        found = verdict(before.loss, after.loss, before.slack)
+        held_back = 0 if self.training is self.held else self.held.size
         kept: bool = found["outcome"] == "kept"
         job.details[self.name] = found | {"held_back": held_back} | details
         job.notes.append(f"{sentence(self.name, before, after, kept=kept, held_back=held_back)} ({remark}).")

@@ -14,7 +14,7 @@ import torch
 import qcore
 from qcore import InputError
 from qcore_blocktune.blocks import Block, split_into_blocks
-from qcore_blocktune.descent import Descent, shuffled
+from qcore_blocktune.descent import Descent, gentleness, shuffled
 from qcore_blocktune.layers import Ties
 from qcore_blocktune.learned import Rounding
 from qcore_blocktune.loss import block_loss
@@ -73,12 +73,14 @@ class Blocktune(SweepOptions):
             return {"iterations": 0}
         block, frontier, steps = turn.block, turn.frontier, 0
         student = self._student(job, ties, turn)
-        descent = Descent(
-            student, {kind: rate * self.rate for kind, rate in _RATES.items()}, turn.effort, errors[block]
-        )
+        gentle = dict.fromkeys(("weight scale", "bias"), gentleness(errors[block]))
+        rates = {kind: rate * self.rate * gentle.get(kind, 1) for kind, rate in _RATES.items()}
+        reaches = {tensor: rates[kind] for kind, tensors in student.parameters().items() for tensor in tensors}
+        descent = Descent(student, reaches, turn.effort)
         with qcore.Store(self.cache_limit // 4, cache=self.cache) as targets:
 
             def loss_of(index: int) -> torch.Tensor:
+                student.refresh()
                 found = student.run(frontier.feed("quantized", index, block.outputs), block.outputs)
                 return block_loss(frontier.masks(index), float_outputs(block, frontier, index, targets), found)
 

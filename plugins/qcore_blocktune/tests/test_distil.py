@@ -12,7 +12,7 @@ NOTHING = dict.fromkeys(("weight_scales", "activation_scales", "biases", "norms"
 
 
 def distil(graph, feeds, recipe=W4A4, passes=(), **options):
-    return qcore.quantize(graph, feeds, recipe, passes=[*passes, ("distil", options)])
+    return qcore.quantize(graph, feeds, recipe, passes=[*passes, ("distil", {"epochs": 2} | options)])
 
 
 def tensors(result):
@@ -35,7 +35,7 @@ def test_each_part_helps_on_unseen_samples_and_the_codes_stay(resnet, option):
     graph, (*feeds, first, second) = resnet(units=1, feeds=18)
     unseen = {"x": torch.cat([first["x"], second["x"]])}
     nearest = qcore.quantize(graph, feeds, {**W4A4, "activations": {"bits": 4, "observer": "minmax"}})
-    tuned = qcore.quantize(nearest, feeds, passes=[("distil", NOTHING | {option: True})])
+    tuned = qcore.quantize(nearest, feeds, passes=[("distil", NOTHING | {option: True, "epochs": 2})])
     (expected,) = qcore.Executor(graph).run(unseen).values()
     before, after = (sqnr(expected, *result.run(unseen).values()) for result in (nearest, tuned))
     assert after > before + 0.02
