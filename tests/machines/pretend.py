@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_a
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 torch.utils.backend_registration._setup_privateuseone_for_python_backend("pretend")
+torch.pretend.get_amp_supported_dtype = lambda: [torch.float16]  # recomputation asks for it
 DEVICE = torch.device("pretend", 0)
 aten = torch.ops.aten
 #: These take CPU tensors beside others on a GPU too.

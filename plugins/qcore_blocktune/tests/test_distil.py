@@ -5,6 +5,8 @@ import qcore
 from qcore.testing import GraphBuilder, assert_matches_runtime, runtime_kernels, sqnr
 from qcore_blocktune import state
 from qcore_blocktune.descent import Descent
+from qcore_blocktune.learned import LearnedRange
+from qcore_blocktune.pacing import measured_reaches
 
 W4 = {"weights": {"bits": 4, "block": 16}}
 W4A4 = {"weights": {"bits": 4}, "activations": {"bits": 4}}
@@ -34,12 +36,30 @@ def normed():
 def test_each_part_helps_on_unseen_samples_and_the_codes_stay(resnet, option):
     graph, (*feeds, first, second) = resnet(units=1, feeds=18)
     unseen = {"x": torch.cat([first["x"], second["x"]])}
-    nearest = qcore.quantize(graph, feeds, {**W4A4, "activations": {"bits": 4, "observer": "minmax"}})
+    ranges = {"activations": {"bits": 4, "observer": "minmax"}} if option == "activation_scales" else {}
+    nearest = qcore.quantize(graph, feeds, {"weights": {"bits": 4}, **ranges})
     tuned = qcore.quantize(nearest, feeds, passes=[("distil", NOTHING | {option: True, "epochs": 2})])
     (expected,) = qcore.Executor(graph).run(unseen).values()
     before, after = (sqnr(expected, *result.run(unseen).values()) for result in (nearest, tuned))
-    assert after > before + 0.02
+    assert after > before + 0.1
     assert all(torch.equal(codes(tuned, layer), codes(nearest, layer)) for layer in ("stem", "unit0.a", "head"))
+
+
+def test_a_wandering_by_the_measured_reaches_adds_three_percent_to_the_loss():
+    weak, strong = torch.zeros(2, 4000).unbind()
+    parameters = [weak.requires_grad_(), strong.requires_grad_()]
+    errors = torch.randn(2, 4000, generator=torch.Generator().manual_seed(0))
+    reaches = measured_reaches(parameters, lambda: (errors + torch.stack([10 * weak, 200 * strong])).square().mean())
+    assert [10 * reaches[0], 200 * reaches[1]] == pytest.approx([0.03**0.5] * 2, rel=0.1)
+    assert not weak.any()
+
+
+def test_a_zero_point_gets_the_gradient_of_what_is_clipped():
+    plain = qcore.Quantizer(qcore.QuantSpec(bits=4, signed=False, symmetric=False)).set_range(-1.0, 2.0)
+    learned, x = LearnedRange(plain, None), torch.tensor([-3.0, 0.3, 5.0])
+    assert torch.equal(learned(x), plain(x))
+    (learned(x) @ torch.tensor([1.0, 10.0, 100.0])).backward()
+    assert float(learned.shift.grad) == pytest.approx(-3 * 101)  # a shift by all codes lowers both ends by the range
 
 
 def test_a_norm_is_trained_and_the_float_function_stays(normed):
