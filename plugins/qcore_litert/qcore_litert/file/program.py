@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 
 Shape = tuple[int, ...]
@@ -123,7 +124,7 @@ class Program:
         """An elementwise operator. A number takes the type of the last tensor, and so by default does the output."""
         last = [operand for operand in operands if isinstance(operand, Tensor)][-1]
         tensors = [item if isinstance(item, Tensor) else self.number(item, last) for item in operands]
-        return self.emit(code, tensors, torch.broadcast_shapes(*(tensor.shape for tensor in tensors)), like or last)
+        return self.emit(code, tensors, np.broadcast_shapes(*(tensor.shape for tensor in tensors)), like or last)
 
     def number(self, value: float, like: Tensor) -> Tensor:
         if like.grid:

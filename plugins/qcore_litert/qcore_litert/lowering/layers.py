@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from qcore_litert.file.program import Scales, Tensor, Unsupported, constant, integers
@@ -188,7 +189,7 @@ def _product(node: Node, a: Value, b: Value) -> Value:
     turned = b.tensor.data is None and b.place(-1) < b.place(-2)
     last = (b.rank - 1, b.rank - 2) if turned else (b.rank - 2, b.rank - 1)
     left, right = arranged(node.program, a), arranged(node.program, b, (*range(b.rank - 2), *last))
-    shape = (*torch.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
     return Value.plain(node.program.emit("BATCH_MATMUL", [left, right], shape, node.grid or left, adjY=turned))
 
 
