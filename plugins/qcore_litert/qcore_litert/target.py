@@ -184,7 +184,7 @@ def _broken_by_weights(spec: qcore.QuantSpec) -> str | None:
 
 def _broken_by_activations(spec: qcore.QuantSpec) -> str | None:
     if not spec.signed or spec.narrow or spec.bits not in (8, 16):
-        return f"only in the whole range of int8 or int16, not as {spec}"
+        return f"only in the whole range of int8 or int16, not as {spec}; quantize with --backend litert"
     if spec.dynamic and (spec.bits != 8 or spec.symmetric or spec.power_of_two or spec.granularity == "block"):
         return f"with ranges taken at run time only as asymmetric int8, not as {spec}"
     return None

@@ -126,6 +126,23 @@ def test_a_widened_layer_leaves_the_inputs_and_outputs_at_int8(write):
     assert file.agreement(file.result.run, singles(feeds)) > 30
 
 
+def test_the_guard_keeps_integers_throughout_and_int8_at_the_borders(write):
+    file = write(*classifier(), "int8", "integer_io", min_sqnr=60)
+    ports = [*file.interpreter.get_input_details(), *file.interpreter.get_output_details()]
+    assert [port["dtype"] for port in ports] == [np.int8, np.int8]
+    types = {item["dtype"] for item in file.tensors.values()}
+    assert np.int16 in types
+    assert np.float32 not in types
+
+
+def test_on_a_phone_the_guard_steps_back_to_fast_kernels(write):
+    graph, feeds = classifier()
+    file = write(graph, feeds, "int8", min_sqnr=45)
+    assert file.result.report["details"]["step-back"]
+    assert np.int16 not in {item["dtype"] for item in file.tensors.values()}
+    assert file.agreement(lambda feed: run_in_runtime(graph, feed), singles(feeds)) > 44
+
+
 def test_boxes_and_scores_get_a_scale_each_when_split(write):
     graph, feeds = detector()
     joined = write(graph, feeds, options="integer_io")

@@ -36,7 +36,11 @@ def place(
     layouts: Callable[[Operation], list[WeightInput]],
 ) -> QuantConfig:
     """A config whose quantizers have their formats but no scales yet. The graph is left as it is."""
-    requests = requested_formats(graph, rules, {operation for operation in graph.walk() if layouts(operation)})
+    layers = {operation for operation in graph.walk() if layouts(operation)}
+    requests = requested_formats(graph, rules, layers)
+    if target.integer_io:  # an app relies on the types at the borders, so no step of a search changes them
+        general = requested_formats(graph, [rule for rule in rules if not rule.name], layers)
+        requests |= {graph[name]: general[graph[name]] for name in graph.metadata.get(_BORDERS, []) if name in graph}
     regions = Regions(graph, target, requests, value_info, layouts)
     config = QuantConfig(integer_bias=target.integer_bias, bias_bits=target.bias_bits)
     _place_static(regions, config)
