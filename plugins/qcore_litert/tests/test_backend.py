@@ -219,6 +219,18 @@ def test_a_spelled_out_hard_swish_is_one_operator(write):
     assert file.agreement(lambda feed: run_in_runtime(graph, feed), net.samples(1)) > 80
 
 
+@pytest.mark.parametrize(
+    ("recipe", "options", "count"), [("int8", "", 0), ("int8", "integer_io", 1), ("w8a16", "integer_io", 0)]
+)
+def test_hard_swish_takes_the_integer_kernels_that_the_device_has(write, recipe, options, count):
+    net = GraphBuilder()
+    graph = net.build(net.conv(net.op("HardSwish", net.conv(net.input(1, 3, 6, 6), 4)), 4))
+    file = write(graph, feeds := net.samples(4), recipe, options)
+    assert file.operators["HARD_SWISH"] == count
+    assert file.operators["DEQUANTIZE"] == (not options)
+    assert file.agreement(lambda feed: run_in_runtime(graph, feed), feeds) > 28
+
+
 def parsed(text, **constants):
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
     model.graph.initializer.extend(onnx.numpy_helper.from_array(value, name) for name, value in constants.items())
