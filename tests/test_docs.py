@@ -69,6 +69,16 @@ def test_the_pytorch_examples_calibrate_train_and_export(files):
 
 
 @needs_plugins
+def test_the_phone_examples_write_a_file_for_each_device(files):
+    module, loader = classifier()
+    exec("\n".join(blocks("docs/phones.md", "python")), {"module": module, "loader": loader})
+    for name in ("android.tflite", "micro.tflite"):
+        report = qcore.verify(module, name, loader)
+        assert report["passed"]
+        assert "Layers: 3 on integer kernels; no Transpose" in report["notes"]
+
+
+@needs_plugins
 def test_the_saturation_example_reports_each_layer(files, capsys):
     pytest.importorskip("tensorboard")
     module, loader = classifier()
