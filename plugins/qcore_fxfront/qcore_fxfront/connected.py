@@ -25,6 +25,8 @@ class _TrainingExecutor(Executor):
     training = False
 
     def apply(self, operation: Operation, inputs: Sequence[Any]) -> list[Any]:
+        if dropouts.layer_class(self.graph, operation) == dropouts.DETACH:
+            return [inputs[0].detach()]
         layer = self.layers.get(operation.name)
         outputs = super().apply(operation, inputs) if layer is None else [layer(inputs[0])]
         if self.training:
@@ -33,11 +35,15 @@ class _TrainingExecutor(Executor):
 
 
 class Connected(nn.Module):
-    def __init__(self, graph: Graph, folder: Path | None, registry: Registry | None) -> None:
+    def __init__(
+        self, graph: Graph, folder: Path | None, registry: Registry | None, own_layers: Mapping[str, nn.Module]
+    ) -> None:
         super().__init__()
         #: One object for the module's life. Its constants are views of the module's tensors.
         self.graph = Graph(name=graph.name)
         self.folder = folder
+        #: By path: the user's layers that act only in training. The source has an Identity for each.
+        self._own_layers = dict(own_layers)
         self._registry = registry or Registry()
         self._executor: _TrainingExecutor | None = None
         self._device = torch.device("cpu")
@@ -83,6 +89,9 @@ class Connected(nn.Module):
         graph = graph.copy()
         dropouts.restore(graph)
         self._source, module = generate(graph, {*dir(type(self)), *vars(self), "_source", *_ADDED})
+        for name, path in self._source.layers.items():
+            if (own := self._own_layers.get(name.partition("@")[0])) is not None:
+                module.set_submodule(path, own)
         module.to(self._device)
         modes = {path: layer.training for path, layer in self.named_modules()}
         old, kept = dict(self.named_parameters()), dict[Tensor, nn.Parameter]()
@@ -154,7 +163,7 @@ class Connected(nn.Module):
         return vars(self) | {"_executor": None, "_registry": _Shared(self._registry)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _registry=state["_registry"].registry or Registry())
+        vars(self).update({"_own_layers": {}} | state, _registry=state["_registry"].registry or Registry())
         self._connect()
 
 

@@ -2,11 +2,14 @@
 
 Passes see a graph without it. Where each one sat is noted in the graph's metadata, so that it can be put back. A config
 names operations, so it fits the graph in both forms.
+
+Two other things that only training needs travel as a Dropout: a detach, and a layer of the user's own.
 """
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -16,6 +19,8 @@ from qcore_fxfront import trees
 
 log = logging.getLogger(__name__)
 
+DETACH = "detach"
+
 
 def _all(graph: Graph) -> list[Operation]:
     return [op for op in graph.walk() if op.kind == "Dropout" and not op.input(2) and len(op.outputs) == 1]
@@ -24,6 +29,25 @@ def _all(graph: Graph) -> list[Operation]:
 def rate(graph: Graph, dropout: Operation) -> float:
     given = graph.constant(dropout, 1)
     return round(float(dropout.attributes.get("ratio", 0.5) if given is None else given), 7)
+
+
+def layer_class(graph: Graph, operation: Operation) -> str | None:
+    """What a Dropout was in the module: a class of torch.nn, or `DETACH`."""
+    classes: dict[str, str] = trees.noted(graph, "dropout_layers", {})
+    return classes.get(operation.name)
+
+
+def stand_for(graph: Graph, paths: Container[str]) -> None:
+    """Note that the Dropouts at these paths only hold the place of other layers."""
+    held = {dropout.name: "Identity" for dropout in _all(graph) if dropout.name.partition("@")[0] in paths}
+    trees.note(graph, dropout_layers=trees.noted(graph, "dropout_layers", {}) | held)
+
+
+def bypass_detaches(graph: Graph) -> None:
+    for dropout in _all(graph):
+        if layer_class(graph, dropout) == DETACH:
+            graph.bypass(dropout)
+    graph.prune()
 
 
 def remember(graph: Graph) -> None:
@@ -57,7 +81,7 @@ def restore(graph: Graph) -> None:
     # Backwards, as one Dropout may be the reader of another.
     for site in reversed(trees.noted(graph, "dropouts", [])):
         if site["name"] not in graph and not _put_back(graph, site):
-            log.warning('the passes left no place for the dropout "%s"; training goes without it', site["name"])
+            log.warning('the passes left no place for "%s"; training goes without it', site["name"])
 
 
 def _put_back(graph: Graph, site: dict[str, Any]) -> bool:

@@ -10,9 +10,11 @@ import re
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -48,24 +50,34 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0][:200].rstrip('.')}" if lines else type(error).__name__
 
 
-def _place(frames: list[tuple[str, int]]) -> str:
+def place(frames: list[tuple[str, int]]) -> str:
     """The innermost frame that is neither torch's, Python's nor ours."""
     for file, line in reversed(frames):
-        path = Path(file)
-        standard = path.is_relative_to(_STANDARD) and "site-packages" not in path.parts
-        if not standard and not file.startswith(("<eval", "<frozen")) and not any(map(path.is_relative_to, _OURS)):
+        if _is_users(file):
             code = linecache.getline(file, line).strip()
             return f" at {file}:{line}" + (f", `{code}`" if code else "")
     return ""
 
 
+@cache
+def _is_users(file: str) -> bool:
+    path = Path(file)
+    standard = path.is_relative_to(_STANDARD) and "site-packages" not in path.parts
+    return not standard and not file.startswith(("<eval", "<frozen")) and not any(map(path.is_relative_to, _OURS))
+
+
+def defined_at(function: Callable[..., Any]) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return place([(code.co_filename, code.co_firstlineno)]) if code else ""
+
+
 def raised_at(error: BaseException) -> str:
-    return _place([(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)])
+    return place([(frame.filename, frame.lineno or 0) for frame in traceback.extract_tb(error.__traceback__)])
 
 
 def traced_at(node: torch.fx.Node) -> str:
     found = re.findall(r'File "(.+?)", line (\d+)', node.meta.get("stack_trace") or "")
-    return _place([(file, int(line)) for file, line in found])
+    return place([(file, int(line)) for file, line in found])
 
 
 def not_captured(name: str, error: Exception) -> qcore.InputError:

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 
 import qcore
 from qcore import Graph, InputError
-from qcore_fxfront import failures
+from qcore_fxfront import dropouts, failures
 from qcore_fxfront.capture import Dynamic, capture, private_copy
 from qcore_fxfront.programs import from_program, read_program
 from qcore_fxfront.quantizable import Quantizable
@@ -46,6 +46,7 @@ class TorchFrontend:
             graph = from_program(source)
         else:
             graph = capture(private_copy(source), example, data, self.dynamic)
+        dropouts.bypass_detaches(graph)
         graph.sources = (file.absolute(),) if file else ()
         log.debug("captured %s", graph)
         return graph

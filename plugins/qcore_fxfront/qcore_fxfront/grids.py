@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -15,16 +16,30 @@ from qcore import Graph, LearnedQuantizer, Port, QuantConfig, Quantizer, QuantSp
 _PAIR_LIMIT = 128
 #: How far from its code, in steps, a weight is put when another code than its nearest was chosen.
 _INSIDE = 0.45
+#: The weight of one batch in the running average of an activation's extremes, as in BatchNorm.
+_MOMENTUM = 0.1
+#: The fields of a quantizer that are JSON data.
+_SETTINGS = [f.name for f in fields(Quantizer) if f.init and f.name not in ("spec", "scale", "zero_point", "codes")]
 
 
 class _Shifted(LearnedQuantizer):
     shift: Tensor | None = None
+    #: While it is a list, it gets the extremes of each tensor that is quantized.
+    seen: list[Tensor] | None = None
 
     def moved(self, tensor: Tensor) -> Tensor:
         return tensor if self.shift is None else tensor + self.shift
 
     def __call__(self, tensor: Tensor) -> Tensor:
+        if self.seen is not None and tensor.numel():
+            self.seen.append(_extremes(self.spec, tensor))
         return super().__call__(self.moved(tensor))
+
+
+def _extremes(spec: QuantSpec, tensor: Tensor) -> Tensor:
+    """How far the values under each scale reach below zero and above it, stacked."""
+    low, high = spec.extremes(tensor.detach())
+    return torch.stack([-low, high]).float().clamp(min=0).nan_to_num(0, 0)
 
 
 class Grid(nn.Module):
@@ -32,17 +47,23 @@ class Grid(nn.Module):
 
     Codes that a pass chose would pass no gradient to their weight. In their place is the least `shift` of the weight
     that rounds to them.
+
+    A gradient moves a scale too slowly for values that grow manyfold, or from zero, as an adapter's do. So the range
+    also widens as far as they outgrow their `initial_extremes`: a weight's at calibration, and an activation's in the
+    first batch of training. Of the later batches, `recent_extremes` is the running average.
     """
 
     scale: Tensor | None
     zero_point: Tensor | None
     shift: Tensor | None
+    initial_extremes: Tensor | None
+    recent_extremes: Tensor | None
 
     def __init__(self, spec: QuantSpec, about: dict[str, Any], state: Mapping[str, Tensor]) -> None:
         super().__init__()
         self.about, self.spec = about, spec
         self.ports = [Port(*port) for port in about["ports"]]
-        for name in ("scale", "zero_point", "shift"):
+        for name in ("scale", "zero_point", "shift", "initial_extremes", "recent_extremes"):
             self.register_buffer(name, state[name].detach().clone() if name in state else None)
         self.log_gain = None if self.scale is None else nn.Parameter(torch.zeros_like(self.scale))
 
@@ -54,31 +75,67 @@ class Grid(nn.Module):
             reach = _INSIDE * quantizer.grid(weight)[0] if quantizer.spec.format.uniform else 0
             nearest = Quantizer(quantizer.spec, quantizer.scale, quantizer.zero_point)(weight)
             state["shift"] = torch.where(nearest == chosen, 0, weight.clamp(chosen - reach, chosen + reach) - weight)
-        about = {"ports": ports, "observer": quantizer.observer, "fixed_range": quantizer.fixed_range}
+        if quantizer.scale is not None and not quantizer.fixed_range:
+            unseen = quantizer.scale.new_zeros(2, *quantizer.scale.shape)
+            state["initial_extremes"] = unseen if weight is None else _extremes(quantizer.spec, weight)
+            state["recent_extremes"] = unseen if weight is None else None
+        about = {"ports": ports} | {name: getattr(quantizer, name) for name in _SETTINGS}
         tensors = {name: tensor for name, tensor in state.items() if tensor is not None}
         return cls(quantizer.spec, about | {"spec": quantizer.spec.to_dict()}, tensors)
 
     def quantizer(self, weight: Tensor | None, *, frozen: bool) -> Quantizer:
-        fixed = self.about.get("fixed_range")
-        plain = Quantizer(self.spec, self.scale, self.zero_point, None, self.about["observer"], fixed and tuple(fixed))
+        settings = {name: self.about[name] for name in _SETTINGS if name in self.about}
+        plain = Quantizer(self.spec, self.scale, self.zero_point, **settings)
+        if plain.fixed_range:  # JSON has made a list of it
+            plain.fixed_range = plain.fixed_range[0], plain.fixed_range[1]
         if self.scale is None or self.log_gain is None:
             return plain
+        extremes = self.recent_extremes if weight is None else _extremes(self.spec, weight)
+        if self.initial_extremes is not None and extremes is not None:
+            _widen(plain, self.initial_extremes, extremes)
         learned = _Shifted(plain)
         learned.log_gain, learned.shift = self.log_gain, self.shift
         if self.spec.pair_bound and weight is not None:
-            learned.scale = self.scale * _widening(learned, learned.moved(weight).detach())
+            assert plain.scale is not None
+            learned.scale = plain.scale * _within_pair_bound(learned, learned.moved(weight).detach())
         if not frozen:
             return learned
         if self.shift is None or weight is None:
             return learned.frozen()
         return replace(learned.frozen(), codes=learned.encode(learned.moved(weight)).cpu())
 
+    def follow(self, extremes: Tensor) -> None:
+        """Take in an activation's extremes in one batch of training."""
+        assert self.initial_extremes is not None
+        assert self.recent_extremes is not None
+        is_first = ~self.initial_extremes.any()
+        # No initial extreme is zero, which stands for "not seen yet".
+        self.initial_extremes.copy_(extremes.clamp(min=torch.finfo().tiny).where(is_first, self.initial_extremes))
+        self.recent_extremes.copy_(extremes.where(is_first, self.recent_extremes.lerp(extremes, _MOMENTUM)))
+
     def extra_repr(self) -> str:
         return f"{self.ports[0].operation} {self.ports[0].side} {self.ports[0].position}: {self.spec}"
 
 
+def _widen(quantizer: Quantizer, initial: Tensor, present: Tensor) -> None:
+    """Widen each end of the range as far as the values have outgrown it. The share that was clipped stays clipped."""
+    spec, scale, zero_point = quantizer.spec, quantizer.scale, quantizer.zero_point
+    assert scale is not None
+    zero_point = torch.zeros_like(scale) if zero_point is None else zero_point
+    ends = [
+        spec.format.decode(spec, torch.full_like(scale, code), scale, zero_point) for code in spec.format.limits(spec)
+    ]
+    reach = torch.stack([-torch.minimum(*ends), torch.maximum(*ends)])
+    share = torch.where(initial > reach.clamp(min=torch.finfo().tiny), reach / initial, 1)
+    wider = reach + share * (present - torch.maximum(initial, reach)).clamp(min=0)
+    # As a change between two fits, so that the scales stay exactly as they are while nothing has grown.
+    before, after = (spec.format.fit(spec, -below, above) for below, above in (reach, wider))
+    quantizer.scale = scale * (after[0] / before[0]).abs().nan_to_num(1, 1)
+    quantizer.zero_point = zero_point + (after[1] - before[1])
+
+
 @torch.no_grad()
-def _widening(quantizer: Quantizer, weight: Tensor) -> Tensor:
+def _within_pair_bound(quantizer: Quantizer, weight: Tensor) -> Tensor:
     """The factor on each scale that brings codes back within the pair bound, where training took them beyond it."""
     beyond = quantizer.spec.pair_sums(quantizer.encode(weight).float()) > _PAIR_LIMIT
     factor = quantizer.spec.pair_sums(weight / quantizer.grid(weight)[0]) / (_PAIR_LIMIT - 1)
@@ -98,7 +155,7 @@ class Grids(nn.Module):
     @classmethod
     def of(cls, graph: Graph, config: QuantConfig) -> Grids:
         shared = config.quantizers().items()
-        grids = [Grid.of(quantizer, ports, graph.constants.get(ports[0].value(graph))) for quantizer, ports in shared]
+        grids = [Grid.of(quantizer, ports, _weight(graph, ports)) for quantizer, ports in shared]
         about = {
             "integer_bias": config.integer_bias,
             "bias_bits": config.bias_bits,
@@ -126,8 +183,26 @@ class Grids(nn.Module):
             config.corrections[name] = correction.to("cpu", copy=True) if frozen else correction
         for grid in self.grids.children():
             assert isinstance(grid, Grid)
-            weight = graph.constants.get(grid.ports[0].value(graph))
-            quantizer = grid.quantizer(weight, frozen=frozen)
+            quantizer = grid.quantizer(_weight(graph, grid.ports), frozen=frozen)
             for port in grid.ports:
                 config.set(port, quantizer)
         return config
+
+    @contextmanager
+    def following(self, config: QuantConfig) -> Iterator[None]:
+        """Let the activations' ranges follow the batch that this config quantizes meanwhile."""
+        quantizers, watched = dict(config.items()), dict[Grid, list[Tensor]]()
+        for grid in self.grids.children():
+            assert isinstance(grid, Grid)
+            if grid.recent_extremes is not None and isinstance(quantizer := quantizers[grid.ports[0]], _Shifted):
+                quantizer.seen = watched[grid] = []
+        yield
+        for grid, seen in watched.items():
+            if seen:
+                grid.follow(torch.stack(seen).amax(0))
+
+
+def _weight(graph: Graph, ports: list[Port]) -> Tensor | None:
+    """The constant that a quantizer is for, unless it serves a computed value too."""
+    tensors = [graph.constants.get(port.value(graph)) for port in ports]
+    return None if any(tensor is None for tensor in tensors) else tensors[0]

@@ -15,9 +15,10 @@ from torch import nn
 
 import qcore
 from qcore import Graph, InputError, Registry, Result
-from qcore_fxfront import dropouts, failures
+from qcore_fxfront import dropouts, failures, training
 from qcore_fxfront import relu6 as forms
 from qcore_fxfront.capture import Dynamic, capture, private_copy
+from qcore_fxfront.capture.calls import Call
 from qcore_fxfront.checkpoints import Checkpoint, load_weights
 from qcore_fxfront.quantizable import Quantizable, own_autograd
 
@@ -60,7 +61,11 @@ def prepare(
         twin = private_copy(module)
         if state_dict is not None:
             load_weights(twin, state_dict)
+        call = Call.from_example(twin, example_inputs)
+        own_layers = training.set_aside_training_layers(twin, call)
         graph = capture(twin, example_inputs, dynamic=dynamic)
+        training.warn_of_differences(twin, call)
+        dropouts.stand_for(graph, own_layers)
         dropouts.strip(graph)
         job = qcore.start(graph, recipe="float", backend=backend, keep_float=keep_float, registry=registry)
         # A name has been checked now, and may belong to an operation that is folded away later.
@@ -73,11 +78,15 @@ def prepare(
             log.warning("swapped %d ReLU6 for ReLU, which changes the outputs wherever one exceeded 6", count)
         job.graph.prune()
         chosen = chosen if fuse else chosen.with_pass("fold-batchnorm", None)
-        quantizable = Quantizable(job.graph, chosen, job.backend, folder=_path(folder), registry=registry)
+        quantizable = Quantizable(
+            job.graph, chosen, job.backend, folder=_path(folder), registry=registry, own_layers=own_layers
+        )
         frozen = {name for name, weight in twin.named_parameters() if not weight.requires_grad}
         for name, weight in quantizable.named_parameters():
             weight.requires_grad_(name not in frozen)
         quantizable.to(device).train(module.training)
+    if hooked := [name for name, weight in module.named_parameters() if weight._backward_hooks]:
+        log.warning('the gradient hook of "%s" is not copied; register it on the new module', '", "'.join(hooked))
     # A BatchNorm that the user froze inside a training module stays frozen.
     modes = {path: layer.training for path, layer in module.named_modules()}
     for path, layer in quantizable.named_modules():

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import qcore
 from qcore import Graph, InputError, Job, PassEntry, QuantConfig, Recipe, Registry, Result
@@ -66,8 +66,9 @@ class Quantizable(Connected):
         *,
         folder: Path | None = None,
         registry: Registry | None = None,
+        own_layers: Mapping[str, nn.Module] | None = None,
     ) -> None:
-        super().__init__(graph, folder, registry)
+        super().__init__(graph, folder, registry, own_layers or {})
         self.recipe, self.backend = recipe, backend
         #: The most samples that calibration keeps, spread evenly over all that it is shown.
         self.max_samples = 1024
@@ -100,7 +101,11 @@ class Quantizable(Connected):
         arguments, feed = self._arguments(args, kwargs)
         if self._mode == "quantized" and self.quantization is not None:
             self._connect()  # a parameter's storage may have been replaced
-            return self._simulate(feed, self.quantization.config(self.graph))
+            config = self.quantization.config(self.graph)
+            if self.training and torch.is_grad_enabled():
+                with self.quantization.following(config):
+                    return self._simulate(feed, config)
+            return self._simulate(feed, config)
         result = self._source.module_class.forward(self, *arguments)
         if self._mode == "calibrate":
             self._recording.add(feed, self._count(feed))

@@ -72,6 +72,7 @@ def test_dropout_and_unfused_batchnorm_follow_train_when_quantized(net, images, 
     quantizable.train()
     assert not torch.equal(quantizable(x), quantizable(x))
     changed = {key for key, value in quantizable.state_dict().items() if not torch.equal(value, before[key])}
+    changed = {key for key in changed if not key.endswith("_extremes")}
     assert ("stem.1.running_mean" in changed) == bool(changed) == (not fuse)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import fields
 from typing import Any
 
 import torch
@@ -34,11 +35,11 @@ class LearnedQuantizer(Quantizer):
         assert original.scale is not None
         scale = original.scale.to(device)
         zero_point = torch.zeros_like(scale) if original.zero_point is None else original.zero_point.to(device)
-        super().__init__(original.spec, scale, zero_point, None, original.observer, original.fixed_range)
+        super().__init__(**_with_grid(original, scale, zero_point))
         self.log_gain = torch.zeros_like(scale, requires_grad=learn and not self.fixed_range)
         self.drop, self.generator = drop, generator
 
-    @property  # type: ignore[override]
+    @property
     def scale(self) -> Tensor:
         if self.fixed_range:
             return self._initial
@@ -70,7 +71,13 @@ class LearnedQuantizer(Quantizer):
         assert self.zero_point is not None
         stored = self.spec.format.storable(self.spec, self.scale, self.zero_point)
         scale, zero_point = (part.to("cpu", copy=True) for part in stored)
-        return Quantizer(self.spec, scale, zero_point, None, self.observer, self.fixed_range)
+        return Quantizer(**_with_grid(self, scale, zero_point))
+
+
+def _with_grid(quantizer: Quantizer, scale: Tensor, zero_point: Tensor) -> dict[str, Any]:
+    """The arguments for a quantizer that differs from this one only in its grid."""
+    arguments = {field.name: getattr(quantizer, field.name) for field in fields(Quantizer) if field.init}
+    return arguments | {"scale": scale, "zero_point": zero_point, "codes": None}
 
 
 class _RoundToIntegers(torch.autograd.Function):

@@ -20,14 +20,14 @@ from qcore_fxfront.capture.calls import Call
 from qcore_fxfront.capture.examples import example_from, is_image_folder
 from qcore_fxfront.capture.tracing import private_copy, trace
 
-__all__ = ["Dynamic", "capture", "private_copy"]
+__all__ = ["Dynamic", "capture", "plain_torch", "private_copy"]
 
 log = logging.getLogger(__name__)
 
 
 def capture(module: nn.Module, example_inputs: Any, data: Any = None, dynamic: Dynamic = "auto") -> Graph:
     """The graph of a module from `private_copy`, whose tensors it takes."""
-    with _plain_torch():
+    with plain_torch():
         call = example_from(data, module) if example_inputs is None else Call.from_example(module, example_inputs)
         if example_inputs is None and dynamic == "auto" and is_image_folder(data):
             dynamic = "all"  # the example's size was a guess
@@ -36,7 +36,7 @@ def capture(module: nn.Module, example_inputs: Any, data: Any = None, dynamic: D
 
 
 @contextmanager
-def _plain_torch() -> Iterator[None]:
+def plain_torch() -> Iterator[None]:
     """Attention's fast path is one opaque operator. The caller's random numbers and autograd state are kept apart."""
     fast = torch.backends.mha.get_fastpath_enabled()
     torch.backends.mha.set_fastpath_enabled(False)

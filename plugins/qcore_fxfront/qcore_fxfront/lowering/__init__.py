@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from qcore import Graph
 from qcore_fxfront import dropouts, trees
 from qcore_fxfront.lowering import layers, sequences, tensors, weights  # noqa: F401  (the first three register)
+from qcore_fxfront.lowering.detaching import mark_detached
 from qcore_fxfront.lowering.exporter import export
 from qcore_fxfront.lowering.interface import declare
 from qcore_fxfront.lowering.naming import copy_named
@@ -37,6 +38,7 @@ def lower(
     shapes = sorted((name, list(graph.constants[name].shape)) for name in parameters)
     trees.note(graph, fingerprint=hashlib.sha256(repr(shapes).encode()).hexdigest()[:16])
 
+    mark_detached(program)
     rewrite(program)
     exported, origins = export(program, names)
     declare(graph, program, inputs, outputs, batch)  # only now, as the exporter may have fixed a size

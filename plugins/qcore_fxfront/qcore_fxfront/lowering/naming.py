@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from qcore import Body, Graph, Operation, ValueType
+from qcore_fxfront.dropouts import DETACH
 from qcore_fxfront.lowering.exporter import Origin
 
 #: The operations that are the whole point of a module without children, and so take its bare path as their name.
@@ -56,7 +57,9 @@ def copy_named(
     for operation in source.walk():
         origin = origin_of(operation)
         name = innermost(origin.paths, prefix)
-        if not name or name in parents or operation.type not in _PRINCIPAL:
+        if origin.layer == DETACH:
+            name = f"{name}.detach".lstrip(".")
+        elif not name or name in parents or operation.type not in _PRINCIPAL:
             name = f"{name}.{operation.type.lower()}".lstrip(".")
         uses[name] += 1
         if uses[name] > 1:

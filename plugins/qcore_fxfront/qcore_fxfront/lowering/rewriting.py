@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
+from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch.export import ExportedProgram
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -18,6 +19,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 #: By the name of an ATen operator: a function of its arguments, with their defaults filled in. It returns
 #: NotImplemented for a case that the operator itself is to serve.
 _REWRITES: dict[str, Callable[..., Any]] = {}
+#: What `with torch.no_grad():` and `with torch.autocast():` become.
+_REGIONS = (wrap_with_set_grad_enabled, wrap_with_autocast)
 
 
 def rewrites(*names: str) -> Callable[[F], F]:
@@ -34,6 +37,8 @@ def rewrite(program: ExportedProgram) -> None:
             for node in module.graph.nodes:
                 if getattr(node.target, "namespace", None) == "aten" and node.target._opname in _REWRITES:
                     node.target = _rewritten(node.target)
+                elif node.target in _REGIONS:
+                    _interpret(module, node)
             module.recompile()
 
 
@@ -44,6 +49,20 @@ def _rewritten(operator: Any) -> Callable[..., Any]:
         return operator(*args, **kwargs) if result is NotImplemented else result
 
     return call
+
+
+def _interpret(module: fx.GraphModule, node: fx.Node) -> None:
+    """Have a region run node by node. Only so do its operations keep the paths of their modules."""
+    region: Any = node.target
+    reference = node.all_input_nodes[0]
+    body, position = module.get_submodule(str(reference.target)), node.args.index(reference)
+    settings, operands = node.args[:position], node.args[position + 1 :]
+
+    def call(*args: Any) -> Any:
+        return region(*settings, fx.Interpreter(body).run, *args)
+
+    node.target, node.args = call, operands
+    module.graph.erase_node(reference)
 
 
 def onnx(

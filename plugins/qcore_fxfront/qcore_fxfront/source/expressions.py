@@ -7,6 +7,7 @@ from collections.abc import Callable
 import torch
 
 from qcore import Operation
+from qcore_fxfront import dropouts
 from qcore_fxfront.source.layers import call, compact, even_padding, short
 from qcore_fxfront.source.values import Values
 from qcore_fxfront.source.words import literal
@@ -36,6 +37,8 @@ def expression(operation: Operation, values: Values) -> str | None:
     kind, inputs = operation.kind, operation.inputs
     if (kind, len(inputs)) in _PLAIN:
         return _PLAIN[kind, len(inputs)].format(*map(values.tensor, inputs))
+    if dropouts.layer_class(values.graph, operation) == dropouts.DETACH:
+        return f"{values.tensor(inputs[0])}.detach()"
     if kind in _INFIX:
         return _infix(operation, values)
     if kind == "Where":

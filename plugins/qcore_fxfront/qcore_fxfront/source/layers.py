@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qcore import Graph, Operation
-from qcore_fxfront import dropouts, trees
+from qcore_fxfront import dropouts
 from qcore_fxfront.capture.stand_ins import DROPOUT_LAYERS
 from qcore_fxfront.source.words import literal
 
@@ -48,7 +48,8 @@ def as_layer(graph: Graph, operation: Operation, rank: int | None) -> Layer | No
     """`rank` is that of the operation's first input."""
     kind = operation.kind
     if kind == "Dropout" and len(operation.outputs) == 1 and not operation.input(2):
-        name = trees.noted(graph, "dropout_layers", {}).get(operation.name)
+        if (name := dropouts.layer_class(graph, operation)) == dropouts.DETACH:
+            return None
         return Layer(call(f"nn.{name if name in DROPOUT_LAYERS else 'Dropout'}", dropouts.rate(graph, operation)))
     if kind == "Gather" and (table := graph.constant(operation, 0)) is not None:
         is_table = table.ndim == 2 and table.is_floating_point() and not operation.attributes.get("axis")
