@@ -1,6 +1,7 @@
 import torch
 
-from qcore.testing import run_in_runtime, run_pass
+import qcore
+from qcore.testing import run_in_runtime, run_pass, sqnr
 
 
 def test_types_at_the_edges_are_kept_and_small_products_no_longer_vanish(parse):
@@ -31,3 +32,13 @@ def test_bfloat16_is_widened(parse):
     graph = run_pass(graph, "widen-float16").graph
     assert [operation.kind for operation in graph.walk()] == ["Cast", "Mul", "Cast"]
     assert graph.producer("y").attributes["to"] == 16
+
+
+def test_a_float64_model_is_quantized_and_keeps_its_types(parse, tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(2, 64, 64, dtype=torch.float64, generator=generator)
+    graph = parse("double[n, 64] x", "y = MatMul(x, w)", outputs="double[n, 64] y", w=weight)
+    qcore.quantize(graph, x).export(tmp_path / "int8.onnx")
+    found = run_in_runtime(tmp_path / "int8.onnx", {"x": x})["y"]
+    assert found.dtype == torch.float64
+    assert 25 < sqnr(x @ weight, found) < 80
