@@ -129,6 +129,10 @@ class Connected(nn.Module):
         given = {name: content for name, (kind, content) in expected.items() if kind == "value"} | given | dict(kwargs)
         if missing := [name for name in expected if name not in given]:
             raise InputError(f'{takes}, but "{missing[0]}" is missing')
+        if converted := [getattr(torch, name) for name in trees.noted(self.graph, "converted", [])]:
+            given = trees.mapped(
+                given, lambda leaf: leaf.float() if getattr(leaf, "dtype", None) in converted else leaf
+            )
         feed = dict(pair for name, tree in expected.items() for pair in trees.gather(tree, given[name], name))
         for name, tensor in feed.items():
             self._check_shape(name, tensor)

@@ -53,14 +53,14 @@ def summary(error: BaseException) -> str:
 def place(frames: list[tuple[str, int]]) -> str:
     """The innermost frame that is neither torch's, Python's nor ours."""
     for file, line in reversed(frames):
-        if _is_users(file):
+        if is_users(file):
             code = linecache.getline(file, line).strip()
             return f" at {file}:{line}" + (f", `{code}`" if code else "")
     return ""
 
 
 @cache
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     path = Path(file)
     standard = path.is_relative_to(_STANDARD) and "site-packages" not in path.parts
     return not standard and not file.startswith(("<eval", "<frozen")) and not any(map(path.is_relative_to, _OURS))
@@ -80,7 +80,14 @@ def traced_at(node: torch.fx.Node) -> str:
     return place([(file, int(line)) for file, line in found])
 
 
-def not_captured(name: str, error: Exception) -> qcore.InputError:
+class UnsupportedError(qcore.InputError):
+    """torch.export, or the exporter behind it, cannot take a module. Tracing may."""
+
+
+def not_captured(name: str, error: Exception) -> UnsupportedError:
+    where = raised_at(error)
     advice = next((text for sign, text in _ADVICE.items() if sign in str(error).casefold()), None)
     advice = advice or "Rewrite that step so that torch.export can trace it, or quantize the submodules around it"
-    return qcore.InputError(f"{name} cannot be captured{raised_at(error)}. {advice}. ({summary(error)})")
+    if "site-packages" in where:
+        advice = "Quantize the submodules around that step, or give an ONNX file from that library's own export"
+    return UnsupportedError(f"{name} cannot be captured{where}. {advice}. ({summary(error)})")

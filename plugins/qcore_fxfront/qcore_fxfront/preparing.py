@@ -15,7 +15,7 @@ from torch import nn
 
 import qcore
 from qcore import Graph, InputError, Registry, Result
-from qcore_fxfront import dropouts, failures, training
+from qcore_fxfront import dropouts, failures, training, trees
 from qcore_fxfront import relu6 as forms
 from qcore_fxfront.capture import Dynamic, capture, private_copy
 from qcore_fxfront.capture.calls import Call
@@ -65,6 +65,8 @@ def prepare(
         own_layers = training.set_aside_training_layers(twin, call)
         graph = capture(twin, example_inputs, dynamic=dynamic)
         training.warn_of_differences(twin, call)
+        if trees.noted(graph, "traced", False):
+            log.warning("as %s was traced, it will train without Dropout and without any detach", graph.name)
         dropouts.stand_for(graph, own_layers)
         dropouts.strip(graph)
         job = qcore.start(graph, recipe="float", backend=backend, keep_float=keep_float, registry=registry)

@@ -205,3 +205,50 @@ class Counting(nn.Module):
 def test_a_mistake_is_named(build, example, message):
     with pytest.raises(qcore.InputError, match=message):
         qcore.load(build(), example_inputs=example)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_module_in_a_type_that_runtimes_lack_is_quantized_in_float32(dtype, tmp_path, caplog):
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.fc = nn.Conv1d(32, 32, 3, padding=1), nn.Linear(64, 64)
+
+        def forward(self, x):
+            y = self.fc(self.conv(x.float().to(dtype)))
+            return y.masked_fill(x[..., :1] > 1, torch.finfo(dtype).min).softmax(-1)
+
+    module, x = Masked().to(dtype), torch.randn(16, 32, 64, dtype=dtype)
+    quantizable, _ = prepare(module, x)
+    assert f"converted from {str(dtype).removeprefix('torch.')} to float32" in caplog.text
+    assert sqnr(module(x).float(), quantizable(x)) > 35
+    result = qcore.quantize(quantizable, x)
+    result.export(tmp_path / "int8.onnx")
+    assert "float" not in {layer["mode"] for layer in result.report["layers"]}
+    assert 25 < sqnr(module(x).float(), run_in_runtime(tmp_path / "int8.onnx", {"x": x.float().numpy()})["output"]) < 80
+
+
+class Packed(nn.Module):
+    def __init__(self, read=lambda lengths: lengths):
+        super().__init__()
+        self.lstm, self.head, self.read = nn.LSTM(8, 64, batch_first=True), nn.Sequential(nn.Linear(64, 64)), read
+
+    def forward(self, x, lengths):
+        packed = nn.utils.rnn.pack_padded_sequence(x, self.read(lengths), batch_first=True, enforce_sorted=False)
+        return self.head(self.lstm(packed)[1][0][-1])
+
+
+def test_what_torch_export_cannot_capture_is_traced(tmp_path, caplog, capfd):
+    module, data = Packed().eval(), {"x": torch.randn(16, 6, 8), "lengths": torch.randint(1, 7, (16,))}
+    result = qcore.quantize(module, data, keep_float=["lstm"])
+    assert "so it was traced" in caplog.text
+    assert capfd.readouterr() == ("", "")
+    assert {layer["name"]: layer["mode"] != "float" for layer in result.report["layers"]}["head.0"]
+    result.export(tmp_path / "int8.onnx")
+    other = {"x": torch.randn(3, 9, 8), "lengths": torch.tensor([2, 9, 5])}
+    assert sqnr(module(**other), run_in_runtime(tmp_path / "int8.onnx", other)["output"]) > 25
+
+
+def test_tracing_never_freezes_the_values_of_the_example():
+    with pytest.raises(qcore.InputError, match="cannot be captured"):
+        qcore.load(Packed(torch.Tensor.tolist), example_inputs=(torch.randn(2, 6, 8), torch.tensor([6, 3])))

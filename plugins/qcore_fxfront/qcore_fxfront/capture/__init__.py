@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from qcore_fxfront.capture import axes
 from qcore_fxfront.capture.axes import Axis, Dynamic
 from qcore_fxfront.capture.calls import Call
 from qcore_fxfront.capture.examples import example_from, is_image_folder
-from qcore_fxfront.capture.tracing import private_copy, trace
+from qcore_fxfront.capture.tracing import by_export, by_tracing, private_copy, run_traced
 
 __all__ = ["Dynamic", "capture", "plain_torch", "private_copy"]
 
@@ -32,7 +32,21 @@ def capture(module: nn.Module, example_inputs: Any, data: Any = None, dynamic: D
         if example_inputs is None and dynamic == "auto" and is_image_folder(data):
             dynamic = "all"  # the example's size was a guess
         _check_example(module, call)
-        return _widest_graph(module, call, dynamic)
+        try:
+            return _widest_graph(module, call, dynamic, by_export, Call.run)
+        except failures.UnsupportedError as error:
+            refusal = error
+        if example_inputs is None and dynamic != "none":  # tracing is likely to fix the batch
+            call = axes.resized(call, axes.rebatched(module, call)[1], 1)
+        try:
+            graph = _widest_graph(module, call, dynamic, by_tracing, run_traced)
+        except InputError as error:
+            log.info("tracing fails too: %s", error)
+            raise refusal from refusal.__cause__
+        log.warning("torch.export cannot capture %s, so it was traced; its branches stay as on the example", graph.name)
+        if not _agrees(graph, partial(Call.run, module=module), call):
+            log.warning("%s has code of its own for tracing, whose outputs differ from its usual ones", graph.name)
+        return graph
 
 
 @contextmanager
@@ -70,20 +84,23 @@ def _check_example(module: nn.Module, call: Call) -> None:
             log.warning('the output "%s" is a %s, and is left out', ".".join(map(str, path)), type(leaf).__name__)
 
 
-def _widest_graph(module: nn.Module, given: Call, dynamic: Dynamic) -> Graph:
+def _widest_graph(
+    module: nn.Module, given: Call, dynamic: Dynamic, trace: Callable[..., Graph], run: Callable[..., Any]
+) -> Graph:
     """torch.export keeps an axis open even where its trace holds only for some sizes. Those axes are fixed here."""
     call, batch = (given, set()) if dynamic == "none" else axes.rebatched(module, given)
     offered, lead = axes.open_axes(call, batch, dynamic), (0, axes.batch_axis(module, given))
+    reference = partial(run, module=module)
     while True:
         graph = trace(module, call, offered, lead)
         shapes = [kind.shape or () for kind in graph.inputs.values()]
         kept = {(index, axis) for index, axis in offered if not isinstance(shapes[index][axis], int)}
-        if batch <= kept and not _agrees(graph, module, call):
+        if batch <= kept and not _agrees(graph, reference, call):
             raise InputError(
                 f"the graph of {graph.name} does not compute what the module does on the example. A module that "
                 "draws random numbers in eval mode, or keeps state between calls, must take those as inputs"
             )
-        wrong = batch - kept or _unfaithful(graph, module, call, kept)
+        wrong = batch - kept or _unfaithful(graph, reference, call, kept)
         if not wrong:
             return graph
         name = list(graph.inputs)[min(wrong)[0]]
@@ -93,20 +110,17 @@ def _widest_graph(module: nn.Module, given: Call, dynamic: Dynamic) -> Graph:
         offered -= wrong
 
 
-def _unfaithful(graph: Graph, module: nn.Module, call: Call, kept: set[Axis]) -> set[Axis]:
+def _unfaithful(graph: Graph, reference: Callable[[Call], Any], call: Call, kept: set[Axis]) -> set[Axis]:
     """Open axes of one size along which the graph and the module part ways, if there are any."""
-    groups: dict[int, set[Axis]] = defaultdict(set)
-    for index, axis in sorted(kept):
-        groups[call.tensors[index].shape[axis]].add((index, axis))
-    for size, group in groups.items():
-        if not all(_agrees(graph, module, axes.resized(call, group, other)) for other in axes.other_sizes(size)):
+    for size, group in axes.by_size(call, kept).items():
+        if not all(_agrees(graph, reference, axes.resized(call, group, other)) for other in axes.other_sizes(size)):
             return group
     return set()
 
 
-def _agrees(graph: Graph, module: nn.Module, call: Call) -> bool:
+def _agrees(graph: Graph, reference: Callable[[Call], Any], call: Call) -> bool:
     try:
-        expected = trees.tensors(call.run(module))
+        expected = trees.tensors(reference(call))
     except Exception:  # a size that the module refuses says nothing of the graph
         return True
     try:

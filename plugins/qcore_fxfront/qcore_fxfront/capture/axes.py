@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Literal
 
@@ -65,6 +66,23 @@ def open_axes(call: Call, batch: set[Axis], dynamic: Dynamic) -> set[Axis]:
         for axis, size in enumerate(tensor.shape)
         if size > 1 and (dynamic == "all" or tensor.ndim < 4 or axis == 0 or size in lengths)
     }
+
+
+def by_size(call: Call, axes: Iterable[Axis]) -> dict[int, set[Axis]]:
+    """Axes of one size in the example are likely to change together."""
+    groups: dict[int, set[Axis]] = defaultdict(set)
+    for index, axis in sorted(axes):
+        groups[call.tensors[index].shape[axis]].add((index, axis))
+    return groups
+
+
+def may_vary(module: nn.Module, call: Call, axes: Iterable[Axis]) -> set[Axis]:
+    """The axes along which the module takes another size. Tracing, unlike torch.export, cannot tell."""
+    varying = set()
+    for size, group in by_size(call, axes).items():
+        if any(resized(call, group, other).failure(module) is None for other in (size - 1, size + 1)):
+            varying |= group
+    return varying
 
 
 def other_sizes(size: int) -> list[int]:

@@ -100,11 +100,9 @@ def _from_files(path: Path, module: nn.Module) -> Any:
 
 
 def _first_samples(arrays: Any) -> Any:
-    """A few samples of each array that has as many as the longest."""
-    count = max((len(leaf) for _, leaf in trees.leaves(arrays) if _is_array(leaf) and leaf.ndim), default=0)
-    return trees.mapped(
-        arrays, lambda leaf: leaf[:8] if _is_array(leaf) and leaf.shape[:1] == (count,) and leaf.ndim > 1 else leaf
-    )
+    """A few samples of each array that has as many as the longest. Vectors alone are one sample."""
+    count = max((len(leaf) for _, leaf in trees.leaves(arrays) if _is_array(leaf) and leaf.ndim > 1), default=0)
+    return trees.mapped(arrays, lambda leaf: leaf[:8] if _is_array(leaf) and leaf.shape[:1] == (count,) else leaf)
 
 
 def _is_array(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""From a module and a call to a graph, through torch.export."""
+"""From a module and a call to a graph, through torch.export or by tracing."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcore import Graph, InputError
+from qcore import Graph, InputError, ValueType
 from qcore_fxfront import failures, trees
-from qcore_fxfront.capture.axes import Axis
+from qcore_fxfront.capture.axes import Axis, may_vary
 from qcore_fxfront.capture.calls import Call
 from qcore_fxfront.capture.stand_ins import StandIns
-from qcore_fxfront.lowering import lower
+from qcore_fxfront.lowering import lower, lower_by_tracing
+from qcore_fxfront.lowering.interface import declare_types
+from qcore_fxfront.lowering.jit import Watcher
 
 
 def private_copy(module: nn.Module) -> nn.Module:
@@ -49,13 +51,25 @@ class _Flat(nn.Module):
 
     def __init__(self, module: nn.Module, call: Call) -> None:
         super().__init__()
-        self.module = module
+        self.module, self.training = module, False
         # Behind a method, torch.export does not take the example's tensors for constants.
         self.call = call.with_tensors
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
+        return trees.tensors(self.call(tensors).into(self.module))
+
+
+class _ForExport(_Flat):
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
         with StandIns():
-            return trees.tensors(self.call(tensors).into(self.module))
+            return super().forward(*tensors)
+
+
+class _ForTracing(_Flat):
+    def forward(self, *tensors: Tensor) -> list[Tensor]:
+        with Watcher(tensors) as watcher:
+            results: list[Tensor] = super().forward(*tensors)
+        return [*results, *watcher.sequences()]
 
 
 def name_interface(graph: Graph, call: Call, result: Any) -> tuple[list[str], list[str]]:
@@ -74,7 +88,7 @@ def name_interface(graph: Graph, call: Call, result: Any) -> tuple[list[str], li
     return inputs, outputs
 
 
-def trace(module: nn.Module, call: Call, axes: Collection[Axis], batch: Axis) -> Graph:
+def by_export(module: nn.Module, call: Call, axes: Collection[Axis], batch: Axis) -> Graph:
     """`axes` stay open unless the module needs them fixed."""
     shapes = tuple(
         {axis: torch.export.Dim.AUTO for index, axis in axes if index == position} or None
@@ -83,9 +97,37 @@ def trace(module: nn.Module, call: Call, axes: Collection[Axis], batch: Axis) ->
     graph = Graph(name=type(module).__name__)
     inputs, outputs = name_interface(graph, call, call.run(module))
     try:
-        flat = _Flat(module, call)
-        program = torch.export.export(flat, tuple(call.tensors), dynamic_shapes=(shapes,), strict=False)
+        with failures.quiet():
+            program = torch.export.export(
+                _ForExport(module, call), tuple(call.tensors), dynamic_shapes=(shapes,), strict=False
+            )
     except Exception as error:  # it runs the user's code
         raise failures.not_captured(graph.name, error) from error
     lower(program, graph, inputs, outputs, batch=batch, prefix="module")
     return graph
+
+
+def by_tracing(module: nn.Module, call: Call, axes: Collection[Axis], batch: Axis) -> Graph:
+    """The same, from a record of one real call."""
+    graph, result = Graph(name=type(module).__name__), call.run(module)
+    inputs, outputs = name_interface(graph, call, result)
+    shapes: list[list[int | str]] = [list(tensor.shape) for tensor in call.tensors]
+    batch_size = shapes[batch[0]][batch[1]] if batch in axes else None
+    for index, axis in may_vary(module, call, axes):
+        shapes[index][axis] = "batch" if shapes[index][axis] == batch_size else f"{index}.{axis}"
+    taken = [ValueType(tensor.dtype, tuple(shape)) for tensor, shape in zip(call.tensors, shapes, strict=True)]
+    given = [ValueType(tensor.dtype, (None,) * tensor.ndim) for tensor in trees.tensors(result)]
+    declare_types(graph, dict(zip(inputs, taken, strict=True)), dict(zip(outputs, given, strict=True)), batch)
+    try:
+        lower_by_tracing(_ForTracing(module, call), call.tensors, graph, prefix="module")
+    except Exception as error:  # it runs the user's code
+        raise failures.not_captured(graph.name, error) from error
+    return graph
+
+
+def run_traced(call: Call, module: nn.Module) -> Any:
+    """What the module computes while it is traced. torchvision's detectors then take a path that is meant for ONNX."""
+    example = tuple(tensor.clone() for tensor in call.tensors)
+    with failures.quiet(), torch.no_grad():
+        traced = torch.jit.trace(_Flat(module, call), example, check_trace=False, strict=False)
+        return traced(*(tensor.clone() for tensor in call.tensors))

@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from qcore import Graph
 from qcore_fxfront import dropouts, trees
-from qcore_fxfront.lowering import layers, sequences, tensors, weights  # noqa: F401  (the first three register)
+from qcore_fxfront.lowering import jit, layers, sequences, tensors, weights  # noqa: F401  (some only register)
 from qcore_fxfront.lowering.detaching import mark_detached
-from qcore_fxfront.lowering.exporter import export
+from qcore_fxfront.lowering.exporter import Origin, export
 from qcore_fxfront.lowering.interface import declare
-from qcore_fxfront.lowering.naming import copy_named
+from qcore_fxfront.lowering.naming import copy_named, without_prefix
+from qcore_fxfront.lowering.precision import to_float32
 from qcore_fxfront.lowering.rewriting import rewrite
 from qcore_fxfront.lowering.tidying import tidy
 
-__all__ = ["lower"]
+__all__ = ["lower", "lower_by_tracing"]
 
 
 def lower(
@@ -35,18 +37,40 @@ def lower(
     """
     names = weights.take(graph, program, prefix)
     parameters = {names[key] for key in program.graph_signature.parameters}
-    shapes = sorted((name, list(graph.constants[name].shape)) for name in parameters)
-    trees.note(graph, fingerprint=hashlib.sha256(repr(shapes).encode()).hexdigest()[:16])
-
     mark_detached(program)
     rewrite(program)
     exported, origins = export(program, names)
     declare(graph, program, inputs, outputs, batch)  # only now, as the exporter may have fixed a size
-    given = [name for name in exported.inputs if name not in names]
+    _fill(graph, exported, origins, names, parameters, prefix)
+
+
+def lower_by_tracing(module: nn.Module, example: Sequence[Tensor], graph: Graph, prefix: str) -> None:
+    """Fill a graph that has only its inputs and outputs, from one call of a module that takes and returns those."""
+    exported, origins = jit.export(module, example, graph)
+    stored = {key: tensor for key, tensor in module.state_dict(keep_vars=True).items() if key in exported.inputs}
+    names = {key: graph.add_constant(without_prefix(key, prefix), tensor.detach()) for key, tensor in stored.items()}
+    parameters = {names[key] for key, tensor in stored.items() if isinstance(tensor, nn.Parameter)}
+    _fill(graph, exported, origins, names, parameters, prefix)
+    trees.note(graph, traced=True)
+
+
+def _fill(
+    graph: Graph,
+    exported: Graph,
+    origins: Mapping[str, Origin],
+    keys: Mapping[str, str],
+    parameters: set[str],
+    prefix: str,
+) -> None:
+    """Copy an exporter's operations into a graph that has its interface and its weights, which `keys` name."""
+    shapes = sorted((name, list(graph.constants[name].shape)) for name in parameters)
+    trees.note(graph, fingerprint=hashlib.sha256(repr(shapes).encode()).hexdigest()[:16])
+    given = [name for name in exported.inputs if name not in keys]
     exported.inputs |= zip(given, graph.inputs.values(), strict=True)
-    names |= zip([*given, *exported.outputs], [*inputs, *outputs], strict=True)
+    names = {**keys, **dict(zip([*given, *exported.outputs], [*graph.inputs, *graph.outputs], strict=True))}
+    exported = to_float32(graph, exported, parameters)
     copies = copy_named(tidy(exported), graph, names, origins, prefix)
-    parameters |= weights.pack_recurrent(graph)
+    parameters = parameters | weights.pack_recurrent(graph)
     weights.transpose_linear(graph, copies)
     graph.prune()
     classes = {operation.name: origin.layer for operation, origin in copies.items() if origin.layer}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import traceback
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -41,18 +41,22 @@ class Origin:
 def export(program: ExportedProgram, weights: Collection[str]) -> tuple[Graph, dict[str, Origin]]:
     """A graph that takes the weights with these keys as inputs, and the origin of each operation by its name."""
     model = _translated(program)
+    # As inputs, the weights are not copied, and are not held to protobuf's 2 GB.
+    model.graph.inputs.extend([model.graph.initializers.pop(key) for key in weights if key in model.graph.initializers])
+    return as_graph(model, _origin)
+
+
+def as_graph(model: ir.Model, origin: Callable[[ir.Node], Origin]) -> tuple[Graph, dict[str, Origin]]:
     InlinePass()(model)
     RemoveUnusedNodesPass()(model)
     graph = model.graph
-    # As inputs, the weights are not copied, and are not held to protobuf's 2 GB.
-    graph.inputs.extend([graph.initializers.pop(key) for key in weights if key in graph.initializers])
     for index, value in enumerate(graph.outputs):  # one value may be returned twice, or be an input
         graph.append(copy := ir.node("Identity", [value]))
         graph.outputs[index] = copy.outputs[0]
     origins = {}
     for index, node in enumerate(graph.all_nodes()):
+        origins[f"node {index}"] = origin(node)
         node.name = f"node {index}"
-        origins[node.name] = _origin(node.metadata_props)
         node.metadata_props.clear()
     return qcore.from_onnx(ir.to_proto(model)), origins
 
@@ -74,8 +78,9 @@ def _translated(program: ExportedProgram) -> ir.Model:
     return exported.model
 
 
-def _origin(notes: dict[str, str]) -> Origin:
+def _origin(node: ir.Node) -> Origin:
     """The exporter lists the modules around a node, and last the node itself."""
+    notes = node.metadata_props
     paths = ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "['']"))[:-1]
     operator = ast.literal_eval(notes.get("pkg.torch.onnx.class_hierarchy", "['']"))[-1]
     return Origin(tuple(paths), operator, notes.get(LAYER, ""))
@@ -91,7 +96,7 @@ def _refusal(error: BaseException) -> InputError:
     place = failures.traced_at(nodes[-1]) if nodes else ""
     if isinstance(error, InputError):
         return InputError(f"{error}{place}")
-    return InputError(
+    return failures.UnsupportedError(
         f"an operator{place} has no ONNX form. Write that step with other operators, "
         f"or quantize the submodules around it. ({failures.summary(error)})"
     )

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 from torch.export import ExportedProgram
 
 from qcore import Graph, InputError, ValueType
 from qcore_fxfront.lowering.rewriting import fixed
+
+Shape = tuple[int | str | None, ...]
 
 
 def declare(
@@ -17,27 +19,38 @@ def declare(
     """Give the graph these inputs and outputs. `batch` is an input's index and its batch axis."""
     traced = {node.name: value for node in program.graph.nodes if isinstance(value := node.meta.get("val"), Tensor)}
     signature = program.graph_signature
-    taken = [traced[name] for name in signature.user_inputs if name in traced]
-    given = [traced[name] for name in signature.user_outputs if name in traced]
-    symbols = _name_symbols(taken, batch)
-    graph.inputs = {name: _declared(name, tensor, symbols) for name, tensor in zip(inputs, taken, strict=True)}
-    graph.outputs = {name: _declared(name, tensor, symbols) for name, tensor in zip(outputs, given, strict=True)}
+    taken = [_type(traced[name]) for name in signature.user_inputs if name in traced]
+    given = [_type(traced[name]) for name in signature.user_outputs if name in traced]
+    declare_types(graph, dict(zip(inputs, taken, strict=True)), dict(zip(outputs, given, strict=True)), batch)
 
 
-def _name_symbols(inputs: list[Tensor], batch: tuple[int, int]) -> dict[str, str]:
-    """A word for each of torch's symbols."""
-    lead = [str(size) for size in inputs[batch[0]].shape[batch[1] :][:1] if fixed(size) is None] if inputs else []
-    names = dict.fromkeys(lead, "batch")
-    for tensor in inputs:
-        for axis, size in enumerate(tensor.shape):
-            if fixed(size) is None and str(size) not in names:
-                word = "rows" if axis == 0 == batch[1] else "length" if tensor.ndim < 4 else "size"
+def _type(traced: Tensor) -> ValueType:
+    return ValueType(traced.dtype, tuple(str(size) if fixed(size) is None else fixed(size) for size in traced.shape))
+
+
+def declare_types(
+    graph: Graph, inputs: Mapping[str, ValueType], outputs: Mapping[str, ValueType], batch: tuple[int, int]
+) -> None:
+    """The same for types in which any text stands for an open size."""
+    words = _name_symbols([kind.shape or () for kind in inputs.values()], batch)
+    graph.inputs = {name: _declared(name, kind, words) for name, kind in inputs.items()}
+    graph.outputs = {name: _declared(name, kind, words) for name, kind in outputs.items()}
+
+
+def _name_symbols(shapes: list[Shape], batch: tuple[int, int]) -> dict[str, str]:
+    """A word for each symbol."""
+    lead = shapes[batch[0]][batch[1] :][:1] if shapes else ()
+    names = {size: "batch" for size in lead if isinstance(size, str)}
+    for shape in shapes:
+        for axis, size in enumerate(shape):
+            if isinstance(size, str) and size not in names:
+                word = "rows" if axis == 0 == batch[1] else "length" if len(shape) < 4 else "size"
                 count = sum(name.startswith(word) for name in names.values())
-                names[str(size)] = f"{word}_{count + 1}" if count else word
+                names[size] = f"{word}_{count + 1}" if count else word
     return names
 
 
-def _declared(name: str, traced: Tensor, symbols: dict[str, str]) -> ValueType:
-    if traced.is_complex():
-        raise InputError(f'"{name}" is of type {traced.dtype}, which cannot be deployed; take and return real numbers')
-    return ValueType(traced.dtype, tuple(symbols.get(str(size), fixed(size)) for size in traced.shape))
+def _declared(name: str, kind: ValueType, words: dict[str, str]) -> ValueType:
+    if kind.dtype and kind.dtype.is_complex:
+        raise InputError(f'"{name}" is of type {kind.dtype}, which cannot be deployed; take and return real numbers')
+    return ValueType(kind.dtype, tuple(words.get(size) if isinstance(size, str) else size for size in kind.shape or ()))

@@ -6,6 +6,7 @@ gets wrong, or writes so that they quantize badly.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -35,11 +36,19 @@ def rewrite(program: ExportedProgram) -> None:
     for module in program.graph_module.modules():
         if isinstance(module, fx.GraphModule):
             for node in module.graph.nodes:
+                node.args = fx.node.map_aggregate(node.args, _within_float32)
                 if getattr(node.target, "namespace", None) == "aten" and node.target._opname in _REWRITES:
                     node.target = _rewritten(node.target)
                 elif node.target in _REGIONS:
                     _interpret(module, node)
             module.recompile()
+
+
+def _within_float32(item: Any) -> Any:
+    """The exporter writes every number as a float32, in which a mask of the lowest float64 would be infinite."""
+    if isinstance(item, float) and math.isfinite(item):
+        return math.copysign(min(abs(item), torch.finfo(torch.float32).max), item)
+    return item
 
 
 def _rewritten(operator: Any) -> Callable[..., Any]:

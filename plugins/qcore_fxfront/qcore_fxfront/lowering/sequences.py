@@ -16,7 +16,7 @@ from qcore_fxfront.lowering.layers import idle_dropout
 from qcore_fxfront.lowering.rewriting import onnx, rewrites
 
 #: The ONNX operator of each cell, and where torch has each of its gates.
-_CELLS = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "rnn_tanh": ("RNN", [0]), "rnn_relu": ("RNN", [0])}
+CELLS = {"lstm": ("LSTM", [0, 3, 1, 2]), "gru": ("GRU", [1, 0, 2]), "rnn_tanh": ("RNN", [0]), "rnn_relu": ("RNN", [0])}
 
 
 @rewrites("scaled_dot_product_attention")
@@ -55,7 +55,7 @@ def recurrent(cell: str, x: Tensor, state: Any, weights: Any, *options: Any) -> 
     if isinstance(weights, Tensor) or not isinstance(options[0], bool):  # the overload for a packed sequence
         return NotImplemented
     _, layers, dropout, _, bidirectional, batch_first = options
-    (kind, gates), state = _CELLS[cell], state if cell == "lstm" else [state]
+    (kind, gates), state = CELLS[cell], state if cell == "lstm" else [state]
     directions, width = 1 + bidirectional, weights[1].shape[1]
     if weights[1].shape[0] != len(gates) * width:
         raise InputError("project with a Linear after it: ONNX lacks the proj_size of the LSTM")
@@ -95,5 +95,5 @@ def _packed(directions: Sequence[Tensor], gates: list[int]) -> Tensor:
     return onnx("GatherND", joined, torch.tensor(order), shape=(count, rows, *rest))
 
 
-for _cell in _CELLS:
+for _cell in CELLS:
     rewrites(_cell)(partial(recurrent, _cell))
