@@ -137,3 +137,11 @@ def test_every_pass_runs_at_its_defaults_with_no_compiler_and_a_layer_of_zeros(n
     result = qcore.quantize(graph, feeds, {"extends": "int8", "activations": {"bits": 8}}, passes=[name])
     assert all(((q.scale > 0) & q.scale.isfinite()).all() for q in result.config.quantizers())
     assert sqnr(run_in_runtime(graph, feeds[0])[y], result.run(feeds[0])[y]) > 28
+
+
+def test_an_outlying_channel_is_scaled_before_a_static_range_too():
+    net, graph, _ = outlying(1, 0, by_channel=True)
+    feeds, recipe = net.samples(), {"extends": "int8", "activations": {"dynamic": False}}
+    scaled, plain = (qcore.quantize(graph, feeds, recipe, passes=p) for p in ((), {"scale-channels": None}))
+    assert scaled.report["layers"][0]["mode"] == "integer"
+    assert decibels(scaled) > decibels(plain) + 10

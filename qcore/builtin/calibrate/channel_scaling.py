@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from qcore.builtin.simplify.affine import owns_weight
 from qcore.errors import check_counts
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
+from qcore.quant.config import QuantConfig
 from qcore.quant.spec import QuantSpec
 
 #: The weights and inputs of dynamic 8-bit kernels. A layer that has another format now may get these later.
@@ -30,7 +32,7 @@ def outlier_factors(peaks: Tensor) -> list[Tensor]:
 class ScaleChannels:
     """Put one cheap Mul before MatMul and Gemm layers whose input has outlying channels, and undo it in the weights."""
 
-    #: Name patterns; none means those with dynamic ranges and 8-bit weights.
+    #: Name patterns; none means those with 8-bit weights that round a float input.
     #: Layers that read the same value are scaled together.
     layers: tuple[str, ...] = ()
     #: How many of the samples the channels are measured on.
@@ -50,9 +52,10 @@ class ScaleChannels:
                 computed = graph.owner(operation) is graph and operation.inputs[0] not in graph.constants
                 if computed and owns_weight(graph, operation):
                     readers[operation.inputs[0]].append(operation)
-        chosen = set(job.layers(self.layers) if self.layers else _dynamic_layers(job))
+        plan = job.plan()
+        chosen = set(job.layers(self.layers) if self.layers else _rounding_layers(job, plan))
         groups = (layers for layers in readers.values() if not chosen.isdisjoint(layers))
-        inputs = [LinearInput(graph, layers, dynamic=True) for layers in groups]
+        inputs = [LinearInput(graph, layers, dynamic=plan.mode(graph, layers[0]) != "integer") for layers in groups]
         if inputs:
             LinearInput.measure(job, job.fitting(self.samples), inputs)
         for found in inputs:
@@ -70,8 +73,11 @@ class ScaleChannels:
                 job.config.set_input(layer, 1, None)
 
 
-def _dynamic_layers(job: Job) -> list[Operation]:
+def _rounding_layers(job: Job, plan: QuantConfig) -> Iterator[Operation]:
     """Their input is float, so a Mul breaks no run of integer kernels."""
-    plan = job.plan()
-    dynamic = (operation for operation in job.layers() if plan.mode(job.graph, operation) == "dynamic")
-    return [operation for operation in dynamic if (weight := plan.input(operation, 1)) and weight.spec.bits == 8]
+    for layer in job.layers():
+        data, weight = plan.input(layer, 0), plan.input(layer, 1)
+        if data and weight and weight.spec.bits == 8:
+            from_float = not job.target.whole_graph and plan.source(job.graph, layer.inputs[0]) is None
+            if data.spec.dynamic or (from_float and (data.spec.kind, data.spec.bits) == ("int", 8)):
+                yield layer
