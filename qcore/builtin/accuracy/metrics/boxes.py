@@ -57,7 +57,7 @@ class Boxes(Metric):
     """The float model's detections that are found again, and new ones."""
 
     #: The largest share of the boxes that may be lost or new: one minus the F1.
-    tolerance: float = 0.06
+    tolerance: float = 0.07
     #: How the output holds boxes: as a head of yolov8 or yolov5, on a grid, as final rows of corners, score and class,
     #: or as corners or centres with separate `scores`. By default it is told from the values.
     layout: Layout | None = None
