@@ -64,6 +64,8 @@ class Target:
     passes: tuple[str, ...] = ()
     #: The oldest opset that its passes and its writer read.
     min_opset: int = 0
+    #: Those of the `requantizing` operators whose inputs share one grid, while the output has its own.
+    same_inputs: frozenset[str] = frozenset()
 
     def stores(self, format: NumberFormat, role: Role) -> bool:
         """Whether the backend's files can hold a number format."""

@@ -68,6 +68,9 @@ def _place_static(regions: Regions, config: QuantConfig) -> None:
         requested, tail = regions.requests[operation].activations, regions.tail(operation)
         ports = [Port(operation.name, "input", index) for index in regions.data_inputs(operation)]
         uses += [(port, requested) for port in ports]
+        if operation.kind in target.same_inputs:
+            for port in ports[1:]:
+                grids.join(ports[0].value(graph), port.value(graph))
         if regions.quantizes_output(operation):
             own = regions.requests[tail].activations
             requested = replace(requested, output_range=own.output_range or requested.output_range)
