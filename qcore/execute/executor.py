@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from qcore.errors import InputError, first_line, is_out_of_memory, listing, sugg
 from qcore.execute.control import CONTROL
 from qcore.execute.operators import find_kernel, find_weights
 from qcore.graph import paging
-from qcore.graph.graph import Graph
+from qcore.graph.graph import APPROXIMATED, Graph
 from qcore.graph.operation import Body, Operation
 from qcore.graph.tensors import to_torch
 from qcore.plugin.entries import WeightInput
@@ -239,7 +240,9 @@ class Executor:
 
     def _kernel(self, operation: Operation) -> Callable[..., Any] | None:
         if operation not in self._kernels:
-            self._kernels[operation] = find_kernel(self.registry, self.graph, operation)
+            # An approximation counts as part of the quantization, so every pass sees its error and may mend it.
+            exact = {} if self.config else self.graph.metadata.get(APPROXIMATED, {}).get(operation.name, {})
+            self._kernels[operation] = find_kernel(self.registry, self.graph, replace(operation, **exact))
         return self._kernels[operation]
 
     def _fallback(self, operation: Operation) -> Callable[[Mapping[str, Any]], list[Any]]:

@@ -17,7 +17,7 @@ _signature = lru_cache(maxsize=1024)(inspect.signature)
 
 def find_kernel(registry: Registry, graph: Graph, operation: Operation) -> Callable[..., Any] | None:
     """The kernel with the attributes bound, if there is one for this opset that knows all of them."""
-    entry, opset = registry.find(OperatorEntry, operation.kind), graph.opsets[operation.domain]
+    entry, opset = registry.find(OperatorEntry, operation.kind), graph.opsets.get(operation.domain, 1)
     if entry is None or entry.source is None or opset < entry.since:
         return None
     function = entry.load()

@@ -21,6 +21,8 @@ CUSTOM_OPS = "custom_ops"
 
 #: The key in `Graph.metadata` of the name and size of each file that the float model was read from.
 MODEL_FILES = "model_files"
+#: The key in `Graph.metadata` of the type, domain and attributes that some operations, by name, only approximate.
+APPROXIMATED = "approximated"
 
 
 class Graph(Body):
@@ -193,6 +195,11 @@ class Graph(Body):
         hint = f"{operation.name}_in"
         operation.type, operation.domain, operation.attributes = type, "", attributes
         self.rewire(operation, [item if isinstance(item, str) else self.add_constant(hint, item) for item in inputs])
+
+    def approximate(self, operation: Operation, type: str, domain: str = "", **attributes: Any) -> None:
+        """Note that an operation only stands in for this operator, which is what then runs wherever no config does."""
+        exact = {"type": type, "domain": domain, "attributes": attributes}
+        self.metadata[APPROXIMATED] = self.metadata.get(APPROXIMATED, {}) | {operation.name: exact}
 
     def move(self, operation: Operation, *, before: Operation) -> None:
         """Put an operation, with its bodies, just before another at any depth."""
