@@ -63,6 +63,13 @@ def add_judge_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--judge", metavar="GLOB=METRIC[:key=value,…]", action="append", default=[], help=about)
 
 
+def add_outputs_argument(parser: argparse.ArgumentParser) -> None:
+    about = "end the model at these values, so that what follows runs outside it"
+    parser.add_argument(
+        "--outputs", metavar="NAME,…", type=lambda text: text.split(","), action="extend", default=[], help=about
+    )
+
+
 def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = False) -> None:
     """MODEL, and every flag that says how to quantize it."""
     parser.add_argument("model", metavar="MODEL", help=f"an ONNX file, a saved run, or {OTHER_MODELS}")
@@ -84,6 +91,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = Fal
     parser.add_argument(
         "--custom-ops", metavar="LIBRARY", type=Path, help="an ONNX Runtime custom-op library", **repeated
     )
+    add_outputs_argument(parser)
     add_judge_argument(parser)
     parser.add_argument("--device", help="a torch device, such as cuda")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -92,6 +100,6 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = Fal
 
 def job_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """All the keywords of `qcore.quantize` or `qcore.start`, `model` and `data` among them."""
-    plain = ("model", "data", "frontend", "recipe", "backend", "keep_float", "judge", "custom_ops", "device")
+    plain = ("model", "data", "frontend", "recipe", "backend", "keep_float", "outputs", "judge", "custom_ops", "device")
     passes = [*arguments.passes, *((name, None) for name in arguments.skip)]
     return {name: getattr(arguments, name) for name in plain} | data_settings(arguments) | {"passes": passes}

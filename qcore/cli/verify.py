@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from qcore.cli.arguments import OTHER_MODELS, add_data_arguments, add_judge_argument, data_settings
+from qcore.cli.arguments import OTHER_MODELS, add_data_arguments, add_judge_argument, add_outputs_argument, data_settings
 from qcore.cli.quantize import _size
 from qcore.errors import InputError, listing
 from qcore.plugin.registry import Registry
@@ -33,6 +33,7 @@ class Verify:
         parser.add_argument(
             "--min-sqnr", metavar="DB", type=float, help="exit 1 below this; default: by each metric, or 10"
         )
+        add_outputs_argument(parser)
         add_judge_argument(parser)
         parser.add_argument(
             "--backend", metavar="NAME[:key=value,…]", help="also run this backend's own checks; default: by the ending"
@@ -54,10 +55,8 @@ class Verify:
 
         from qcore.builtin.verify.report import verify
 
-        settings = {
-            name: getattr(arguments, name) for name in ("min_sqnr", "judge", "backend", "frontend", "custom_ops")
-        }
-        settings |= data_settings(arguments)
+        plain = ("min_sqnr", "outputs", "judge", "backend", "frontend", "custom_ops")
+        settings = {name: getattr(arguments, name) for name in plain} | data_settings(arguments)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             report = verify(arguments.model, arguments.quantized, arguments.data, registry=registry, **settings)
         print(json.dumps(report, indent=2) if arguments.json else "\n".join(_summarize(report)))

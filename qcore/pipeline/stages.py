@@ -87,6 +87,7 @@ def start(
     backend: str | os.PathLike[str] | None = None,
     passes: Iterable[PassChoice] = (),
     keep_float: Iterable[str] = (),
+    outputs: Iterable[str] = (),
     min_sqnr: float | None = None,
     judge: Mapping[str, str] | Iterable[str] = (),
     samples: int | None = None,
@@ -121,12 +122,12 @@ def start(
         chosen = chosen.with_rules(Rule(patterns, weights=FLOAT, activations=FLOAT, reason="kept float on request"))
     chosen = chosen if min_sqnr is None else replace(chosen, min_sqnr=min_sqnr, by_task=False)
     chosen = chosen.with_judge(judge)
-    if "fix-shapes" in target.passes and getattr(images, "input_shape", None):
+    if (target.whole_graph or "fix-shapes" in target.passes) and getattr(images, "input_shape", None):
         chosen = chosen.with_pass("fix-shapes", {"input_shape": images.input_shape})
     _check_recipe(chosen, target)
     job = Job(Graph(), chosen, target, registry, device=_device(device, distributed), backend=backend)
     late = all(name in chosen.passes and registry.get(PassEntry, name).stage in STAGES[-2:] for name in asked)
-    same_aims = recipe is None and not patterns and min_sqnr is None and not judge
+    same_aims = recipe is None and not (patterns or outputs or judge) and min_sqnr is None
     if earlier and same_aims and late and backend == earlier.backend:
         job.config, job.pending = earlier.config.copy(), _ordered(asked, registry)
         job.details, job.history = dict(earlier.report["details"]), list(earlier.report["passes"])
@@ -145,6 +146,8 @@ def start(
     del preview  # or it would keep every batch
     if libraries := [str(Path(library).resolve()) for library in custom_ops]:
         job.graph.metadata[CUSTOM_OPS] = libraries
+    if outputs and (end_at := registry.service("end-at")):
+        end_at(job.graph, outputs)
     remember_origins(job.graph)
     check_rules(job.graph, chosen.rules[len(earlier.recipe.rules) if earlier and recipe is None else 0 :])
     job.executor(quantized=False).check()

@@ -19,6 +19,7 @@ from qcore.builtin.accuracy.metrics.logits import Logits
 from qcore.builtin.accuracy.metrics.sqnr import Sqnr, Unjudged
 from qcore.builtin.accuracy.padding import batch_size, by_sample
 from qcore.builtin.accuracy.tasks import Choice, choose_metrics
+from qcore.builtin.simplify.outputs import Tail
 from qcore.errors import InputError, suggest
 from qcore.graph.graph import Graph
 from qcore.graph.tensors import to_torch
@@ -187,11 +188,11 @@ class Score:
 class Scorecard:
     """A `Score` for each of some values. Give it the float and the quantized values of each batch."""
 
-    def __init__(self, scores: Iterable[Score], floor: float | None = None) -> None:
+    def __init__(self, scores: Iterable[Score], floor: float | None = None, tail: Tail | None = None) -> None:
         #: The share of noise that stands for "just good enough", whatever the metric.
         self.unit: float = 10 ** (-(_NOMINAL_FLOOR if floor is None else floor) / 10)
         self.scores = {score.name: score for score in scores}
-        self._count = 0
+        self._count, self._tail = 0, tail
 
     @classmethod
     def of(
@@ -211,6 +212,9 @@ class Scorecard:
         """
         registry, values = registry or Registry(), {name: to_torch(value) for name, value in values.items()}
         chosen, asked = choose_metrics(graph, feed, values), asked_metrics(recipe, values, registry)
+        if tail := _box_decoding(graph, feed, values, asked) if recipe.by_task else None:
+            first, *others = tail.graph.inputs
+            chosen |= {name: ("none", {}) for name in others} | {first: ("boxes", {})}
         for name, (_, settings) in asked.items():
             if settings.get("scores") in values and settings["scores"] not in asked:
                 chosen[settings["scores"]] = "none", {}
@@ -230,7 +234,7 @@ class Scorecard:
             if (isinstance(metric, Unjudged) and score.binding) or (judged is not None and name not in judged):
                 score.judged, score.binding, score.floor = False, False, None
             scores.append(score)
-        return cls(scores, recipe.min_sqnr)
+        return cls(scores, recipe.min_sqnr, tail)
 
     def add(self, feed: Values, reference: Values, found: Values, samples: Sequence[int] | None = None) -> None:
         """`samples` numbers those of the batch, by default on from the last. Any beyond them only fill the batch."""
@@ -239,7 +243,7 @@ class Scorecard:
         self._count += len(samples)
         for name in self.scores.keys() - found.keys():
             raise InputError(f'the quantized model gave no output "{name}"')
-        reference, found = (_on_host(side, self.scores) for side in (reference, found))
+        reference, found = (self._decoded(_on_host(side, self.scores)) for side in (reference, found))
         with torch.no_grad():
             for score in self.scores.values():
                 score.add(feed, reference, found, samples)
@@ -265,12 +269,35 @@ class Scorecard:
 
     def residuals(self, feed: Values, reference: Values, found: Values) -> list[Tensor]:
         """Of every value that is in `found`. The squares of one sample's sum to about 1 at the floor."""
+        reference, found = self._decoded(reference), self._decoded(found)
         scores = (score for score in self.scores.values() if _is_float(found.get(score.name)))
         return [residuals for score in scores for residuals in score.residuals(feed, reference, found)]
 
     def loss(self, feed: Values, reference: Values, found: Values) -> Tensor:
+        reference, found = self._decoded(reference), self._decoded(found)
         scores = (score for score in self.scores.values() if _is_float(found.get(score.name)))
         return sum((score.loss(feed, reference, found) for score in scores), torch.zeros(()))
+
+    def _decoded(self, values: Values) -> Values:
+        """Where box decoding was cut off, its result takes the place of the first value that it reads."""
+        if self._tail is None or not self._tail.graph.inputs.keys() <= values.keys():
+            return values
+        return {**values, next(iter(self._tail.graph.inputs)): self._tail.decode(values)}
+
+
+def _box_decoding(graph: Graph, feed: Values, values: Values, asked: Mapping[str, Choice]) -> Tail | None:
+    """What was cut off the model, if it turns these values into boxes, and no other metric is asked for them."""
+    tail = Tail.of(graph)
+    if tail is None or not tail.graph.inputs.keys() <= values.keys():
+        return None
+    first, *others = tail.graph.inputs
+    if first in asked:
+        return tail if asked[first][0] == "boxes" else None
+    if not asked.keys().isdisjoint(others):
+        return None
+    (output,) = tail.graph.outputs
+    metric, _ = choose_metrics(tail.graph, feed, {output: tail.decode(values)}).get(output, ("none", {}))
+    return tail if metric == "boxes" else None
 
 
 def asked_metrics(recipe: Recipe, names: Iterable[str], registry: Registry) -> dict[str, Choice]:

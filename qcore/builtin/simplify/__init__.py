@@ -1,6 +1,6 @@
 """Rewrites of the float graph."""
 
-from qcore.plugin.entries import PassEntry
+from qcore.plugin.entries import PassEntry, ServiceEntry
 from qcore.plugin.hookspecs import hookimpl
 
 
@@ -13,3 +13,8 @@ def qcore_passes() -> list[PassEntry]:
         PassEntry("clean-up", f"{__name__}.cleanup:CleanUp", "prepare", after=["fold-constants"]),
         PassEntry("fold-batchnorm", f"{__name__}.batchnorm:FoldBatchNorm", "prepare", after=["clean-up"]),
     ]
+
+
+@hookimpl
+def qcore_services() -> list[ServiceEntry]:
+    return [ServiceEntry("end-at", f"{__name__}.outputs:end_at")]

@@ -67,7 +67,8 @@ def verify(
         model, data, recipe="float", backend="onnxruntime", frontend=frontend, registry=registry, **settings
     )
     with tempfile.TemporaryDirectory() as scratch:
-        original = _Original(job, _onnx_file(model, frontend, registry), Path(scratch))
+        file = None if settings.get("outputs") else _onnx_file(model, frontend, registry)
+        original = _Original(job, file, Path(scratch))
         verdict = _ask_backend(checker, original, quantized)
         notes = verdict.get("notes", ())
         report: dict[str, Any] = {

@@ -53,7 +53,7 @@ class QuantizedFile(QdqReader):
             if theirs.keys() - ours.keys() or (side == "input" and ours.keys() - theirs.keys()):
                 raise InputError(
                     f'"{self.path}" has the {side}s {listing(ours)}, but the original has {listing(theirs)}; '
-                    "give the model that it was made from"
+                    "give the model that it was made from, and any --outputs that it was made with"
                 )
             for name, kind in theirs.items():
                 coded = (dtype := ours[name].dtype) is not None and not dtype.is_floating_point
