@@ -37,6 +37,10 @@ def end_at(graph: Graph, outputs: Iterable[str]) -> None:
     graph.prune()
 
 
+def was_cut(graph: Graph) -> bool:
+    return _TAIL in graph.metadata
+
+
 def _value(graph: Graph, name: str) -> str:
     """The value of that name, or else the only result of the operation of that name."""
     values = [value for operation in graph.operations for value in operation.outputs if value]

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from qcore.builtin.onnxruntime.session import as_arrays
+from qcore.builtin.simplify.outputs import was_cut
 from qcore.errors import InputError
 from qcore.graph.graph import CUSTOM_OPS
 from qcore.graph.writing import write_onnx
@@ -39,7 +40,7 @@ def time_export(result: Result, export: Export) -> dict[str, float]:
     arrays = as_arrays(result.example.read())
     with tempfile.TemporaryDirectory() as scratch:
         original = next((file for file in graph.sources[:1] if file.suffix.casefold() == ".onnx"), None)
-        if original is None:
+        if original is None or was_cut(graph):
             write_onnx(graph, original := Path(scratch, "float.onnx"))
         try:
             before, after = (partial(opener(file), arrays) for file in (original, export.files[0]))
