@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from qcore.builtin.onnx.shapes import Shapes
 from qcore.builtin.readers.shapes import Dims, batch_axis, batch_symbol, fits
 from qcore.errors import InputError
 from qcore.execute.reading import read_samples
@@ -45,12 +46,19 @@ class FixShapes:
             job.notes.append(f"Open sizes were fixed: {', '.join(opened)}; --input-shape chooses others.")
 
 
-def with_fixed_shapes(graph: Graph) -> Graph:
-    """A copy whose inputs have the shapes that the pass "fix-shapes" chose. Without it, only a batch may be open."""
+def with_fixed_shapes(graph: Graph, *, only_chosen: bool = False) -> Graph:
+    """A copy whose inputs have the shapes that the pass "fix-shapes" chose.
+
+    Without that pass only a batch may be open, which becomes 1; or with `only_chosen` the shapes stay as they are.
+    """
     chosen = graph.metadata.get(_FIXED, {})
+    if only_chosen and not chosen:
+        return graph.copy()
     shapes = _completed({name: _declared(graph, name, chosen) for name in graph.inputs}, chosen)
     fixed = graph.copy()
     fixed.inputs = {name: replace(kind, shape=tuple(shapes[name])) for name, kind in graph.inputs.items()}
+    inferred = Shapes(fixed)
+    fixed.outputs = {name: replace(k, shape=inferred.static(name) or k.shape) for name, k in graph.outputs.items()}
     return fixed
 
 
