@@ -12,7 +12,13 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from qcore.cli.arguments import OTHER_MODELS, add_data_arguments, add_judge_argument, add_outputs_argument, data_settings
+from qcore.cli.arguments import (
+    OTHER_MODELS,
+    add_data_arguments,
+    add_judge_argument,
+    add_outputs_argument,
+    data_settings,
+)
 from qcore.cli.quantize import _size
 from qcore.errors import InputError, listing
 from qcore.plugin.registry import Registry
@@ -46,6 +52,9 @@ class Verify:
             default=[],
             help="an ONNX Runtime custom-op library",
         )
+        parser.add_argument(
+            "--dumps", metavar="DIR", type=Path, help="a device's tensors for the first sample, to check layer by layer"
+        )
         parser.add_argument("--json", action="store_true", help="print the report as JSON")
         add_data_arguments(parser, required=True)
 
@@ -55,7 +64,7 @@ class Verify:
 
         from qcore.builtin.verify.report import verify
 
-        plain = ("min_sqnr", "outputs", "judge", "backend", "frontend", "custom_ops")
+        plain = ("min_sqnr", "outputs", "judge", "backend", "frontend", "custom_ops", "dumps")
         settings = {name: getattr(arguments, name) for name in plain} | data_settings(arguments)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             report = verify(arguments.model, arguments.quantized, arguments.data, registry=registry, **settings)
@@ -64,6 +73,7 @@ class Verify:
 
 
 def _summarize(report: Mapping[str, Any]) -> Iterator[str]:
+    from qcore.builtin.verify.dumps import describe_dumps
     from qcore.pipeline.report import describe_gain, describe_outputs, describe_speed
 
     yield from describe_outputs(report["outputs"])
@@ -72,6 +82,8 @@ def _summarize(report: Mapping[str, Any]) -> Iterator[str]:
     if "layers" in report:
         yield describe_speed(report)
         yield from _kernels(report)
+    if "dumps" in report:
+        yield from describe_dumps(report["dumps"])
     yield from report["notes"]
     yield from (f"Warning: {warning}" for warning in report["warnings"])
     yield from (f"Failed: {failure}" for failure in report["failures"])

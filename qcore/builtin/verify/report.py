@@ -18,6 +18,7 @@ from qcore.builtin.accuracy.screening import screen
 from qcore.builtin.onnxruntime.session import Session
 from qcore.builtin.onnxruntime.verify.inspection import inspect_file
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
+from qcore.builtin.verify.dumps import compare_dumps, describe_gap
 from qcore.errors import InputError
 from qcore.execute.executor import Executor
 from qcore.execute.precision import full_precision
@@ -47,6 +48,7 @@ def verify(
     min_sqnr: float | None = None,
     backend: str | None = None,
     frontend: str | None = None,
+    dumps: str | os.PathLike[str] | None = None,
     registry: Registry | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -54,7 +56,7 @@ def verify(
 
     `model`, `data` and the other keywords, such as `reader` and `samples`, are those of `quantize`. Without `backend`,
     the ending of `quantized` chooses it. Each output is held to its metric, more leniently than in `quantize`, or with
-    `min_sqnr` to that.
+    `min_sqnr` to that. `dumps` is a folder of the tensors that a device computed for the first sample.
     """
     registry, quantized = registry or Registry(), Path(quantized).expanduser()
     by_ending = backend_for(f"{quantized}/" if quantized.is_dir() else quantized, registry)
@@ -66,6 +68,9 @@ def verify(
     job = stages.start(
         model, data, recipe="float", backend="onnxruntime", frontend=frontend, registry=registry, **settings
     )
+    if dumps and not is_onnx:
+        raise InputError(f'dumps are compared with a Q/DQ ONNX file, which "{quantized}" is not')
+    device = _compare_with_device(job, quantized, Path(dumps).expanduser()) if dumps else None
     with tempfile.TemporaryDirectory() as scratch:
         file = None if settings.get("outputs") else _onnx_file(model, frontend, registry)
         original = _Original(job, file, Path(scratch))
@@ -80,6 +85,7 @@ def verify(
             "broken_rules": list(verdict.get("broken_rules", ())),
             "notes": [*job.notes, *([notes] if isinstance(notes, str) else notes)],
             "warnings": list(verdict.get("warnings", ())),
+            **verdict.get("details", {}),
         }
         results: Outputs | None = verdict.get("outputs") or None
         if results is not None:
@@ -96,7 +102,20 @@ def verify(
     if report["outputs"] and not any("sqnr_db" in output for output in report["outputs"]):
         report["notes"].append("No output is a float tensor, so the floor on SQNR checks nothing.")
     report["failures"] = [*card.failures(), *report["broken_rules"]]
+    if device:
+        report["dumps"] = device
+        if row := device["first_mismatch"]:
+            report["failures"].append(
+                f'"{row["layer"]}" is the first layer that the device gets wrong: {describe_gap(row)}'
+            )
     return report | {"passed": not report["failures"]}
+
+
+def _compare_with_device(job: Job, quantized: Path, folder: Path) -> dict[str, Any]:
+    file = QuantizedFile(quantized, job.graph.metadata.get(CUSTOM_OPS, ()), job.registry)
+    file.check_interface(job.graph)
+    first = read_samples(job.samples[:1], job.graph, batch_size=1, registry=job.registry)[0]
+    return compare_dumps(job.graph, file, folder, first)
 
 
 class _Original:
