@@ -69,9 +69,13 @@ class StepBack:
             trials.append((choice, job.recipe, job.config, judge.scores()))
             return judge.scores().headroom()
 
+        # To leave an NPU is never negligible, nor worth a floor that is missed anyway.
+        negligible = 0.0 if job.target.whole_graph else _NEGLIGIBLE
         passed = search.climb(
-            search.present, card.headroom(), measure, trials=self.rounds, slack=_SLACK, negligible=_NEGLIGIBLE
+            search.present, card.headroom(), measure, trials=self.rounds, slack=_SLACK, negligible=negligible
         )
+        if not passed and job.target.whole_graph:
+            trials = [trial for trial in trials if "float" not in search.changes(trial[0]).values()]
         best = max(trials, key=lambda trial: (trial[0] is passed, trial[3].headroom()))
         choice, job.recipe, job.config, card = best
         judge.remember(card)
