@@ -2,7 +2,7 @@
 
 import qcore
 
-__all__ = ["qcore_backends"]
+__all__ = ["qcore_backends", "qcore_commands", "qcore_operators", "qcore_passes", "qcore_services"]
 
 
 def _is_table(name: str) -> bool:
@@ -17,5 +17,31 @@ def qcore_backends() -> list[qcore.BackendEntry]:
         qcore.BackendEntry("tensorrt", "qcore_targets.tensorrt:TensorRt", endings=[".onnx"]),
         qcore.BackendEntry("qnn", "qcore_targets.qnn:Qnn", endings=[".onnx"]),
         qcore.BackendEntry("dpu", "qcore_targets.dpu:Dpu", endings=[".onnx"]),
+        qcore.BackendEntry("rknn", "qcore_targets.rknn:Rknn", endings=[".onnx", ".rknn"]),
+        qcore.BackendEntry("mnn", "qcore_targets.mnn:Mnn", endings=[".mnn"]),
         qcore.BackendEntry("chip", "qcore_targets.backend:DescribedChip", accepts=_is_table, endings=[".onnx"]),
     ]
+
+
+@qcore.hookimpl
+def qcore_passes() -> list[qcore.PassEntry]:
+    return [
+        qcore.PassEntry("hard-activations", "qcore_targets.hard:HardActivations"),
+        qcore.PassEntry("partitions", "qcore_targets.inspection.summary:Partitions", "finalize", after=["step-back"]),
+    ]
+
+
+@qcore.hookimpl
+def qcore_operators() -> list[qcore.OperatorEntry]:
+    return [qcore.OperatorEntry("GeluGate", "qcore_targets.hard:gelu_gate", domain="qcore")]
+
+
+@qcore.hookimpl
+def qcore_commands() -> list[qcore.CommandEntry]:
+    about = "say what would run on a chip and what would leave it; needs no samples"
+    return [qcore.CommandEntry("inspect", "qcore_targets.inspection.command:Inspect", about)]
+
+
+@qcore.hookimpl
+def qcore_services() -> list[qcore.ServiceEntry]:
+    return [qcore.ServiceEntry("partition-picture", "qcore_targets.inspection.picture:draw")]

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import qcore
 from qcore_targets.checker import check_file
 from qcore_targets.chip import Chip
+from qcore_targets.inspection.partitions import describe_file
 from qcore_targets.positions import write_positions
 from qcore_targets.running import Feeds, run_as_written
 from qcore_targets.table import read_chip
@@ -26,7 +27,13 @@ def with_float_model(graph: qcore.Graph, path: Path, ending: str) -> list[Path]:
 class QdqBackend:
     """A subclass gives the table, and may add side files and a real runtime."""
 
-    companions = ("*.float.onnx", "*.float.onnx.data", "*.cache", "*.encodings", "*.fix.json")
+    companions: ClassVar[tuple[str, ...]] = (
+        "*.float.onnx",
+        "*.float.onnx.data",
+        "*.cache",
+        "*.encodings",
+        "*.fix.json",
+    )
     writer: ClassVar[type[ChipWriter]] = ChipWriter
 
     @property
@@ -42,7 +49,7 @@ class QdqBackend:
         return [*qcore.onnx_side_files(graph, path), *positions]
 
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
-        writer = self.writer(graph, config, self.target, registry)
+        writer = self.writer(qcore.with_fixed_shapes(graph, only_chosen=True), config, self.target, registry)
         file = writer.lower()
         qcore.write_onnx(file, path)
         # The config may have been edited, or placed for another backend.
@@ -50,14 +57,17 @@ class QdqBackend:
         return notes + (write_positions(file, path) if self.chip.shifts and config.quantizers() else [])
 
     def verify(self, original: Path, quantized: Path, feeds: Feeds) -> dict[str, Any]:
-        broken, notes = check_file(self.chip, qcore.QdqReader(quantized).graph)
+        file = qcore.QdqReader(quantized)
+        broken, notes = check_file(self.chip, file.graph)
+        lifted = file.lift()
+        listing = describe_file(lifted.graph, lifted.config, self.target)
         try:
             verdict = self.run(quantized, feeds)
         except qcore.InputError as error:
             if not broken:
                 raise
             verdict = {"notes": [f"It was not run: {error}."]}
-        return verdict | {"broken_rules": broken, "notes": notes + verdict["notes"]}
+        return verdict | listing | {"broken_rules": broken, "notes": notes + listing["notes"] + verdict["notes"]}
 
     def run(self, path: Path, feeds: Feeds) -> dict[str, Any]:
         """The "outputs", "runtime" and "notes" of a verdict."""

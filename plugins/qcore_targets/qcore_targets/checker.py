@@ -163,6 +163,8 @@ def _grids(chip: Chip, lifted: qcore.Lifted) -> Faults:
     for operation in graph.walk():
         output, fixed = config.output(operation), chip.grids.get(operation.kind)
         inputs = [q for index in range(len(operation.inputs)) if (q := config.input(operation, index))]
+        if operation.kind in chip.operators.same_inputs and len({tuple(_grid(quantizer)) for quantizer in inputs}) > 1:
+            yield operation.name, f"on {chip.name} the inputs of a {operation.kind} must share one scale"
         if output is None or not inputs:
             continue
         # A runtime with float kernels converts between grids by itself.

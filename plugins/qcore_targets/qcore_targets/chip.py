@@ -34,6 +34,7 @@ class Operators:
     float_output: frozenset[str] = frozenset()
     requantizing: frozenset[str] = frozenset()
     same_grid: frozenset[str] = frozenset()
+    same_inputs: frozenset[str] = frozenset()
     #: Layers whose weight has one scale, whatever the others have.
     per_tensor: frozenset[str] = frozenset()
     #: Layers whose kernel adds a skip connection to its sum, before that is quantized.
@@ -81,3 +82,5 @@ class Chip:
     shifts: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     max_opset: int | None = None
     blocks: Blocks | None = None
+    #: The time of a conversion between integers and floats, whatever its size, in float multiply-adds.
+    conversion_cost: float = 0.0

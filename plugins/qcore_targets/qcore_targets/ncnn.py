@@ -13,6 +13,7 @@ import qcore
 from qcore_targets import limits, ncnn_model
 from qcore_targets.baking import bake
 from qcore_targets.checker import sentences
+from qcore_targets.inspection.partitions import describe_file
 from qcore_targets.ncnn_table import Multipliers, read_table, table_name, write_table
 from qcore_targets.running import Feeds, Outputs, failures_of
 from qcore_targets.table import built_in
@@ -32,14 +33,15 @@ class NcnnTarget(ChipTarget):
 class Ncnn:
     """Tencent's ncnn, for phones and small boards."""
 
-    #: The inputs' shapes for pnnx, such as [1,3,224,224], if the model leaves more than its batch open.
+    #: The inputs' shapes for pnnx, such as [1,3,224,224], in place of those from --input-shape or the samples.
     shapes: str | None = None
 
     companions = ("*.table", "*.float.param", "*.float.bin")
 
     @property
     def target(self) -> ChipTarget:
-        return NcnnTarget.of(built_in("ncnn"))
+        target = NcnnTarget.of(built_in("ncnn"))
+        return target if self.shapes else replace(target, passes=("fix-shapes", *target.passes))
 
     def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
         if _is_param(path):
@@ -47,7 +49,8 @@ class Ncnn:
         return [path.with_suffix(".table"), *qcore.onnx_side_files(graph, path)]
 
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
-        baked, table = bake(graph, config, registry), path.with_suffix(".table")
+        baked = qcore.with_fixed_shapes(bake(graph, config, registry), only_chosen=True)
+        table = path.with_suffix(".table")
         layers = [op for op in baked.walk() if op.kind in self.target.layers and baked.constant(op, 1) is not None]
         weights = [_weight(baked, config, layer) for layer in layers]
         wanted = {weight.name: weight.multipliers for weight in weights if weight.multipliers}
@@ -83,7 +86,9 @@ class Ncnn:
         with torch.no_grad():
             outputs = list(map(qcore.Executor(graph, config).run, feeds))
         notes = ["The table was checked and simulated. To run ncnn itself, write and verify a .param file."]
-        return {"broken_rules": sentences(faults), "outputs": outputs, "runtime": "qcore's simulator", "notes": notes}
+        listing = describe_file(graph, config, self.target)
+        listing["notes"] += notes
+        return listing | {"broken_rules": sentences(faults), "outputs": outputs, "runtime": "qcore's simulator"}
 
     def _apply(self, graph: qcore.Graph, config: qcore.QuantConfig, name: str, given: Multipliers) -> str | None:
         """Give a layer the quantizers that a table has for it, or say why ncnn could not."""
@@ -146,14 +151,10 @@ def _rename(graph: qcore.Graph, layers: Mapping[str, object]) -> dict[str, str]:
 
 def _shapes(graph: qcore.Graph) -> str:
     shapes = []
-    for name, kind in graph.inputs.items():
-        sizes = [1 if axis == 0 and not isinstance(size, int) else size for axis, size in enumerate(kind.shape or ())]
-        if kind.dtype not in _PNNX_TYPES or not sizes or not all(isinstance(size, int) for size in sizes):
-            raise qcore.InputError(
-                f'pnnx needs the shape of "{name}", which is {kind}; give one for each input, as in '
-                '--backend "ncnn:shapes=[1,3,224,224]"'
-            )
-        shapes.append(f"[{','.join(map(str, sizes))}]{_PNNX_TYPES[kind.dtype]}")
+    for name, kind in qcore.with_fixed_shapes(graph).inputs.items():
+        if kind.dtype not in _PNNX_TYPES or not kind.shape:
+            raise qcore.InputError(f'pnnx takes no input like "{name}", which is {kind}')
+        shapes.append(f"[{','.join(map(str, kind.shape))}]{_PNNX_TYPES[kind.dtype]}")
     return ",".join(shapes)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ import qcore
 from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
 from qcore_targets.chip import Chip
-from qcore_targets.running import Feeds, failures_of, is_installed, require
+from qcore_targets.running import Feeds, failures_of, is_installed, require, sample_by_sample
 from qcore_targets.table import built_in
 
 #: What a graph keeps on the CPU without any harm.
@@ -41,7 +42,7 @@ class Qnn(QdqBackend):
         notes = super().write(graph, config, path, registry)
         if not self.encodings or not config.quantizers():
             return notes
-        baked = bake(graph, config, registry)
+        baked = qcore.with_fixed_shapes(bake(graph, config, registry), only_chosen=True)
         activations, parameters = activation_grids(graph, config), dict[str, qcore.Quantizer]()
         for port, quantizer in config.items():
             if port.value(graph) in graph.constants:
@@ -61,13 +62,17 @@ class Qnn(QdqBackend):
         if not is_installed("onnxruntime_qnn"):
             return super().run(path, feeds)
         sessions: dict[tuple[Any, ...], qcore.Session] = {}
-        outputs = []
+
+        def run_on_htp(feed: Mapping[str, Any]) -> dict[str, Any]:
+            shapes = {name: tuple(value.shape) for name, value in feed.items()}
+            if (key := tuple(shapes.items())) not in sessions:
+                sessions.clear()
+                sessions[key] = _open_on_htp(path, shapes)
+            return sessions[key].run(feed)
+
+        declared = {name: kind.shape for name, kind in qcore.QdqReader(path).graph.inputs.items()}
         with failures_of("QNN", path):
-            for feed in feeds:
-                shapes = {name: tuple(value.shape) for name, value in feed.items()}
-                if (key := tuple(shapes.items())) not in sessions:
-                    sessions = {key: _open_on_htp(path, shapes)}
-                outputs.append(sessions[key].run(feed))
+            outputs = sample_by_sample(lambda samples: list(map(run_on_htp, samples)), declared, feeds)
             notes = [note for session in sessions.values() for note in _assignment(session)]
         return {"outputs": outputs, "runtime": "QNN's HTP backend", "notes": notes}
 

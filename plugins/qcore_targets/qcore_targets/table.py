@@ -64,6 +64,7 @@ def _chip(table: dict[str, Any]) -> Chip:
         shifts={key: _range(bounds, int, f"shifts.{key}") for key, bounds in shifts.items()},
         max_opset=_typed(table["max_opset"], int, "max_opset") if "max_opset" in table else None,
         blocks=_blocks(table["blocks"]) if "blocks" in table else None,
+        conversion_cost=_typed(table.get("conversion_cost", 0.0), float, "conversion_cost"),
     )
     _check_consistency(chip)
     return chip
@@ -80,6 +81,8 @@ def _check_consistency(chip: Chip) -> None:
             raise qcore.InputError(f"operators.{key} has {min(strays)}, which is not in operators.layers")
     if both := operators.requantizing & operators.same_grid:
         raise qcore.InputError(f"{min(both)} is in both operators.requantizing and operators.same_grid")
+    if strays := operators.same_inputs - operators.requantizing:
+        raise qcore.InputError(f"operators.same_inputs has {min(strays)}, which is not in operators.requantizing")
     if operators.inputs_only and operators.layers != operators.float_output:
         raise qcore.InputError("with operators.inputs_only, every layer must be in operators.float_output")
     if strays := chip.grids.keys() - operators.requantizing:
@@ -88,6 +91,8 @@ def _check_consistency(chip: Chip) -> None:
         raise qcore.InputError('activations.granularity must be "tensor"')
     if chip.max_opset is not None and chip.max_opset < 11:
         raise qcore.InputError("max_opset must be at least 11")
+    if not 0 <= chip.conversion_cost < math.inf:
+        raise qcore.InputError("conversion_cost must be finite, and at least 0")
     shifting = all(all(formats.allowed("power_of_two")) for formats in (chip.weights, chip.activations))
     if chip.shifts and not (shifting and chip.weights.allowed("granularity") == ("tensor",)):
         raise qcore.InputError('[shifts] needs weights and activations with power_of_two, and granularity "tensor"')

@@ -13,6 +13,7 @@ import torch
 import qcore
 from qcore_targets import limits
 from qcore_targets.chip import BIAS_BITS, Chip
+from qcore_targets.ladder import ChipCosts, ladder
 from qcore_targets.residuals import fuse_residuals
 from qcore_targets.shifts import fit_shifts
 
@@ -49,7 +50,11 @@ class ChipTarget(qcore.Target):
             integer_bias=chip.bias != "float",
             bias_bits=BIAS_BITS[chip.bias] or 32,
             whole_graph=operators.whole_graph,
+            costs=ChipCosts.of(chip),
             max_opset=chip.max_opset,
+            ladder=ladder(chip),
+            passes=("partitions",),
+            same_inputs=operators.same_inputs,
             chip=chip,
         )
 

@@ -73,8 +73,8 @@ def test_a_model_that_ncnn_cannot_hold_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_open_sizes_must_be_given(tmp_path):
+def test_open_sizes_must_be_given():
     net = GraphBuilder()
     graph = net.build(net.op("Conv", net.input("batch", 3, "height", "width"), torch.ones(4, 3, 1, 1)))
-    with pytest.raises(qcore.InputError, match='needs the shape of "x"'):
-        qcore.quantize(graph, recipe="float", backend="ncnn").export(tmp_path / "out.param")
+    with pytest.raises(qcore.InputError, match=r'"x" leaves part of its shape .* open; give --input-shape'):
+        qcore.quantize(graph, recipe="float", backend="ncnn")

@@ -67,6 +67,7 @@ def test_the_htp_takes_every_operator_of_the_table(verify, recipe):
     ends += [net.op(kind, x, blocksize=2) for kind in ("DepthToSpace", "SpaceToDepth")]
     ends += [
         net.op("Flatten", net.op("GlobalAveragePool", net.op("Concat", x, ends[0], axis=1))),
+        net.op("Div", x, ints(2.0)),
         net.op("ReduceMean", x, ints([1])),
         net.op("Transpose", net.op("Slice", x, ints([1]), ints([5]), ints([2])), perm=[0, 2, 1, 3]),
         net.op("Resize", x, "", ints([1, 1, 2.0, 2]), mode="linear"),

@@ -1,0 +1,149 @@
+"""Alibaba's MNN. Its converter is given the float model, and the scales as a file of compression parameters."""
+
+from __future__ import annotations
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+import qcore
+from qcore_targets.baking import bake
+from qcore_targets.running import Feeds, Worker, check_installed
+from qcore_targets.table import built_in
+from qcore_targets.target import ChipTarget, Wishes, naming
+
+#: What the converter adds to the name of a Gemm that it has turned into a convolution.
+_FROM_GEMM = "__matmul_converted"
+#: The opset from which a ReduceMean takes its axes as an input.
+_AXES_AS_INPUT = 18
+#: Codes from 0 to 127.
+_UPPER_HALF = qcore.QuantSpec(bits=7, signed=False, symmetric=False, rounding="half_away")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MnnTarget(ChipTarget):
+    """Two of MNN 3.6's kernels are wrong on negative codes, so their grids have none.
+
+    On x86 a MaxPool takes them for larger than the others, and an Add's Relu cuts at the code 0, not at the zero point.
+    """
+
+    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Wishes) -> None:
+        super().adjust(graph, config, wishes)
+        for operation in graph.walk():
+            fused = config.fused(graph, operation)
+            quantizer = config.output([operation, *fused][-1])
+            if quantizer and (operation.kind == "MaxPool" or (operation.kind == "Add" and fused)):
+                quantizer.spec = _UPPER_HALF
+
+    def check(self, spec: qcore.QuantSpec, role: Literal["weights", "activations"]) -> None:
+        if spec != _UPPER_HALF:
+            super().check(spec, role)
+
+
+@dataclass(frozen=True)
+class Mnn:
+    """Alibaba's MNN, for phones: an int8 .mnn file."""
+
+    @property
+    def target(self) -> ChipTarget:
+        return MnnTarget.of(built_in("mnn"))
+
+    def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
+        check_installed("MNN", "writing a .mnn file")  # this is asked before any work
+        return []
+
+    def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            folder = Path(scratch)
+            qcore.write_onnx(_with_float_means(bake(graph, config, registry)), folder / "float.onnx")
+            # In two steps: on its way from ONNX the converter parks large weights in a file, and then quantizes none.
+            # It also renames tensors, so a copy without weights tells what each convolution's are called.
+            commands = [
+                ["-f", "ONNX", "--modelFile", "float.onnx", "--MNNModel", "float.mnn", "--bizCode", "qcore"],
+                _from_float("outline.mnn", "--benchmarkModel"),
+                ["-f", "MNN", "--modelFile", "outline.mnn", "--JsonFile", "outline.json"],
+            ]
+            _convert(folder, commands, "outline.json")
+            names = dict(_convolutions(json.loads((folder / "outline.json").read_bytes())))
+            integer = [op for op in graph.walk() if op.kind in self.target.layers and config.input(op, 1)]
+            found = [layer for layer in integer if layer.outputs[0] in names]
+            layers = [_parameters(graph, config, layer, *names[layer.outputs[0]]) for layer in found]
+            content = {"version": "0.0.0", "algo": [{"type": "QUANTIZE", "quantParams": {"layer": layers}}]}
+            (folder / "scales.json").write_text(json.dumps(content), encoding="utf-8")
+            _convert(folder, [_from_float("model.mnn", "--compressionParamsFile", "scales.json")], "model.mnn")
+            (folder / "model.mnn").replace(path)
+        lost = [layer.name for layer in integer if layer not in found]
+        return [f"MNN's converter rewrote {naming(lost)}, which will run in float and not as simulated."] * bool(lost)
+
+    def verify(self, graph: qcore.Graph, quantized: Path, feeds: Feeds) -> dict[str, Any]:
+        check_installed("MNN", "running a .mnn file")
+        inputs, outputs = list(graph.inputs), list(graph.outputs)
+        request = {"model": str(quantized.absolute()), "inputs": inputs, "outputs": outputs}
+        results, _ = Worker("MNN", "with_mnn", sys.executable).run(request, feeds, inputs, outputs)
+        return {"broken_rules": [], "outputs": results, "runtime": "MNN", "notes": []}
+
+
+def _with_float_means(graph: qcore.Graph) -> qcore.Graph:
+    """MNN would pool on its input's coarse grid, and round down. It computes a ReduceMean in float."""
+    shapes = qcore.Shapes(graph)
+    for operation in graph.walk():
+        if operation.kind == "GlobalAveragePool" and (rank := shapes.rank(operation.inputs[0])):
+            axes = list(range(2, rank))
+            if graph.opset < _AXES_AS_INPUT:
+                graph.replace(operation, "ReduceMean", operation.inputs, axes=axes)
+            else:
+                graph.replace(operation, "ReduceMean", [*operation.inputs, torch.tensor(axes)])
+    return graph
+
+
+def _from_float(output: str, *options: str) -> list[str]:
+    return ["-f", "MNN", "--modelFile", "float.mnn", "--MNNModel", output, "--optimizeLevel", "0", *options]
+
+
+def _convert(folder: Path, commands: list[list[str]], result: str) -> None:
+    check_installed("MNN", "writing a .mnn file")
+    Worker("MNN", "with_mnn", sys.executable).call({"commands": commands}, folder, result)
+
+
+def _convolutions(outline: dict[str, Any]) -> Iterator[tuple[str, tuple[str, str, str]]]:
+    """By the output of the ONNX layer that it was: each convolution's name, and those of its input and output."""
+    tensors = outline["tensorName"]
+    for op in outline["oplists"]:
+        if op["type"] in ("Convolution", "ConvolutionDepthwise"):
+            ends = tensors[op["inputIndexes"][0]], tensors[op["outputIndexes"][0]]
+            yield op["name"].removesuffix(_FROM_GEMM), (op["name"], *ends)
+
+
+def _parameters(
+    graph: qcore.Graph, config: qcore.QuantConfig, layer: qcore.Operation, name: str, source: str, result: str
+) -> dict[str, Any]:
+    """A LayerQuantizeParams message."""
+    last = [layer, *config.fused(graph, layer)][-1]
+    channels = graph.constants[layer.inputs[1]].shape[qcore.Executor(graph).weights(layer)[0].axis]
+    return {
+        "opName": name,
+        "input": [_grid(source, config.input(layer, 0))],
+        "weight": [_grid(name, config.input(layer, 1), channels)],
+        "output": [_grid(result, config.output(last))],
+    }
+
+
+def _grid(name: str, quantizer: qcore.Quantizer | None, channels: int | None = None) -> dict[str, Any]:
+    """A weight has a scale for each of its `channels`, and an activation has a zero point."""
+    if quantizer is None or quantizer.scale is None:
+        raise qcore.InputError(f'MNN needs a scale for "{name}"; quantize the model with --backend mnn')
+    spec, scales = quantizer.spec, quantizer.scale.expand(channels or 1).tolist()
+    grid = {
+        "name": name,
+        "bits": 8,
+        "scales": scales,
+        "clampMin": int(spec.lowest),
+        "clampMax": int(spec.highest),
+    }
+    return grid if channels else grid | {"zeroPoint": 0 if quantizer.zero_point is None else int(quantizer.zero_point)}

@@ -1,0 +1,5 @@
+"""Scripts that call a vendor's package in a process of its own.
+
+Those packages print to standard output, abort on bad files, or need other releases of NumPy and torch. So the scripts
+import nothing of qcore. Each works in the current folder, and takes its request as JSON in its one argument.
+"""

@@ -1,0 +1,34 @@
+"""Convert or run a model with MNN."""
+
+import json
+import sys
+from importlib import import_module
+
+import numpy as np
+
+
+def convert(commands: list[list[str]]) -> None:
+    # Not MNN.tools.mnnconvert: importing that runs pip, and reports each use to a server.
+    tools = import_module("_tools")
+    for arguments in commands:
+        tools.mnnconvert(["mnnconvert", *arguments])
+
+
+def run(model: str, inputs: list[str], outputs: list[str], count: int) -> None:
+    mnn = import_module("MNN")
+    module, expr = mnn.nn.load_module_from_file(model, inputs, outputs), mnn.expr
+    for index in range(count):
+        arrays = [x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for x in np.load(f"in{index}.npz").values()]
+        given = [
+            expr.const(x, list(x.shape), expr.NCHW, expr.float if x.dtype.kind == "f" else expr.int) for x in arrays
+        ]
+        results = [expr.convert(result, expr.NCHW) for result in module.forward(given)]
+        np.savez(f"out{index}.npz", *(np.array(result.read()) for result in results))
+
+
+if __name__ == "__main__":
+    request = json.loads(sys.argv[1])
+    if "commands" in request:
+        convert(**request)
+    else:
+        run(**request)

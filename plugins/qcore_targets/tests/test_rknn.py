@@ -1,0 +1,38 @@
+"""Set QCORE_RKNN_PYTHON to the interpreter of an environment with rknn-toolkit2, to run its simulator."""
+
+import os
+
+import pytest
+
+import qcore
+from qcore.testing import GraphBuilder, check_backend, sqnr
+
+PYTHON = os.environ.get("QCORE_RKNN_PYTHON")
+
+
+def test_a_compiled_model_without_the_toolkit_is_refused_before_any_work(residual, tmp_path):
+    plan = qcore.FilePlan(tmp_path / "out.rknn")
+    with pytest.raises(qcore.InputError, match="environment of its own"):
+        qcore.start(*residual, plan=plan)
+
+
+def test_rknn_keeps_the_contract():
+    check_backend("rknn")
+
+
+@pytest.mark.skipif(not PYTHON, reason="QCORE_RKNN_PYTHON is not set")
+def test_the_simulator_computes_what_qcore_simulates(tmp_path):
+    net = GraphBuilder()
+    stem = net.op("Relu", net.conv(net.input("batch", 3, 16, 16), 16))
+    block = net.op("Relu", net.op("Add", net.conv(stem, 16), stem))
+    x = net.conv(net.op("Concat", block, stem, axis=1), 16, 1)
+    x = net.conv(net.op("Mul", x, net.op("Sigmoid", x)), 16, 1)
+    pooled = net.op("Flatten", net.op("GlobalAveragePool", x))
+    graph, feeds = net.build(net.op("Gemm", pooled, net.random(16, 10), net.random(10)), x), net.samples(2)
+    result = qcore.quantize(graph, feeds, backend=f"rknn:python={PYTHON}", min_sqnr=0)
+    export = result.export(path := tmp_path / "out.rknn")
+    assert path.read_bytes().startswith(b"RKNN")
+    assert export.notes[-1].endswith("in int8, and leaves none to the CPU.")
+    verdict = qcore.Registry().get(qcore.BackendEntry, "rknn").load()(python=PYTHON).verify(path, path, feeds[:1])
+    for name, simulated in result.run(feeds[0]).items():
+        assert sqnr(simulated, verdict["outputs"][0][name]) > 25
