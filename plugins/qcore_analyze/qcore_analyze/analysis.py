@@ -96,8 +96,15 @@ def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
         "lines": qcore.describe_outputs(report["outputs"]),
         "charts": [rows.charts((unguarded if row["stepped_back"] else job).graph, shown[row["name"]]) for row in table],
         "built_up": {"final": _curve(final, table), "unguarded": _curve(earlier, table) if stepped else None},
+        "partitions": _partition_picture(job),
     }
     return Analysis(report, result, job, charts)
+
+
+def _partition_picture(job: qcore.Job) -> str | None:
+    """An SVG picture, where the backend is an NPU's and says what leaves it."""
+    draw, partitions = job.registry.service("partition-picture"), job.details.get("partitions")
+    return draw(partitions) if draw and partitions and job.target.whole_graph else None
 
 
 def _stepped_back(unguarded: qcore.Job, job: qcore.Job) -> set[str]:

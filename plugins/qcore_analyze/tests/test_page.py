@@ -103,3 +103,12 @@ def test_two_thousand_layers_are_drawn_a_page_at_a_time(page, visit):
     assert len(names(large)) == 300
     large.fill("#search", "block.1999.")
     assert names(large) == ["block.1999.conv"]
+
+
+def test_an_npus_partitions_are_drawn(deep, page, visit, tmp_path):
+    pytest.importorskip("qcore_targets")
+    analyze(*deep(2, depth=3), backend="dpu").write_html(path := tmp_path / "report.html")
+    picture = visit(path.read_text(encoding="utf-8")).locator("#turns")
+    assert picture.is_visible()
+    assert picture.evaluate("image => image.naturalWidth") > 0
+    assert not page.locator("#turns").is_visible()

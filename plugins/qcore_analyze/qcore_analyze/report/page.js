@@ -197,6 +197,10 @@ async function loadLibrary() {
 // The words and the table need no library, and so come first.
 showVerdict(report.verdict);
 showTable();
+if (report.partitions) {
+  byId("turns").src = `data:image/svg+xml,${encodeURIComponent(report.partitions)}`;
+  byId("partitions").hidden = false;
+}
 byId("search").oninput = () => (Object.assign(view, { limit: PAGE }), showTable());
 byId("more").onclick = () => (Object.assign(view, { limit: 3 * view.limit }), showTable());
 byId("tensor").onchange = () => choose(view.chosen);
