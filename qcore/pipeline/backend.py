@@ -20,7 +20,8 @@ class Backend(Protocol):
 
     It may also have `verify`, which `qcore verify --backend` calls; `side_files(graph, path)`, the paths that `write`
     may fill besides `path`, so that a clash is refused before the work and not after it; and `companions`: glob
-    patterns for those of its files that serve a vendor's tools and are not deployed.
+    patterns for those of its files that serve a vendor's tools and are not deployed. With
+    `validate(model, data, recipe)` it can refuse what `quantize` was given before anything is loaded.
     """
 
     @property

@@ -110,13 +110,17 @@ def start(
     earlier = earlier if isinstance(earlier, Result) else None
     plan = plan or new_plan(registry)
     backend = plan.choose_backend(os.fspath(backend or ""), earlier.backend if earlier else "onnxruntime", registry)
-    target = load_backend(backend, registry).target
+    writer = load_backend(backend, registry)
+    target = writer.target
     if earlier and recipe is None:
         chosen = earlier.recipe
     else:
         chosen = load_recipe(backend_entry(backend, registry).recipe if recipe is None else recipe, registry)
     if target.weight_only and not chosen.activations.pinned:
         chosen = replace(chosen, activations=FLOAT)
+    if target.fixed_graph:
+        rewrites = {entry.name for entry in registry.entries(PassEntry) if entry.stage == "prepare"}
+        chosen = replace(chosen, passes={name: given for name, given in chosen.passes.items() if name not in rewrites})
     chosen, asked = _with_passes(chosen, passes, registry)
     if patterns := (keep_float,) if isinstance(keep_float, str) else tuple(keep_float):
         chosen = chosen.with_rules(Rule(patterns, weights=FLOAT, activations=FLOAT, reason="kept float on request"))
@@ -137,6 +141,8 @@ def start(
         job.pending = _ordered(list(dict.fromkeys([*chosen.passes, *essential, *target.passes])), registry)
         job.recipe = replace(chosen, rules=tuple(rule for rule in chosen.rules if not rule.automatic))
     built = [job.build_pass(name) for name in job.pending]
+    if callable(validate := getattr(writer, "validate", None)):
+        validate(earlier or model, data, chosen)
 
     # A frontend may take an example from the data, which a generator must then give again.
     data, preview = itertools.tee(data) if isinstance(data, Iterator) else (data, data)

@@ -66,6 +66,8 @@ class Target:
     min_opset: int = 0
     #: Those of the `requantizing` operators whose inputs share one grid, while the output has its own.
     same_inputs: frozenset[str] = frozenset()
+    #: Whether the runtime builds the model itself from its parameters, so that no pass may add an operation or a bias.
+    fixed_graph: bool = False
 
     def stores(self, format: NumberFormat, role: Role) -> bool:
         """Whether the backend's files can hold a number format."""

@@ -80,7 +80,8 @@ def takes_correction(job: qcore.Job, operation: Operation, layout: qcore.WeightI
     if gives_codes and layout.bias is None:
         return False  # an Add between a kernel and its Q would take the layer off an NPU
     stored = "" if layout.bias is None else operation.input(layout.bias)
-    return layout.output_axis is not None and (not stored or stored in graph.constants)
+    has_place = layout.output_axis is not None and (not stored or stored in job.graph.constants)
+    return has_place and not job.target.fixed_graph
 
 
 def least_scale(job: qcore.Job, operation: Operation, layout: qcore.WeightInput) -> Tensor | None:

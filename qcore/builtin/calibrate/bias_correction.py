@@ -56,7 +56,7 @@ class BiasCorrection:
 
     def repeat(self, job: Job, operations: set[Operation]) -> None:
         axes = {operation: axis for operation, axis in _correctable(job).items() if operation in operations}
-        if not axes:
+        if not axes or job.target.fixed_graph:
             return
         streams = {"float": job.executor(quantized=False), "quantized": job.executor()}
         following = dict(pairwise(job.graph.operations))

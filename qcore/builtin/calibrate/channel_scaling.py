@@ -44,6 +44,8 @@ class ScaleChannels:
         check_counts(samples=self.samples)
 
     def run(self, job: Job) -> None:
+        if job.target.fixed_graph:
+            return
         graph, excluded, readers = job.graph, job.excluded(), defaultdict(list)
         for operation in job.layers():
             weight = graph.constant(operation, 1)
