@@ -76,6 +76,8 @@ def verify(
         original = _Original(job, file, Path(scratch))
         verdict = _ask_backend(checker, original, quantized)
         notes = verdict.get("notes", ())
+        if "samples" in verdict:
+            job.data = read_samples(verdict["samples"], job.graph, registry=registry)
         report: dict[str, Any] = {
             "runtime": "onnxruntime",
             "samples": job.samples.size,
@@ -203,5 +205,7 @@ def _score(original: _Original, results: Outputs, min_sqnr: float | None) -> Sco
             }
             if not card.scores:
                 card = Scorecard.of(job.graph, recipe, feed, expected, lenient=True, registry=job.registry)
+                # A runtime may keep its cache to itself.
+                card.scores = {name: score for name, score in card.scores.items() if score.judged or name in found}
             card.add(feed, expected, found, numbers)
     return card
