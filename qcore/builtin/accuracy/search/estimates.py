@@ -87,6 +87,9 @@ class Estimates:
         mode = plan.mode(self._job.graph, operation)
         if step.type and operation.kind not in step.type:
             return False
+        weight = next((plan.input(operation, layout.index) for layout in self._weights(operation)), None)
+        if weight and step.weights.kind and str(step.weights.kind) != weight.spec.format.name:
+            return False
         if _widens(step):
             return mode == "integer"
         if not self._weights(operation):  # other steps would change it only because its neighbours do
