@@ -47,7 +47,8 @@ def new_plan(registry: Registry, model: str | os.PathLike[str] | None = None, *,
 
 
 def destinations(main: Path, output: Path) -> dict[Path, Path]:
-    """Where each file in a scratch folder goes, the main output first."""
-    places = {file: output / file.relative_to(main) for file in ([main] if main.is_file() else files_in(main))}
+    """Where each file in a scratch folder goes, the main output first, or of a folder its ONNX files."""
+    own = [main] if main.is_file() else sorted(files_in(main), key=lambda file: file.suffix != ".onnx")
+    places = {file: output / file.relative_to(main) for file in own}
     beside = (file for file in files_in(main.parent) if file not in places)
     return places | {file: output.parent / file.relative_to(main.parent) for file in beside}
