@@ -34,6 +34,8 @@ class TorchFrontend:
     example_inputs: Any = None
     #: Which axes of the inputs may change in size. "auto" is all but those within an image.
     dynamic: Dynamic = "auto"
+    #: Use an exported program up, and share its weights with the graph, to save their memory.
+    consume: bool = False
 
     def load(self, source: Any, data: Any = None) -> Graph:
         example, file = self.example_inputs, None
@@ -43,7 +45,7 @@ class TorchFrontend:
         if isinstance(source, Quantizable):
             graph = source.snapshot()
         elif isinstance(source, ExportedProgram):
-            graph = from_program(source)
+            graph = from_program(source, consume=self.consume)
         else:
             graph = capture(private_copy(source), example, data, self.dynamic)
         dropouts.bypass_detaches(graph)

@@ -31,10 +31,11 @@ def read_program(path: Path) -> ExportedProgram:
         ) from error
 
 
-def from_program(program: ExportedProgram) -> Graph:
+def from_program(program: ExportedProgram, *, consume: bool = False) -> Graph:
     """The axes that are open are those that the user exported as open."""
-    with failures.quiet():
-        program = copy.deepcopy(program)  # lowering changes it and takes its tensors
+    if not consume:
+        with failures.quiet():
+            program = copy.deepcopy(program)  # lowering changes it and takes its tensors
     if any(not tensor.is_cpu for tensor in program.state_dict.values()):
         program = move_to_device_pass(program, "cpu")
     signature, graph = program.graph_signature, Graph()
