@@ -24,6 +24,7 @@ from qcore.builtin.usercode import load_function as load_function
 from qcore.builtin.verify.report import verify as verify
 from qcore.builtin.verify.timing import time_export as time_export
 from qcore.errors import InputError as InputError
+from qcore.errors import first_line as first_line
 from qcore.errors import suggest as suggest
 from qcore.execute.executor import Executor as Executor
 from qcore.execute.precision import full_precision as full_precision
@@ -32,6 +33,7 @@ from qcore.execute.processes import Team as Team
 from qcore.execute.reading import ReadRequest as ReadRequest
 from qcore.execute.reading import read_samples as read_samples
 from qcore.execute.samples import Samples as Samples
+from qcore.execute.samples import spread as spread
 from qcore.files import read_text as read_text
 from qcore.files import read_toml as read_toml
 from qcore.graph.graph import Graph as Graph
@@ -39,6 +41,7 @@ from qcore.graph.operation import Body as Body
 from qcore.graph.operation import Operation as Operation
 from qcore.graph.operation import ValueType as ValueType
 from qcore.graph.paging import map_file as map_file
+from qcore.graph.paging import release as release
 from qcore.graph.reading import from_onnx as from_onnx
 from qcore.graph.tensors import Nibbles as Nibbles
 from qcore.graph.writing import onnx_side_files as onnx_side_files
