@@ -1,0 +1,41 @@
+"""Hugging Face models and their data in; GGUF files and model folders out."""
+
+import os
+import re
+from pathlib import Path
+
+import qcore
+
+__all__ = ["qcore_frontends", "qcore_readers"]
+
+#: `owner/name` or `name`, with an optional `@revision`.
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
+#: The ending of a file, as opposed to that of "Qwen2.5-0.5B".
+_FILE_ENDING = re.compile(r"\.[A-Za-z]+\d?")
+
+
+def is_model(source: object) -> float:
+    """A folder with a config, or a name that is not a mistyped path."""
+    if not isinstance(source, str | os.PathLike):
+        return 0.0
+    path = Path(source).expanduser()
+    if path.exists():
+        return 0.9 if (path / "config.json").is_file() else 0.0
+    is_name = isinstance(source, str) and _HUB_NAME.fullmatch(source) and not _FILE_ENDING.fullmatch(path.suffix)
+    return 0.3 if is_name else 0.0
+
+
+def is_text(source: object) -> float:
+    return (
+        0.4 if isinstance(source, str | os.PathLike) and Path(source).suffix.casefold() in (".txt", ".jsonl") else 0.0
+    )
+
+
+@qcore.hookimpl
+def qcore_frontends() -> list[qcore.FrontendEntry]:
+    return [qcore.FrontendEntry("transformers", "qcore_transformers.frontend:TransformersFrontend", is_model)]
+
+
+@qcore.hookimpl
+def qcore_readers() -> list[qcore.ReaderEntry]:
+    return [qcore.ReaderEntry("processor", "qcore_transformers.reader:ProcessorReader", is_text)]
