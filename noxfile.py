@@ -105,7 +105,7 @@ def installs(session: nox.Session) -> None:
             session.run("python", script, env=QUIET)
             for name, wheel in wheels.items():
                 before = set(str(session.run("pip", "freeze", silent=True)).splitlines())
-                session.install(wheel)
+                session.install("--find-links", scratch, wheel)  # a plugin may require another
                 session.run("python", script, name, env=QUIET)
                 # Its dependencies go too, or they would hide one that the next plugin fails to declare.
                 added = set(str(session.run("pip", "freeze", silent=True)).splitlines()) - before

@@ -25,7 +25,10 @@ USES = {
     "qcore_search": ["search", "model.onnx", *DATA, "-o", "out.onnx", "--min-sqnr", "40"],
     "qcore_targets": [*QUANTIZE, "--backend", "dpu"],
     "qcore_litert": ["quantize", "model.onnx", *DATA, "-o", "out.tflite"],
+    "qcore_transformers": ["quantize", "gpt", "--recipe", "gguf-quick", "-o", "out.gguf"],
 }
+#: The plugins that come with another.
+REQUIRED = {"qcore_transformers": {"qcore_blocktune", "qcore_fxfront"}}
 
 
 def qcore(*words):
@@ -48,10 +51,21 @@ def write_inputs():
     Path("module.py").write_text(MODULE)
 
 
+def write_language_model():
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=3, n_embd=32, n_head=2, n_layer=1, bos_token_id=0, eos_token_id=0)
+    transformers.GPT2LMHeadModel(config).save_pretrained("gpt")
+    transformers.GPT2Tokenizer({"<|endoftext|>": 0, "a": 1, "aa": 2}, [("a", "a")]).save_pretrained("gpt")
+
+
 def main(installed):
     write_inputs()
+    if "qcore_transformers" in installed:
+        write_language_model()
+    required = {other for name in installed for other in REQUIRED.get(name, ())}
     plugins = json.loads(qcore("plugins", "--json").stdout)["plugins"]
-    assert {plugin["package"].replace("-", "_") for plugin in plugins} == {"qcore_ptq", *installed}
+    assert {plugin["package"].replace("-", "_") for plugin in plugins} == {"qcore_ptq", *installed, *required}
     assert not any(plugin["problems"] for plugin in plugins)
     commands = [USES[name] for name in installed] or [QUANTIZE]
     for words in commands + [[*QUANTIZE, "--recipe", "int8-best"]] * (len(installed) > 1):

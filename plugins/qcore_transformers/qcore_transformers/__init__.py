@@ -6,8 +6,9 @@ from pathlib import Path
 
 import qcore
 
-__all__ = ["qcore_frontends", "qcore_readers"]
+__all__ = ["qcore_backends", "qcore_formats", "qcore_frontends", "qcore_readers", "qcore_recipes"]
 
+_TYPES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K")
 #: `owner/name` or `name`, with an optional `@revision`.
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 #: The ending of a file, as opposed to that of "Qwen2.5-0.5B".
@@ -39,3 +40,20 @@ def qcore_frontends() -> list[qcore.FrontendEntry]:
 @qcore.hookimpl
 def qcore_readers() -> list[qcore.ReaderEntry]:
     return [qcore.ReaderEntry("processor", "qcore_transformers.reader:ProcessorReader", is_text)]
+
+
+@qcore.hookimpl
+def qcore_formats() -> list[qcore.FormatEntry]:
+    return [qcore.FormatEntry(name.casefold(), f"qcore_transformers.llama.types:{name}") for name in _TYPES]
+
+
+@qcore.hookimpl
+def qcore_backends() -> list[qcore.BackendEntry]:
+    return [
+        qcore.BackendEntry("gguf", "qcore_transformers.llama.backend:Gguf", endings=[".gguf"], recipe="gguf"),
+    ]
+
+
+@qcore.hookimpl
+def qcore_recipes() -> list[qcore.RecipeEntry]:
+    return [qcore.RecipeEntry(path.stem, path) for path in sorted(Path(__file__).parent.glob("recipes/*.toml"))]

@@ -1,0 +1,84 @@
+"""The backend `gguf`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import qcore
+from qcore import Format, Graph, InputError, QuantConfig, Recipe, Registry, Rule
+from qcore_transformers import origin
+from qcore_transformers.capture import feed_for
+from qcore_transformers.llama import mixes, running
+from qcore_transformers.llama.families import Architecture
+from qcore_transformers.llama.placement import USER, GgufTarget, spec_of
+from qcore_transformers.llama.types import TYPES
+from qcore_transformers.llama.vocabulary import Vocabulary
+from qcore_transformers.llama.writer import write_gguf
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """A language model for llama.cpp, with its tokenizer and chat template."""
+
+    #: A type or a mix of types, as `llama-quantize` spells it: Q8_0, Q4_0, IQ4_NL, Q4_K_M, Q2_K, F16 and so on.
+    type: str = "Q4_K_M"
+
+    def __post_init__(self) -> None:
+        if self._mix not in mixes.NAMES:
+            raise InputError(f'gguf has no type "{self.type}"; it has {", ".join(mixes.NAMES)}')
+
+    @property
+    def _mix(self) -> str:
+        return mixes.ALIASES.get(self.type.upper(), self.type.upper())
+
+    @property
+    def target(self) -> qcore.Target:
+        return GgufTarget(
+            "gguf",
+            weights=spec_of(mixes.main_type(self._mix)),
+            layers=frozenset(),
+            integer_bias=False,
+            formats=frozenset(TYPES),
+            weight_only=True,
+            fixed_graph=True,
+            ladder={name: Rule(weights=Format(kind=kind), reason=name) for name, kind in reversed(TYPES.items())},
+            mix=self._mix,
+        )
+
+    def validate(self, model: Any, data: Any, recipe: Recipe) -> None:
+        pretrained = origin.model_of(model, USER)
+        Architecture(pretrained)
+        Vocabulary(pretrained)
+        if data is None and recipe.name == "gguf" and not isinstance(model, qcore.Result):
+            raise InputError('the recipe "gguf" tunes on text; give some with --data, or take --recipe gguf-quick')
+
+    def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
+        write_gguf(graph, config, path, self._mix)
+        architecture = Architecture(origin.model_of(graph, USER))
+        if architecture.context < architecture.config.max_position_embeddings:
+            return [f"The context is {architecture.context} tokens, as llama.cpp lacks this model's sliding window."]
+        return []
+
+    def verify(self, graph: Graph, quantized: Path, samples: Iterable[Mapping[str, Tensor]]) -> dict[str, Any]:
+        """llama.cpp is given each sample as text, and the float model the tokens that llama.cpp makes of that."""
+        running.check_installed()
+        tokenizer = origin.model_of(graph, USER).tokenizer
+        texts = [tokenizer.decode(row, skip_special_tokens=True) for feed in samples for row in feed["input_ids"]]
+        tokens = [running.tokenize(quantized, text) for text in texts]
+        if (highest := max(map(max, tokens))) >= len(tokenizer):
+            raise InputError(f'"{quantized}" is of another model: its tokenizer gives the token {highest}')
+        differing = sum(own != tokenizer(text)["input_ids"] for text, own in zip(texts, tokens, strict=True))
+        note = f"llama.cpp and transformers split {differing} of the {len(texts)} texts into different tokens."
+        results = (running.logits(quantized, text, len(own)) for text, own in zip(texts, tokens, strict=True))
+        return {
+            "runtime": "llama.cpp",
+            "samples": [feed_for(graph, {"input_ids": torch.tensor([own])}) for own in tokens],
+            "outputs": ({"logits": logits[None]} for logits in results),
+            "notes": [note] if differing else [],
+        }

@@ -1,0 +1,158 @@
+"""The arithmetic that llama.cpp's block types share.
+
+A block of 16 or 32 weights along a row has a scale, and in some types an offset. The plain types store each as a
+float16. The K types store a small integer for each, and one float16 step for the blocks of 256 weights.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+import qcore
+from qcore import QuantSpec
+
+SUPERBLOCK = 256
+_SMALLEST_HALF, _LARGEST_HALF = 2.0**-24, 65504.0
+
+
+def blocks_of(size: int, *, bits: int, signed: bool = True, symmetric: bool = True) -> dict[str, Any]:
+    """The fields of a `QuantSpec` for one type."""
+    return {"bits": bits, "granularity": "block", "block": size, "signed": signed, "symmetric": symmetric}
+
+
+@dataclass(frozen=True)
+class Multiples:
+    """Each number is an integer in these limits, times a float16 step that the numbers of a superblock share."""
+
+    lowest: int
+    highest: int
+
+    def split(self, values: Tensor, *, nonzero: bool = False) -> tuple[Tensor, Tensor]:
+        """The step and the integers of the numbers along the last axis.
+
+        The largest number gets the longest integer, so that numbers which are stored exactly split the same way again.
+        """
+        longest = max(self.lowest, self.highest, key=abs)
+        largest = values.abs().argmax(-1, keepdim=True)
+        step = _half_at_least(values.gather(-1, largest) / longest)
+        ratios = (values / step).nan_to_num_(0)
+        integers = ratios.round().clamp_(self.lowest, self.highest).scatter_(-1, largest, longest)
+        if nonzero:
+            integers = integers.where(integers != 0, ratios.sign())
+        return step, integers
+
+
+def _half_at_least(values: Tensor) -> Tensor:
+    """The float16 values that are next to these, away from zero."""
+    sizes = values.abs().clamp(max=_LARGEST_HALF)
+    nearest = sizes.half()
+    above = (nearest.view(torch.int16) + (nearest < sizes)).view(torch.float16)
+    return above.float().copysign(values)
+
+
+class BlockFormat(qcore.NumberFormat):
+    """One of llama.cpp's types. The zero point of a quantizer is the offset that is subtracted after scaling."""
+
+    defaults: ClassVar[Mapping[str, Any]]
+    #: How a superblock stores its scales and offsets. None where each block has a float16 of its own.
+    multiples: ClassVar[Multiples | None] = None
+    #: The bytes that `span` weights take.
+    size: ClassVar[int]
+
+    @property
+    def span(self) -> int:
+        """The weights that are stored together, and which must therefore divide a row."""
+        return SUPERBLOCK if self.multiples else int(self.defaults["block"])
+
+    def bits_per_weight(self, spec: QuantSpec) -> float:
+        return 8 * self.size / self.span
+
+    def storable(self, spec: QuantSpec, scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
+        scale = scale.abs().clamp(min=_SMALLEST_HALF).copysign(scale)  # weights are divided by it
+        stored_offset = zero_point if spec.symmetric else self._stored(spec, zero_point, nonzero=False)
+        return self._stored(spec, scale, nonzero=True), stored_offset
+
+    def _stored(self, spec: QuantSpec, values: Tensor, *, nonzero: bool) -> Tensor:
+        if self.multiples is None:
+            return values.clamp(-_LARGEST_HALF, _LARGEST_HALF).half().float()
+        if self.multiples.lowest == 0:
+            values = values.clamp(min=_SMALLEST_HALF if nonzero else 0)
+        superblocks = values.movedim(spec.axis, -1).unflatten(-1, (-1, SUPERBLOCK // spec.block))
+        step, integers = self.multiples.split(superblocks, nonzero=nonzero)
+        stored: Tensor = (step * integers).flatten(-2).movedim(-1, spec.axis)
+        return stored
+
+    def pack(self, codes: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor]:
+        """The fields of each span's bytes, in order. Each argument has a row for each span."""
+        raise NotImplementedError
+
+
+class Centred(BlockFormat):
+    """Values around zero. A scale may be negative, which gives a block's largest weight the longer end of the codes."""
+
+    def fit(self, spec: QuantSpec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        longest = self.decode(spec, low.new_tensor(spec.lowest), low.new_ones(()), low.new_zeros(()))
+        scale = torch.where(high > -low, high, low) / longest
+        return self.storable(spec, scale, torch.zeros_like(scale))
+
+
+class Symmetric(Centred):
+    """Signed integers times the scale."""
+
+    uniform = True
+
+    def limits(self, spec: QuantSpec) -> tuple[float, float]:
+        return -(1 << (spec.bits - 1)), (1 << (spec.bits - 1)) - 1
+
+    def encode(self, spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        return (x / scale).round_().clamp_(*self.limits(spec))
+
+    def decode(self, spec: QuantSpec, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        return codes * scale
+
+
+_LEVELS = torch.tensor([-127.0, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+#: Neighbouring levels meet at multiples of a half, so the nearest one can be looked up, for each half from -128 up.
+_NEAREST = torch.bucketize(torch.arange(-128, 128, 0.5) + 0.25, (_LEVELS[1:] + _LEVELS[:-1]) / 2).float()
+
+
+def _look_up(table: Tensor, indices: Tensor) -> Tensor:
+    return table.to(indices.device).index_select(0, indices.int().flatten()).reshape(indices.shape)
+
+
+class NonLinear(Centred):
+    """One of sixteen levels, which lie closer together near zero, times the scale."""
+
+    def limits(self, spec: QuantSpec) -> tuple[float, float]:
+        return 0, len(_LEVELS) - 1
+
+    def levels(self, spec: QuantSpec) -> Tensor:
+        return _LEVELS
+
+    def encode(self, spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        halves = (x / scale).add_(128).mul_(2)
+        return _look_up(_NEAREST, halves.nan_to_num_().clamp_(0, len(_NEAREST) - 1))
+
+    def decode(self, spec: QuantSpec, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        return _look_up(_LEVELS, codes) * scale
+
+
+class WithOffset(BlockFormat):
+    """Unsigned integers times the scale, less the offset."""
+
+    def limits(self, spec: QuantSpec) -> tuple[float, float]:
+        return 0, (1 << spec.bits) - 1
+
+    def fit(self, spec: QuantSpec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return self.storable(spec, (high - low) / spec.highest, -low)
+
+    def encode(self, spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        return (x + zero_point).div_(scale).round_().clamp_(*self.limits(spec))
+
+    def decode(self, spec: QuantSpec, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        return codes * scale - zero_point
