@@ -51,6 +51,10 @@ def qcore_formats() -> list[qcore.FormatEntry]:
 def qcore_backends() -> list[qcore.BackendEntry]:
     return [
         qcore.BackendEntry("gguf", "qcore_transformers.llama.backend:Gguf", endings=[".gguf"], recipe="gguf"),
+        qcore.BackendEntry(
+            "compressed-tensors", "qcore_transformers.compressed:CompressedTensors", folder=True, recipe="w4"
+        ),
+        qcore.BackendEntry("onnx-folder", "qcore_transformers.folder:OnnxFolder", endings=["/"], folder=True),
     ]
 
 

@@ -1,0 +1,247 @@
+"""The backend `compressed-tensors`: a model folder that transformers and vLLM load."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+import qcore
+from qcore import (
+    Format,
+    Graph,
+    InputError,
+    Operation,
+    QuantConfig,
+    Quantizer,
+    QuantSpec,
+    Recipe,
+    Registry,
+    RequestedFormat,
+    Rule,
+)
+from qcore_transformers import hub, origin
+from qcore_transformers.bits import interleave
+from qcore_transformers.capture import first_call
+
+_USER = "the backend compressed-tensors"
+#: The sizes of a group that vLLM's kernels take.
+_GROUPS = (128, 64, 32)
+#: A file's tensors are all in memory while it is written.
+_SHARD_BYTES = 500 << 20
+_FLOAT = Format(quantize=False)
+_LADDER = {
+    "4-bit": Rule(weights=Format(bits=4, block=128), activations=_FLOAT, reason="4-bit weights in groups of 128"),
+    "4-bit-fine": Rule(weights=Format(bits=4, block=32), activations=_FLOAT, reason="4-bit weights in groups of 32"),
+    "8-bit": Rule(
+        weights=Format(bits=8, granularity="channel", signed=True, symmetric=True),
+        activations=_FLOAT,
+        reason="8-bit weights and float arithmetic",
+    ),
+    "float": Rule(weights=_FLOAT, activations=_FLOAT, reason="float"),
+}
+
+
+@dataclass(frozen=True)
+class _Target(qcore.Target):
+    def check(self, spec: QuantSpec, role: Literal["weights", "activations"]) -> None:
+        if role == "weights":
+            is_valid = spec.bits in (4, 8) and (spec.granularity != "block" or spec.kind == "int")
+        else:
+            is_valid = spec.bits == 8 and spec.signed and spec.symmetric and spec.granularity in ("tensor", "row")
+        if not is_valid or (role == "activations" and spec.rounding != "half_even"):
+            raise InputError(
+                f"compressed-tensors has no {role} in {spec}; it has weights of 4 or 8 bits, and symmetric activations "
+                "of 8 bits for each tensor or token"
+            )
+
+    def adjust(self, graph: Graph, config: QuantConfig, wishes: Mapping[Operation, RequestedFormat]) -> None:
+        """Only the Linear layers are quantized, and the runtimes keep a language model's head in float."""
+        parameters = origin.parameters(graph, _USER)
+        linear = {parameters[f"{name}.weight"].operation for name in origin.linear_layers(graph)}
+        for port, _ in config.items():
+            if graph[port.operation] not in linear:
+                config.set(port, None)
+                config.reasons[port.operation] = "compressed-tensors quantizes only the Linear layers before the head"
+        if not config.quantizers() and not linear:
+            raise InputError(f"{_USER} quantizes Linear layers, and {graph.name} has none; write a GGUF or ONNX file")
+        for operation in linear:
+            data, weight = config.input(operation, 0), config.input(operation, 1)
+            if data and data.spec.dynamic and not wishes[operation].activations.granularity:
+                data.spec = replace(data.spec, granularity="row")  # as fast as one scale, in every kernel
+            if weight and weight.spec.granularity == "block":
+                weight.spec = _dividing(weight.spec, graph.constants[operation.inputs[1]].shape[weight.spec.axis])
+            if data and weight and not (weight.spec.bits == 8 and weight.spec.symmetric and weight.spec.signed):
+                raise InputError(f'"{operation.name}" has integer activations, which need symmetric 8-bit weights')
+
+    def constrain(self, graph: Graph, config: QuantConfig) -> None:
+        """A model is loaded with its scales in the type of its weights."""
+        dtype = origin.stored_type(graph)
+        for quantizer in config.quantizers():
+            if quantizer.scale is not None:
+                scale = quantizer.scale.to(dtype).float().clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
+                quantizer.scale = quantizer.scale if scale.equal(quantizer.scale) else scale
+
+
+def _dividing(spec: QuantSpec, length: int) -> QuantSpec:
+    """Groups must divide a row."""
+    for size in (spec.block, *(size for size in _GROUPS if size < spec.block)):
+        if length % size == 0:
+            return replace(spec, block=size)
+    return replace(spec, granularity="channel", axis=1 - spec.axis)
+
+
+@dataclass(frozen=True)
+class CompressedTensors:
+    """A model folder for transformers and vLLM, with 4-bit or 8-bit weights, W8A8 or FP8."""
+
+    @property
+    def target(self) -> qcore.Target:
+        products = frozenset({"MatMul", "Gemm"})
+        return _Target(
+            "compressed-tensors",
+            activations=QuantSpec(),
+            layers=products,
+            float_output=products,
+            dynamic=products,
+            integer_bias=False,
+            formats=frozenset({"int", "e4m3"}),
+            fixed_graph=True,
+            ladder=_LADDER,
+        )
+
+    def validate(self, model: Any, data: Any, recipe: Recipe) -> None:
+        source = origin.model_of(model, _USER)
+        if source.settings.get("is_encoder_decoder"):
+            raise InputError(f'{_USER} writes no encoder-decoder, as "{source}" is; write an ONNX folder')
+
+    def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
+        origin.refuse_corrections(config, _USER)
+        model, parameters = origin.model_of(graph, _USER), origin.parameters(graph, _USER)
+        layers = {name: parameters[f"{name}.weight"] for name in origin.linear_layers(graph)}
+        layers = {name: weight for name, weight in layers.items() if weight.quantizer(config)}
+        if stray := {port.operation for port, _ in config.items()} - {w.operation.name for w in layers.values()}:
+            raise InputError(f'{_USER} cannot quantize "{min(stray)}"; quantize the model with this backend')
+        hub.copy_side_files(model.folder, path)
+        settings = dict(model.settings)
+        tied = [name for name, source in origin.ties(graph).items() if name in parameters and source in parameters]
+        if not all(parameters[name].equals(parameters[origin.ties(graph)[name]], graph, config) for name in tied):
+            tied, settings["tie_word_embeddings"] = [], False
+        if layers:
+            settings["quantization_config"] = _quantization_config(graph, config, layers)
+        (path / "config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
+        _save(_tensors(graph, config, {n: p for n, p in parameters.items() if n not in tied}), path)
+        return []
+
+    def verify(self, graph: Graph, quantized: Path, samples: Iterable[Mapping[str, Tensor]]) -> dict[str, Any]:
+        """Run the folder as transformers loads it, which takes the package compressed-tensors."""
+        module = origin.model_of(graph, _USER).load_like(quantized)
+        return {"runtime": "transformers", "outputs": (first_call(module, feed) for feed in samples)}
+
+
+def _arguments(spec: QuantSpec) -> dict[str, Any]:
+    strategy = {"block": "group", "row": "token"}.get(spec.granularity, spec.granularity)
+    arguments = {"num_bits": spec.bits, "type": "int" if spec.kind == "int" else "float", "strategy": strategy}
+    arguments |= {"symmetric": spec.symmetric, "dynamic": spec.dynamic}
+    return arguments | ({"group_size": spec.block} if strategy == "group" else {})
+
+
+def _layout(weight: QuantSpec, data: Quantizer | None) -> str:
+    return "float-quantized" if weight.kind != "int" else "int-quantized" if data else "pack-quantized"
+
+
+def _quantization_config(graph: Graph, config: QuantConfig, layers: Mapping[str, origin.Parameter]) -> dict[str, Any]:
+    schemes = defaultdict(list)
+    for name, layer in layers.items():
+        data, weight = config.input(layer.operation, 0), layer.quantizer(config)
+        assert weight is not None
+        scheme = {"weights": _arguments(weight.spec), "input_activations": data and _arguments(data.spec)}
+        schemes[json.dumps(scheme | {"format": _layout(weight.spec, data)})].append(name)
+    groups = [{"targets": names if len(schemes) > 1 else ["Linear"]} | json.loads(s) for s, names in schemes.items()]
+    layouts = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
+        "ignore": [name for name in origin.linear_layers(graph, every=True) if name not in layers],
+    }
+
+
+def _tensors(
+    graph: Graph, config: QuantConfig, parameters: Mapping[str, origin.Parameter]
+) -> Iterator[tuple[str, Tensor]]:
+    dtype = origin.stored_type(graph)
+    for name, parameter in parameters.items():
+        if weight := parameter.quantizer(config):
+            parts = _linear(*parameter.coded(graph, weight), weight.spec, config.input(parameter.operation, 0))
+        else:
+            parts = {"weight": parameter.value(graph)}
+        for part, tensor in parts.items():
+            yield name if part == "weight" else name.removesuffix("weight") + part, _narrowed(tensor, dtype)
+        qcore.release(parameter.value(graph))
+    if unused := origin.unused_parameters(graph):
+        state = origin.model_of(graph, _USER).module().state_dict()
+        yield from ((name, _narrowed(state[name], dtype)) for name in unused)
+
+
+def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy in the checkpoint's own type, unless a pass has left values that it cannot hold."""
+    fits = tensor.dtype == torch.float32 and tensor.to(dtype).float().equal(tensor)
+    return tensor.to(dtype if fits else tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def _linear(
+    codes: Tensor, scale: Tensor, zero_point: Tensor, spec: QuantSpec, data: Quantizer | None
+) -> dict[str, Tensor]:
+    shape = (1,) if spec.granularity == "tensor" else (len(codes), -1)
+    parts = {"weight_scale": scale.reshape(shape)}
+    if data and data.scale is not None:
+        parts["input_scale"] = data.scale.detach().cpu().reshape(1)
+    if _layout(spec, data) != "pack-quantized":
+        return parts | {"weight": codes}
+    shift = 1 << (spec.bits - 1) if spec.signed else 0  # packed codes are unsigned
+    parts |= {"weight_packed": _packed(codes.short() + shift, spec.bits), "weight_shape": torch.tensor(codes.shape)}
+    if not spec.symmetric:
+        zero_point = zero_point.reshape(shape) + shift
+        signed = (zero_point - (1 << (spec.bits - 1))).to(torch.int8)
+        parts["weight_zero_point"] = signed if spec.granularity == "tensor" else _packed(zero_point.T, spec.bits).T
+    return parts
+
+
+def _packed(rows: Tensor, bits: int) -> Tensor:
+    """Each row in 32-bit words."""
+    padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % (32 // bits)))
+    return interleave(padded, bits).contiguous().view(torch.int32)
+
+
+def _save(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    homes: dict[str, str] = {}
+    total = 0
+    for number, shard in enumerate(_shards(tensors), 1):
+        file = folder / f"model-{number:05}.safetensors"
+        safetensors.torch.save_file(shard, file, {"format": "pt"})
+        homes |= dict.fromkeys(shard, file.name)
+        total += sum(tensor.nbytes for tensor in shard.values())
+    if number == 1:
+        file.rename(folder / "model.safetensors")
+    else:
+        index = {"metadata": {"total_size": total}, "weight_map": homes}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    for name, tensor in tensors:
+        if sum(item.nbytes for item in shard.values()) > _SHARD_BYTES:
+            yield shard
+            shard = {}
+        shard[name] = tensor
+    yield shard

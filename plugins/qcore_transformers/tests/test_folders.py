@@ -1,0 +1,110 @@
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+import qcore
+from qcore import InputError
+from qcore.cli import main
+from qcore.testing import sqnr
+from qcore_transformers import compressed
+
+STATIC = {"extends": "float", "weights": {"bits": 8}, "activations": {"dynamic": False}}
+MIXED = {"extends": "w8", "rules": [{"name": "*.mlp.*", "weights": {"bits": 4, "block": 128}}]}
+
+
+def error(report):
+    return next(row["error"] for row in report["outputs"] if row["name"] == "logits")
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [*(("llama", recipe) for recipe in ("w4", "w8", "fp8", STATIC, MIXED)), ("bert", "w4")],
+    ids=str,
+)
+def test_from_pretrained_computes_what_was_simulated(zoo, tmp_path, name, recipe):
+    samples = zoo.samples(name)
+    result = qcore.quantize(zoo.graph(name), samples, recipe, "compressed-tensors")
+    result.export(folder := tmp_path / "out")
+    inputs = {key: value for key, value in samples[0].items() if not key.startswith("past")}
+    simulated, loaded = result.run(samples[0])["logits"], zoo.module(name, folder)(**inputs).logits
+    assert sqnr(simulated, loaded) > sqnr(simulated, zoo.module(name)(**inputs).logits) + 15
+
+
+def test_w8a8_has_a_scale_for_each_token_and_the_divergence_of_the_summary(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(compressed, "_SHARD_BYTES", 300_000)
+    graph, samples = zoo.graph("llama"), zoo.samples("llama", 8)
+    job = qcore.start(graph, samples, recipe="int8", backend="compressed-tensors")
+    result = qcore.finish(job)
+    result.export(folder := tmp_path / "out")
+    (scheme,) = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"].values()
+    assert (scheme["format"], scheme["input_activations"]["strategy"]) == ("int-quantized", "token")
+    report = qcore.verify(graph, folder, job.held_out(), backend="compressed-tensors")
+    assert error(report) == pytest.approx(error(result.report), rel=0.1)
+
+    shards = [safetensors.torch.load_file(file) for file in folder.glob("model-*.safetensors")]
+    stored = {name: tensor.dtype for shard in shards for name, tensor in shard.items()}
+    assert len(shards) > 1
+    assert set(stored.values()) == {torch.int8, torch.bfloat16}
+    assert "lm_head.weight" not in stored
+    with pytest.raises(InputError, match="give its --backend"):
+        qcore.verify(graph, folder, samples)
+
+
+def test_what_compressed_tensors_cannot_hold_is_refused(zoo):
+    with pytest.raises(InputError, match="GPT2LMHeadModel has none"):
+        qcore.quantize(zoo.graph("gpt2"), recipe="w8", backend="compressed-tensors")
+    with pytest.raises(InputError, match="writes no encoder-decoder"):
+        qcore.quantize(zoo.folder("t5"), recipe="w8", backend="compressed-tensors")
+    with pytest.raises(InputError, match="no activations in int16"):
+        qcore.quantize(zoo.graph("llama"), zoo.text, "w8a16", "compressed-tensors")
+
+
+def test_a_folder_as_output_gets_the_onnx_file_beside_the_models_own(zoo, tmp_path, capsys):
+    model = shutil.copytree(zoo.folder("bert"), tmp_path / "model")
+    (pooling := model / "1_Pooling").mkdir()
+    (pooling / "config.json").write_text("{}")
+    assert main(["quantize", str(model), "--data", str(zoo.text), "-o", f"{tmp_path}/out/"]) == 0
+    assert "Speed: " in capsys.readouterr().out
+    names = {file.relative_to(tmp_path / "out").as_posix() for file in (tmp_path / "out").rglob("*.*")}
+    assert names >= {"model.onnx", "config.json", "tokenizer.json", "1_Pooling/config.json"}
+    assert "model.safetensors" not in names
+    assert qcore.verify(zoo.graph("bert"), tmp_path / "out", zoo.text, samples=4, min_sqnr=30)["passed"]
+
+
+def test_genai_is_told_the_decoders_own_inputs(zoo, tmp_path):
+    qcore.quantize(zoo.graph("llama"), recipe="w8", backend="onnx-folder").export(tmp_path / "out")
+    about = json.loads((tmp_path / "out/genai_config.json").read_text())["model"]
+    decoder = about["decoder"]
+    inputs = qcore.Session(tmp_path / "out" / decoder["filename"]).native.get_inputs()
+    layers = range(decoder["num_hidden_layers"])
+    told = {name.replace("%d", str(layer)) for name in decoder["inputs"].values() for layer in layers}
+    assert told == {given.name for given in inputs}
+    assert (decoder["num_key_value_heads"], decoder["head_size"], about["context_length"]) == (2, 64, 64)
+
+
+@pytest.mark.parametrize("name", ["t5", "whisper"])
+def test_an_encoder_decoder_is_cut_in_two_and_reuses_its_cache_as_optimum_calls_it(zoo, tmp_path, name):
+    graph, samples = zoo.graph(name), zoo.samples(name)
+    result = qcore.quantize(graph, samples, "int8-dynamic", "onnx-folder")
+    result.export(folder := tmp_path / "out")
+    assert qcore.verify(graph, folder, samples, min_sqnr=25)["passed"]
+
+    qcore.quantize(graph, recipe="float", backend="onnx-folder").export(folder)
+    encoder, decoder = (qcore.Session(folder / f"{part}.onnx") for part in ("encoder_model", "decoder_model_merged"))
+    source = {key: value for key, value in samples[0].items() if not key.startswith(("past", "decoder"))}
+    tokens = torch.tensor([[1, 20, 30, 40]])
+    feed = {"encoder_hidden_states": encoder.run(source)["last_hidden_state"]}
+    feed |= {"encoder_attention_mask": source["attention_mask"]} if name == "t5" else {}
+    past_names = [given.name for given in decoder.native.get_inputs() if given.name.startswith("past")]
+    past, found = dict.fromkeys(past_names, torch.zeros(1, 4, 0, 16)), []
+    for step in range(4):
+        outputs = decoder.run(
+            feed | past | {"input_ids": tokens[:, step, None], "use_cache_branch": torch.tensor([step > 0])}
+        )
+        found.append(outputs.pop("logits"))
+        past = dict(zip(past_names, outputs.values(), strict=True))
+        feed["encoder_hidden_states"] = feed["encoder_hidden_states"] * 0  # only the cache may be read from now on
+    assert sqnr(zoo.module(name)(**source, decoder_input_ids=tokens).logits, torch.cat(found, 1)) > 80
