@@ -8,15 +8,18 @@ import qcore
 if TYPE_CHECKING:
     from qcore_analyze.analysis import Analysis, analyze
     from qcore_analyze.saturation.graphs import graph_saturation
+    from qcore_analyze.saturation.plots import PlotWriter
     from qcore_analyze.saturation.spectrum import Saturation
     from qcore_analyze.saturation.tracker import SaturationTracker
-    from qcore_analyze.saturation.writers import ConsoleWriter, CsvWriter, NpzWriter
+    from qcore_analyze.saturation.writers import ConsoleWriter, CovarianceWriter, CsvWriter, NpzWriter
 
 __all__ = [
     "Analysis",
     "ConsoleWriter",
+    "CovarianceWriter",
     "CsvWriter",
     "NpzWriter",
+    "PlotWriter",
     "Saturation",
     "SaturationTracker",
     "analyze",
@@ -27,9 +30,10 @@ __all__ = [
 _MODULES = {
     "analysis": ["Analysis", "analyze"],
     "saturation.graphs": ["graph_saturation"],
+    "saturation.plots": ["PlotWriter"],
     "saturation.spectrum": ["Saturation"],
     "saturation.tracker": ["SaturationTracker"],
-    "saturation.writers": ["ConsoleWriter", "CsvWriter", "NpzWriter"],
+    "saturation.writers": ["ConsoleWriter", "CovarianceWriter", "CsvWriter", "NpzWriter"],
 }
 
 

@@ -9,7 +9,15 @@ from torch import nn
 
 import qcore
 from qcore.testing import GraphBuilder
-from qcore_analyze import ConsoleWriter, CsvWriter, NpzWriter, SaturationTracker, graph_saturation
+from qcore_analyze import (
+    ConsoleWriter,
+    CovarianceWriter,
+    CsvWriter,
+    NpzWriter,
+    PlotWriter,
+    SaturationTracker,
+    graph_saturation,
+)
 
 
 def eigenvalues(rows):
@@ -195,12 +203,10 @@ def test_tensorboard_reads_back_what_was_logged(method, endings, tmp_path):
     assert [event.value for event in logged] == pytest.approx(expected)
 
 
-def test_the_three_writers_hold_the_same(tmp_path):
+def test_three_writers_at_once_hold_the_same(tmp_path):
     (tmp_path / "log.csv").write_text("an older run")
     stream = io.StringIO()
-    for writer in (CsvWriter(tmp_path / "log.csv"), NpzWriter(tmp_path / "log.npz"), ConsoleWriter(stream)):
-        torch.manual_seed(0)
-        periods = log_two_periods(writer)
+    periods = log_two_periods([CsvWriter(tmp_path / "log.csv"), NpzWriter(tmp_path / "log.npz"), ConsoleWriter(stream)])
     header, *rows = csv.reader((tmp_path / "log.csv").read_text().splitlines())
     rows = [(int(step), tag, float(value)) for step, tag, value in rows]
     assert rows[-1] == (7, "train-3-intrinsic_dimensionality", periods[1][1].intrinsic_dimension)
@@ -219,6 +225,9 @@ def test_the_three_writers_hold_the_same(tmp_path):
         ({"interval": 0}, "interval must be"),
         ({"max_width": 1.5}, "max_width must be"),
         ({"writer": "log.csv"}, "add_scalar"),
+        ({"writer": [ConsoleWriter(), "plot"]}, "which a str lacks"),
+        ({"max_samples": 0}, "max_samples must be"),
+        ({"timesteps": "last_timestep"}, '"all" or "last"'),
         ({"layers": "conv*"}, "matches no layer"),
         ({"module": nn.ReLU()}, "no linear"),
         ({"module": "model.onnx"}, "takes an nn.Module"),
@@ -246,3 +255,91 @@ def test_a_graphs_lstm_has_both_directions_side_by_side():
     feeds = net.samples(1)
     (steps,) = qcore.Executor(graph).run(feeds[0]).values()
     assert_spectrum(graph_saturation(graph, feeds)[0], torch.cat([steps[:, 0], steps[:, 1]], -1).flatten(0, 1))
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_the_last_time_step_is_torchs_final_hidden_state(batch_first):
+    layer, batch = nn.GRU(3, 4, num_layers=2, batch_first=batch_first), torch.randn(9, 7, 3)
+    packed = nn.utils.rnn.pack_sequence([torch.randn(n, 3) for n in (2, 9, 1, 6, 4, 5)], enforce_sorted=False)
+    for batches in ([batch], [packed], list(batch)):
+        finals = torch.vstack([layer(each)[1][-1] for each in batches]).detach()
+        assert_spectrum(track(layer, batches, timesteps="last")[0], finals)
+        assert_spectrum(track(layer, batches, timesteps="last", max_samples=5)[0], finals[:5])
+
+
+def test_a_cell_says_that_it_has_no_last_step(caplog):
+    (record,) = track(nn.LSTMCell(3, 4), torch.randn(2, 5, 3), timesteps="last")
+    assert record.observations == 10
+    assert "is a cell" in caplog.text
+
+
+@pytest.mark.parametrize("lengths", [[], [torch.tensor([9, 2, 5, 1, 7], dtype=torch.int32)]])
+def test_a_graphs_last_time_step_is_its_final_hidden_state(lengths):
+    net = GraphBuilder()
+    weights = net.random(1, 16, 3), net.random(1, 16, 4), net.random(1, 32)
+    graph = net.build(net.op("LSTM", net.input(9, 5, 3), *weights, *lengths, hidden_size=4))
+    feeds = net.samples(1)
+    (steps,) = qcore.Executor(graph).run(feeds[0]).values()
+    finals = [steps[length - 1, 0, row].numpy() for row, length in enumerate(lengths[0] if lengths else [9] * 5)]
+    (record,) = graph_saturation(graph, feeds, timesteps="last", covariance=True)
+    np.testing.assert_allclose(record.covariance, np.cov(finals, rowvar=False), atol=1e-7)
+
+
+def test_the_cap_takes_the_first_samples_of_each_mode_and_period():
+    layer = nn.Conv1d(3, 4, 1)
+    with SaturationTracker(layer, max_samples=10) as tracker:
+        for _ in range(2):
+            data = torch.randn(2, 21, 3, 5)
+            for training, samples in zip((True, False), data, strict=True):
+                outputs = [layer.train(training)(batch) for batch in samples.split(7)]
+                assert_spectrum(tracker.results()[-1], torch.cat(outputs)[:10].detach().mT.flatten(0, 1))
+            tracker.step()
+
+
+def test_the_cap_counts_sequences_and_not_their_steps():
+    layer, sequences = nn.LSTM(3, 4), [torch.randn(length, 3) for length in (4, 9, 6)]
+    packed = nn.utils.rnn.pack_sequence(sequences, enforce_sorted=False)
+    assert_spectrum(track(layer, [packed], max_samples=2)[0], torch.cat([layer(x)[0] for x in sequences[:2]]).detach())
+
+
+def test_the_exported_covariance_is_numpys(tmp_path):
+    layer, batches = nn.Linear(8, 6), torch.randn(2, 20, 8) + 5
+    assert track(layer, batches)[0].covariance is None
+    with SaturationTracker(layer, writer=CovarianceWriter(tmp_path / "new"), max_width=4) as tracker:
+        rows = []
+        for batch in batches:
+            rows.append(layer(batch).detach().double().numpy())
+            tracker.step()
+    for step, values in enumerate(rows):
+        with np.load(tmp_path / "new" / f"step-{step}.npz") as arrays:
+            expected = np.cov(values[:, arrays["indices-train-Linear"]], rowvar=False)
+            np.testing.assert_allclose(arrays["train-Linear"], expected, atol=1e-12)
+    with pytest.raises(qcore.InputError, match="cannot make the folder"):
+        CovarianceWriter(tmp_path / "new" / "step-0.npz")
+
+
+def test_the_plots_and_the_average_show_known_ranks(tmp_path):
+    """Both layers pass on data of rank 1 and then 2, in widths of 4 and 8."""
+    model = nn.Sequential(nn.Linear(4, 4, bias=False))
+    model.add_module("</script><b>", nn.Linear(4, 8, bias=False))
+    for layer in model:
+        nn.init.eye_(layer.weight)
+    plots, stream = PlotWriter(tmp_path / "plots.html"), io.StringIO()
+    with SaturationTracker(model, writer=[plots, ConsoleWriter(stream)], average=True) as tracker:
+        for rank in (1, 2):
+            model(torch.cat([torch.eye(4)[:rank], -torch.eye(4)[:rank]]))
+            tracker.step(10 * rank)
+    assert [line.split() for line in stream.getvalue().splitlines() if "average" in line] == [
+        ["10", "18.75", "train-average_saturation-cumvar99"],
+        ["20", "37.5", "train-average_saturation-cumvar99"],
+    ]
+    escaped = "&lt;/script&gt;&lt;b&gt;"
+    assert {trace.name: (trace.x, trace.y) for trace in plots.figure().data} == {
+        "train, step 20: average 37.5%": (("0", escaped), (50, 25)),
+        "average of train": ((10, 20), (18.75, 37.5)),
+        "train: 0": ((10, 20), (25, 50)),
+        f"train: {escaped}": ((10, 20), (12.5, 25)),
+    }
+    page = plots.path.read_text(encoding="utf-8")
+    assert "[18.75,37.5]" in page
+    assert "</script><b>" not in page

@@ -29,6 +29,7 @@ REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "median": _median,
     "flatten": lambda values: values.flatten(1),
 }
+_TIMESTEPS = ("all", "last")
 
 
 def check_count(name: str, value: object) -> None:
@@ -41,6 +42,8 @@ class Settings:
     threshold: float = 0.99
     reduction: str = "channelwise"
     max_width: int = 4096
+    timesteps: str = "all"
+    covariance: bool = False
 
     def __post_init__(self) -> None:
         threshold: object = self.threshold
@@ -50,6 +53,8 @@ class Settings:
             hint = qcore.suggest(str(self.reduction), REDUCTIONS)
             raise qcore.InputError(f'there is no reduction "{self.reduction}"{hint}')
         check_count("max_width", self.max_width)
+        if self.timesteps not in _TIMESTEPS:
+            raise qcore.InputError(f'timesteps is "all" or "last", not {self.timesteps!r}')
 
 
 class Features:
@@ -59,6 +64,7 @@ class Features:
         self._layer, self._settings, self._notify = layer, settings, notify
         self._reduction = settings.reduction if spatial else None
         self._covariance, self._features = Covariance(), 0
+        self._indices: Tensor | None = None
 
     # Every update is in this mode, since sums that began inside the user's could not be changed outside it.
     @torch.inference_mode()
@@ -79,7 +85,8 @@ class Features:
             self._notify(f'"{self._layer}" is {features} wide; only {most} of its features are tracked (max_width)')
             # By chance and not by stride, which could fall on one position of every channel.
             chosen = torch.randperm(features, generator=torch.Generator().manual_seed(0), device="cpu")[:most]
-            values = values[chosen.sort().values]
+            self._indices = chosen.sort().values
+            values = values[self._indices]
         self._covariance.add(values)
         if self._covariance.skipped:
             self._notify(f'"{self._layer}" gave NaN or infinity; those observations are left out')
@@ -88,8 +95,17 @@ class Features:
     def result(self, mode: str) -> Saturation | None:
         if not (count := self._covariance.count):
             return None
-        eigenvalues, threshold = self._covariance.eigenvalues(), self._settings.threshold
-        return Saturation(self._layer, mode, eigenvalues, threshold, count, self._features, self._reduction)
+        return Saturation(
+            layer=self._layer,
+            mode=mode,
+            eigenvalues=self._covariance.eigenvalues(),
+            threshold=self._settings.threshold,
+            observations=count,
+            features=self._features,
+            reduction=self._reduction,
+            covariance=self._covariance.matrix().numpy() if self._settings.covariance else None,
+            indices=None if self._indices is None else self._indices.numpy(),
+        )
 
 
 class Notices:

@@ -10,7 +10,11 @@ from torch import Tensor
 
 import qcore
 from qcore_analyze.saturation.features import Features, Notices, Settings
+from qcore_analyze.saturation.outputs import last_steps
 from qcore_analyze.saturation.spectrum import Saturation
+
+#: Where sequence_lens stands among the inputs of ONNX's recurrent operators.
+_LENGTHS = 4
 
 
 class GraphFeatures:
@@ -26,12 +30,15 @@ class GraphFeatures:
             if weights(layer)[0].data is not None
         }
         self._axes = {layer: weights(layer)[0].output_axis for layer in self._features}
+        self._timesteps = settings.timesteps
 
     def watch(self, operation: qcore.Operation, inputs: list[Any], outputs: list[Any]) -> None:
         if operation not in self._features or not isinstance(output := outputs[0], Tensor) or not output.ndim:
             return
         if operation.kind in ("LSTM", "GRU", "RNN"):  # both directions side by side, as a module gives them
-            output = (output if operation.attributes.get("layout") else output.transpose(1, 2)).flatten(2)
+            output = (output if operation.attributes.get("layout") else output.permute(2, 0, 1, 3)).flatten(2)
+            if self._timesteps == "last":
+                output = last_steps(output, inputs[_LENGTHS] if len(inputs) > _LENGTHS else None)
         elif operation.kind not in ("Conv", "ConvTranspose") and (axis := self._axes[operation]) is not None:
             output = output.movedim(axis, -1)
         self._features[operation].add(output)
@@ -48,13 +55,15 @@ def graph_saturation(
     reduction: str = "channelwise",
     layers: str | Iterable[str] = (),
     max_width: int = 4096,
+    timesteps: str = "all",
+    covariance: bool = False,
     **settings: Any,
 ) -> list[Saturation]:
     """The saturation of each layer of any model that qcore reads, as it is, on all the samples.
 
     `layers` are glob patterns. The other keywords are those of `qcore.quantize`, such as `samples` and `device`.
     """
-    chosen = Settings(threshold, reduction, max_width)
+    chosen = Settings(threshold, reduction, max_width, timesteps, covariance)
     job = qcore.start(model, data, recipe={"extends": "none", "passes": ["fold-constants"]}, **settings)
     job.run_through("prepare")  # a weight behind a Transpose or a Cast is not a constant before
     features = GraphFeatures(job, job.layers([layers] if isinstance(layers, str) else list(layers)), chosen, Notices())

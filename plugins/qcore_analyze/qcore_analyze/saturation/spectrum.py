@@ -44,10 +44,14 @@ class Covariance:
         self._products.addmm_(block, block.T)
         self.count += block.shape[1]
 
+    def matrix(self) -> Tensor:
+        """The sample covariance, on the CPU."""
+        centred = torch.addr(self._products, self._sum, self._sum, alpha=-1 / self.count).cpu()
+        return centred.div_(max(self.count - 1, 1))
+
     def eigenvalues(self) -> NDArray[np.float64]:
         """Those of the sample covariance, largest first. What is only rounding error is zero."""
-        centred = torch.addr(self._products, self._sum, self._sum, alpha=-1 / self.count).cpu()
-        values: NDArray[np.float64] = torch.linalg.eigvalsh(centred).flip(0).numpy() / max(self.count - 1, 1)
+        values: NDArray[np.float64] = torch.linalg.eigvalsh(self.matrix()).flip(0).numpy()
         return np.where(values > max(values[0], 0) * len(values) * np.finfo(np.float64).eps, values, 0.0)
 
 
@@ -67,6 +71,10 @@ class Saturation:
     features: int
     #: How a convolution's positions were reduced; None for other layers.
     reduction: str | None = None
+    #: The sample covariance, [width, width], if it was asked for.
+    covariance: NDArray[np.float64] | None = field(default=None, repr=False)
+    #: The features that were tracked, in rising order; None if all were.
+    indices: NDArray[np.int64] | None = field(default=None, repr=False)
 
     @property
     def width(self) -> int:

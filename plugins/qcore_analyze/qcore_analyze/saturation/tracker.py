@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from statistics import fmean
 from typing import Any, Protocol, Self
 
-import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.hooks import RemovableHandle
 
 import qcore
 from qcore_analyze.saturation.features import Features, Notices, Settings, check_count
+from qcore_analyze.saturation.outputs import CONVOLUTIONS, take_samples
 from qcore_analyze.saturation.spectrum import Saturation
+from qcore_analyze.saturation.writers import CovarianceWriter
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-_TRACKED = (nn.Linear, nn.RNNBase, nn.RNNCellBase, *_CONVOLUTIONS)
+_TRACKED = (nn.Linear, nn.RNNBase, nn.RNNCellBase, *CONVOLUTIONS)
 _METHODS = ("cumvar99", "simpson_di", "all")
 
 LayerFilter = str | Iterable[str] | Callable[[str, nn.Module], bool]
@@ -29,38 +30,54 @@ class Writer(Protocol):
     def add_scalar(self, tag: str, value: float, step: int, /) -> object: ...
 
 
+class RecordWriter(Protocol):
+    """A writer that takes each period's whole records. It too may have a method `flush`."""
+
+    def add_records(self, records: Sequence[Saturation], step: int, /) -> object: ...
+
+
 class SaturationTracker:
     """Within its `with` block, follows the outputs of a module's linear, convolutional and recurrent layers.
 
     `method` chooses what is logged, and `reduction` what becomes of a convolution's positions. `layers` is glob
     patterns or a function of a name and a module. Every `interval`-th batch is taken. Of a layer that is wider than
-    `max_width`, only that many features are.
+    `max_width`, only that many features are. Each layer takes at most `max_samples` samples in a mode and period.
+    `timesteps` is "all" or "last", of a recurrent layer. `average` logs the mean saturation of the layers too, and
+    `covariance` keeps that matrix in each record. `writer` is one writer or a list.
     """
 
     def __init__(
         self,
         module: nn.Module,
         threshold: float = 0.99,
-        writer: Writer | None = None,
+        writer: Writer | RecordWriter | Sequence[Writer | RecordWriter] | None = None,
         *,
         method: str = "cumvar99",
         reduction: str = "channelwise",
         layers: LayerFilter | None = None,
         interval: int = 1,
         max_width: int = 4096,
+        max_samples: int | None = None,
+        timesteps: str = "all",
+        average: bool = False,
+        covariance: bool = False,
     ) -> None:
         if not isinstance(module, nn.Module):
             raise qcore.InputError(f"the tracker takes an nn.Module, not a {type(module).__name__}")
         if method not in _METHODS:
             raise qcore.InputError(f'there is no method "{method}"{qcore.suggest(str(method), _METHODS)}')
-        if writer is not None and not callable(getattr(writer, "add_scalar", None)):
-            raise qcore.InputError(f"the writer needs a method add_scalar, which a {type(writer).__name__} lacks")
         check_count("interval", interval)
-        self._module, self._writer, self._method, self._interval = module, writer, method, interval
-        self._settings, self._notices = Settings(threshold, reduction, max_width), Notices()
+        if max_samples is not None:
+            check_count("max_samples", max_samples)
+        self._module, self._writers, self._notices = module, _list_writers(writer), Notices()
+        self._method, self._average = method, average
+        self._interval, self._max_samples = interval, max_samples
+        covariance = covariance or any(isinstance(each, CovarianceWriter) for each in self._writers)
+        self._settings = Settings(threshold, reduction, max_width, timesteps, covariance)
         self._names = _choose(module, layers)
         self._hooks: list[RemovableHandle] = []
         self._open: dict[tuple[str, nn.Module], Features] = {}
+        self._samples = Counter[tuple[str, nn.Module]]()
         self._last: list[Saturation] = []
         self._batches, self._sampled, self._periods = Counter[str](), True, 0
 
@@ -95,12 +112,17 @@ class SaturationTracker:
         """Log the open period under `step`, by default its number from 0. Start a new one, and return the records."""
         records, step = self._measure(), self._periods if step is None else step
         self._last, self._open, self._periods = records or self._last, {}, self._periods + 1
-        self._batches, self._sampled = Counter(), True
-        if self._writer is not None:
-            for record in records:
-                for tag, value in _scalars(record, self._method):
-                    self._writer.add_scalar(tag, value, step)
-            if flush := getattr(self._writer, "flush", None):
+        self._batches, self._samples, self._sampled = Counter(), Counter(), True
+        scalars = [scalar for record in records for scalar in _scalars(record, self._method)]
+        if self._average:
+            scalars += _averages(records, self._method)
+        for writer in self._writers:
+            if add_scalar := getattr(writer, "add_scalar", None):
+                for tag, value in scalars:
+                    add_scalar(tag, value, step)
+            if add_records := getattr(writer, "add_records", None):
+                add_records(records, step)
+            if flush := getattr(writer, "flush", None):
                 flush()
         return records
 
@@ -110,24 +132,43 @@ class SaturationTracker:
 
     def _observe(self, layer: nn.Module, output: Any) -> None:
         """The sums are taken at once, so what later changes the output in place does not reach them."""
-        if isinstance(output, tuple):
-            output = output[0].data if isinstance(output[0], PackedSequence) else output[0]
-        if not isinstance(output, Tensor) or not output.is_floating_point():
-            self._notices(f'"{self._names[layer]}" gives no real-valued tensor, and is left out')
+        key, name = (self._mode, layer), self._names[layer]
+        room = None if self._max_samples is None else self._max_samples - self._samples[key]
+        if room == 0:
             return
-        output = output.detach()
-        if output.is_nested:
-            output = torch.cat(output.unbind())
-        if isinstance(layer, _CONVOLUTIONS) and output.ndim == len(layer.kernel_size) + 1:
-            output = output[None]
-        if (key := (self._mode, layer)) not in self._open:
-            spatial = isinstance(layer, _CONVOLUTIONS)
-            self._open[key] = Features(self._names[layer], self._settings, spatial, self._notices)
-        self._open[key].add(output)
+        if isinstance(output, tuple):
+            output = output[0]
+        values = output.data if isinstance(output, PackedSequence) else output
+        if not isinstance(values, Tensor) or not values.is_floating_point():
+            self._notices(f'"{name}" gives no real-valued tensor, and is left out')
+            return
+        if self._settings.timesteps == "last" and isinstance(layer, nn.RNNCellBase):
+            self._notices(f'"{name}" is a cell, whose last time step is not known; each of its steps counts')
+        output = output._replace(data=values.detach()) if isinstance(output, PackedSequence) else values.detach()
+        values, samples = take_samples(layer, output, room, self._settings.timesteps)
+        if key not in self._open:
+            self._open[key] = Features(name, self._settings, isinstance(layer, CONVOLUTIONS), self._notices)
+        self._open[key].add(values)
+        self._samples[key] += samples
 
     def _measure(self) -> list[Saturation]:
         keys = ((mode, layer) for mode in ("train", "eval") for layer in self._names)
         return [record for key in keys if key in self._open and (record := self._open[key].result(key[0]))]
+
+
+def _is_writer(writer: object) -> bool:
+    return any(callable(getattr(writer, method, None)) for method in ("add_scalar", "add_records"))
+
+
+def _list_writers(given: object) -> list[object]:
+    if given is None:
+        return []
+    writers = list(given) if isinstance(given, list | tuple) and not _is_writer(given) else [given]
+    for writer in writers:
+        if not _is_writer(writer):
+            kind = type(writer).__name__
+            raise qcore.InputError(f"the writer needs a method add_scalar or add_records, which a {kind} lacks")
+    return writers
 
 
 def _choose(module: nn.Module, layers: LayerFilter | None) -> dict[nn.Module, str]:
@@ -150,11 +191,24 @@ def _choose(module: nn.Module, layers: LayerFilter | None) -> dict[nn.Module, st
     return names
 
 
+def _percentages(record: Saturation, method: str) -> dict[str, float]:
+    both = {"cumvar99": record.saturation, "simpson_di": record.simpson}
+    return both if method == "all" else {method: both[method]}
+
+
+def _averages(records: list[Saturation], method: str) -> list[tuple[str, float]]:
+    """The plain mean of the layers in each mode, whatever their widths."""
+    values: dict[str, list[float]] = {}
+    for record in records:
+        for name, value in _percentages(record, method).items():
+            values.setdefault(f"{record.mode}-average_saturation-{name}", []).append(value)
+    return [(tag, fmean(layers)) for tag, layers in values.items()]
+
+
 def _scalars(record: Saturation, method: str) -> Iterator[tuple[str, float]]:
     stem = f"{record.mode}-{record.layer}" + (f"_{record.reduction}" if record.reduction else "")
-    for name, value in (("cumvar99", record.saturation), ("simpson_di", record.simpson)):
-        if method in (name, "all"):
-            yield f"{stem}-percent_saturation-{name}", value
+    for name, value in _percentages(record, method).items():
+        yield f"{stem}-percent_saturation-{name}", value
     yield f"{stem}-intrinsic_dimensionality", record.intrinsic_dimension
     if method == "all":
         yield f"{stem}-trace", record.trace

@@ -1,26 +1,33 @@
-"""Places for a tracker's scalars, for those who do not use TensorBoard."""
+"""Places for a tracker's scalars and covariances, beside TensorBoard or in place of it."""
 
 from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
 import qcore
+from qcore_analyze.saturation.spectrum import Saturation
 from qcore_analyze.tables import csv_bytes
+
+
+def writable_path(path: str | os.PathLike[str]) -> Path:
+    """Refuses a bad path now, and not after an epoch."""
+    path = Path(path).expanduser()
+    with qcore.atomic_write(path):
+        return path
 
 
 class _FileWriter:
     """Keeps rows until `flush`, which the tracker calls after each period."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+        self.path = writable_path(path)
         self._rows: list[tuple[int, str, float]] = []
-        with qcore.atomic_write(self.path):  # it refuses a bad path now, and not after an epoch
-            pass
 
     def add_scalar(self, tag: str, value: float, step: int = 0) -> None:
         self._rows.append((int(step), tag, float(value)))
@@ -48,6 +55,30 @@ class NpzWriter(_FileWriter):
         steps, tags, values = zip(*self._rows, strict=True) if self._rows else ((), (), ())
         with qcore.atomic_write(self.path) as scratch, scratch.open("wb") as file:
             np.savez_compressed(file, step=np.array(steps, np.int64), tag=np.array(tags, str), value=np.array(values))
+
+
+class CovarianceWriter:
+    """For each period a file step-{step}.npz in a folder, with each covariance as the array {mode}-{layer}."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).expanduser()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise qcore.InputError(f'cannot make the folder "{self.folder}": {error.strerror}') from error
+        writable_path(self.folder / "step-0.npz")
+
+    def add_records(self, records: Sequence[Saturation], step: int) -> None:
+        arrays: dict[str, Any] = {}
+        for record in records:
+            if record.covariance is None:
+                raise qcore.InputError(f'the record of "{record.layer}" has no covariance; pass covariance=True')
+            arrays[f"{record.mode}-{record.layer}"] = record.covariance
+            if record.indices is not None:
+                arrays[f"indices-{record.mode}-{record.layer}"] = record.indices
+        if arrays:
+            with qcore.atomic_write(self.folder / f"step-{int(step)}.npz") as scratch:
+                np.savez(scratch, **arrays)
 
 
 class ConsoleWriter:
