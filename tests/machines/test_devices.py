@@ -13,6 +13,8 @@ GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(
 
 @pytest.mark.parametrize("device", ["pretend", GPU])
 def test_a_device_gives_what_the_cpu_gives_and_holds_one_block_at_a_time(device):
+    if device == "pretend" and not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"):
+        pytest.skip("this torch cannot add a device from Python")
     script = Path(__file__).with_name("on_device.py")
     found = json.loads(subprocess.run([sys.executable, script, device], stdout=subprocess.PIPE, check=True).stdout)
     for name, (on_cpu, elsewhere) in found["sqnr"].items():

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 from types import SimpleNamespace
 
@@ -9,6 +10,8 @@ import torch
 import qcore
 import qcore_nf4
 from qcore.testing import GraphBuilder, assert_matches_runtime, sqnr
+
+pytestmark = pytest.mark.skipif(version("onnxruntime").startswith("1.22."), reason="it cannot widen 4-bit codes")
 
 #: As the QLoRA paper prints it, to four places.
 TABLE = [-1, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0]
