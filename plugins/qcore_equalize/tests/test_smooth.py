@@ -70,6 +70,7 @@ def record(job, name, layer="reader"):
 @both
 @pytest.mark.parametrize("before", FOLDABLE)
 def test_factors_fold_into_what_comes_before(name, before):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # for opset 23
     net = GraphBuilder(opset=23)
     x = FOLDABLE[before](net, tokens(net))
     graph = net.build(reader(net, x), reader(net, x, "sibling"))

@@ -188,6 +188,7 @@ def model(name):
 
 @pytest.mark.parametrize("name", INTEGER | FLOAT)
 def test_in_float_it_equals_onnx_runtime(write, name):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # for opset 23
     graph, feeds = model(name)
     file = write(graph, None, KEEP)
     for resolver in (OpResolverType.AUTO, OpResolverType.BUILTIN_REF):
