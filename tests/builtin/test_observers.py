@@ -54,7 +54,7 @@ def test_a_lone_outlier_is_cut_and_the_bulk_kept(name):
     assert 3 < high < 15
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "diffs"])
 @pytest.mark.parametrize("mask", [-torch.inf, torch.finfo(torch.float32).min])
 def test_masks_do_not_widen_a_range(name, mask):
     data = noise(4, 20_000)

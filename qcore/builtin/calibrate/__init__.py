@@ -18,4 +18,8 @@ def qcore_passes() -> list[PassEntry]:
 @hookimpl
 def qcore_observers() -> list[ObserverEntry]:
     classes = {"minmax": "MinMax", "percentile": "Percentile", "mse": "MeanSquaredError", "kl": "KullbackLeibler"}
-    return [ObserverEntry(name, f"{__name__}.observers:{cls}") for name, cls in classes.items()]
+    return [
+        *(ObserverEntry(name, f"{__name__}.observers:{cls}") for name, cls in classes.items()),
+        ObserverEntry("diffs", f"{__name__}.voting:Diffs"),
+        ObserverEntry("isotone", f"{__name__}.voting:Isotone"),
+    ]

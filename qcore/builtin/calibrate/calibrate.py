@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from qcore.builtin.accuracy.padding import has_mask, without_padding
+from qcore.builtin.calibrate.voting import Diffs, Isotone
 from qcore.errors import InputError
 from qcore.graph import paging
 from qcore.graph.graph import Graph
@@ -19,6 +20,7 @@ from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 from qcore.quant.config import BIAS_LIMIT, Port
 from qcore.quant.formats import power_of_two_above
+from qcore.quant.observer import Observer
 from qcore.quant.quantizer import Quantizer
 
 _CLIPPING = torch.linspace(1, 0.5, 21).tolist()
@@ -103,8 +105,20 @@ def _ends(graph: Graph, watched: set[str]) -> list[str]:
     return ends
 
 
+def _observer(job: Job, quantizer: Quantizer, ports: list[Port]) -> Observer:
+    """A rule that names the last layer names its input too, but only what no layer reads can be class scores."""
+    observer = job.observer(quantizer.observer)
+    if not isinstance(observer, Isotone):
+        return observer
+    layers, features = set(job.layers()), set[str]()
+    for operation in reversed(list(job.graph.walk())):
+        if operation in layers or not features.isdisjoint(operation.outputs):
+            features.update(operation.reads)
+    return observer if features.isdisjoint(port.value(job.graph) for port in ports) else job.observer("mse")
+
+
 def _sweep(job: Job, watched: dict[Quantizer, list[Port]]) -> None:
-    observers = [job.observer(quantizer.observer) for quantizer in watched]
+    observers = [_observer(job, quantizer, ports) for quantizer, ports in watched.items()]
     taps: dict[str, list[tuple[Port, int]]] = defaultdict(list)
     for number, ports in enumerate(watched.values()):
         for port in ports:
@@ -117,7 +131,10 @@ def _sweep(job: Job, watched: dict[Quantizer, list[Port]]) -> None:
         for port, number in taps.get(operation.name, ()):
             value = (inputs if port.side == "input" else outputs)[port.position]
             try:
-                observers[number].observe(without_padding(masks, value))
+                if isinstance(observer := observers[number], Diffs):  # values that share a scale vote apart
+                    observer.observe(without_padding(masks, value), port.value(job.graph))
+                else:
+                    observer.observe(without_padding(masks, value))
             except FloatingPointError:
                 row = int(value.isnan().nonzero()[0, 0]) if len(value) == samples.sizes[index] else 0
                 sample, name = sum(samples.sizes[:index]) + row, port.value(job.graph)
