@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import qcore
 from qcore import Graph, InputError, Job, PassEntry, QuantConfig, Recipe, Registry, Result
-from qcore_fxfront import failures, layouts, trees
+from qcore_fxfront import failures, layouts, standalone, trees
 from qcore_fxfront.connected import Connected
 from qcore_fxfront.grids import Grids
 from qcore_fxfront.recording import Recording
@@ -139,6 +139,10 @@ class Quantizable(Connected):
         for note in export.notes:
             log.log(logging.INFO if backend == result.backend else logging.WARNING, "%s", note)
         return export
+
+    def export_torch(self, path: str | os.PathLike[str], /, *args: Any, **kwargs: Any) -> None:
+        """Write a file that torch alone runs: `.pt2`, or TorchScript for `.pt`. The rest is one call of the module."""
+        standalone.write(self.result(), Path(path), self._arguments(args, kwargs)[1])
 
     def apply(self, passes: Any, data: Any = None) -> Self:
         """Run passes on the graph, and write the source again. Given a function, this is nn.Module's own method."""
