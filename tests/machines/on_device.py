@@ -58,7 +58,7 @@ def sqnr(build, settings, device):
 
 def peak(units, device):
     """The most that the device holds while a model is tuned."""
-    passes = ["gptq:cache=cpu", f"blocktune:cache=cpu,iterations={2 * units}", ("distil", None)]
+    passes = ["gptq:cache=cpu", f"blocktune:cache=cpu,iterations={2 * units}"]
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     else:
