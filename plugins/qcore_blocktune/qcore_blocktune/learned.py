@@ -104,7 +104,7 @@ class LearnedRange(LearnedQuantizer):
             return False
         return bool(((spec.lowest < zero_point) & (zero_point < spec.highest)).all())
 
-    @property  # type: ignore[override]
+    @property
     def zero_point(self) -> Tensor:
         lowest, highest = self.spec.lowest, self.spec.highest
         exact = (self._first_zero_point + self.shift * (highest - lowest)).clamp(lowest, highest)

@@ -42,7 +42,8 @@ class Rotate:
         graph, spaces, layouts = job.graph, find_spaces(job), job.executor(quantized=False).weights
         weights = (graph.constants[layer.inputs[way.index]] for layer in job.layers() for way in layouts(layer))
         uses = Counter(weight.data_ptr() for weight in weights)
-        generator, sizes, untied = torch.Generator().manual_seed(self.seed), [], {}
+        generator, sizes = torch.Generator().manual_seed(self.seed), []
+        untied: dict[int, int] = {}
         shared = [[w for w in _weights(graph, space) if uses[w.data_ptr()] > 1] for space in spaces]
         for space, tied in zip(job.progress(spaces, "rotating"), shared, strict=True):
             if self.untie or not tied:
