@@ -8,8 +8,9 @@ from torch import tensor
 
 from qcore.testing import GraphBuilder
 
-#: For the logits and their Softmax. The 16-bit kernels of the two round apart by a code, which Softmax then magnifies.
-WIDE_TOLERANCES = (1, 4)
+#: In codes, for the pooled features, the logits and their Softmax, which magnifies a difference. In int8 the two
+#: runtimes agree on all but FULLY_CONNECTED, which they round apart in about one value of 600.
+TOLERANCES = {"int8": (0, 1, 4), "int16": (1, 1, 4)}
 
 
 @pytest.fixture(scope="module", params=["int8", "w8a16"])
@@ -19,8 +20,9 @@ def file(write, request):
     stem = net.op("MaxPool", stem, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     inner = net.op("Clip", net.conv(stem, 8, group=8), tensor(0.0), tensor(6.0))
     block = net.op("Relu", net.op("Add", net.conv(inner, 8, 1), stem))
-    logits = net.linear(net.op("Flatten", net.op("GlobalAveragePool", block)), 10)
-    return write(net.build(logits, net.op("Softmax", logits)), net.samples(4), request.param, "integer_io")
+    features = net.op("Flatten", net.op("GlobalAveragePool", block))
+    logits = net.linear(features, 10)
+    return write(net.build(features, logits, net.op("Softmax", logits)), net.samples(4), request.param, "integer_io")
 
 
 def test_tflite_micro_gives_the_codes_of_the_reference_kernels(file):
@@ -36,7 +38,7 @@ def test_tflite_micro_gives_the_codes_of_the_reference_kernels(file):
         reference.invoke()
         for index, output in enumerate(reference.get_output_details()):
             found, expected = micro.get_output(index).astype(int), reference.get_tensor(output["index"])
-            assert abs(found - expected).max() <= (0 if expected.dtype == np.int8 else WIDE_TOLERANCES[index])
+            assert abs(found - expected).max() <= TOLERANCES[expected.dtype.name][index]
 
 
 def test_vela_puts_every_operator_on_the_npu(file, tmp_path):
