@@ -28,18 +28,15 @@ class Standing:
     loss: float
     #: The standard error of the loss, in dB.
     doubt: float
-    #: Each output's figure in the summary's words, the weakest first.
-    figures: dict[str, str]
 
     @classmethod
     def of(cls, job: qcore.Job) -> Standing:
         card = job.judge.scores()
         judged = [score for score in card.scores.values() if score.judged and score.fidelity.is_float]
         measures = {score.name: _loss_and_doubt(score, card.unit) for score in judged}
-        judged.sort(key=lambda score: -measures[score.name][0])
         loss = sum(loss for loss, _ in measures.values()) / max(len(measures), 1)
         doubt = min((doubt for _, doubt in measures.values()), default=0.0)
-        return cls(loss, doubt, {score.name: score.brief() for score in judged})
+        return cls(loss, doubt)
 
     @property
     def slack(self) -> float:
@@ -66,9 +63,11 @@ def verdict(before: float, after: float, slack: float = 1.0) -> dict[str, Any]:
 
 
 def sentence(name: str, before: Standing, after: Standing, *, kept: bool, held_back: int) -> str:
-    """What a pass did, for the summary."""
+    """What a pass did. It gives no output's figure, which later passes move and the summary alone states."""
     samples = f"{held_back} held-back samples" if held_back else "the one batch that it was fitted on"
-    for output, figure in after.figures.items():
-        change = f'"{output}" from {before.figures[output]} to {figure} on {samples}'
-        return f"{name} took {change}" if kept else f"{name} was rolled back, as it would have taken {change}"
-    return f"{name} had no float output to be judged by"
+    if not kept:
+        return f"{name} was rolled back, as it made the outputs worse on {samples}"
+    if not (before.loss and after.loss and math.isfinite(before.loss)):
+        return f"{name} had no error in a float output to be judged by"
+    gain = 10 * math.log10(before.loss / after.loss)
+    return f"{name} {'gained' if gain >= 0 else 'lost'} {abs(gain):.1f} dB on {samples}"

@@ -3,6 +3,8 @@
 import cProfile
 import itertools
 import json
+import math
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -129,12 +131,13 @@ def test_samples_that_judge_are_not_fitted_on(resnet):
 
 
 @ALL
-def test_the_note_gives_the_figure_of_the_summary(name):
+def test_the_note_gives_the_gain_that_the_summary_shows(name):
     graph, feeds = shared_weight()
-    report = tune(graph, feeds, name, {"weights": {"bits": 4}, "judge": {"*": "logits"}}).report
-    figure = report["outputs"][0]["text"].split(",")[0]
-    assert figure.startswith("KL divergence")
-    assert any(f"to {figure} on 32 held-back samples" in note for note in report["notes"])
+    recipe = {"weights": {"bits": 4}, "judge": {"*": "logits"}}
+    report, plain = tune(graph, feeds, name, recipe).report, qcore.quantize(graph, feeds, recipe).report
+    gain = 10 * math.log10(plain["outputs"][0]["error"] / report["outputs"][0]["error"])
+    (said,) = re.findall(rf"{name} gained (\S+) dB on 32 held-back samples", " ".join(report["notes"]))
+    assert float(said) == pytest.approx(gain, abs=0.1)
 
 
 @ALL
