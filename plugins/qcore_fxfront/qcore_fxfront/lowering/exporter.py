@@ -62,6 +62,8 @@ def as_graph(model: ir.Model, origin: Callable[[ir.Node], Origin]) -> tuple[Grap
 
 
 def _translated(program: ExportedProgram) -> ir.Model:
+    # With an example, torch 2.9 compiles checks of the inputs that fail where a call's arguments are nested.
+    program.example_inputs = None
     try:
         with failures.quiet():
             exported = torch.onnx.export(
