@@ -31,7 +31,7 @@ class Rotate:
     """Rotate the stream around RMSNorm and the values of attention, to spread outliers. The float function stays."""
 
     #: Whether a weight with several uses, as a table that is also the head, may become several. That costs bytes.
-    untie: bool = True
+    untie: bool = False
     #: Which rotations are drawn.
     seed: int = 0
 
@@ -56,10 +56,7 @@ class Rotate:
         if not sizes:
             job.notes.append("rotate found nothing that it may rotate.")
         if untied:
-            job.notes.append(
-                f"rotate untied shared weights, which adds {sum(untied.values()):,} to the file; "
-                "untie=false keeps them shared."
-            )
+            job.notes.append(f"rotate untied shared weights, which adds {sum(untied.values()):,} to the file.")
 
 
 def _constant(graph: Graph, at: Axis) -> Tensor:

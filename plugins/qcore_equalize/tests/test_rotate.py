@@ -56,14 +56,14 @@ def test_a_rotation_is_orthogonal_and_a_power_of_two_spreads_a_channel_evenly(si
         ({"kind": "LayerNormalization"}, {}, [8]),
         ({"shown": ["values"]}, {}, [24]),
         ({"shown": ["stream"]}, {}, [8]),
-        ({"tied": True}, {}, [24, 8]),
-        ({"tied": True}, {"untie": False}, [8]),
+        ({"tied": True}, {"untie": True}, [24, 8]),
+        ({"tied": True}, {}, [8]),
     ],
 )
 def test_what_can_be_rotated_is_and_the_function_stays(model, options, sizes):
     graph, feeds = decoder(**model)
     result = qcore.quantize(graph, feeds, "float", passes=[("rotate", options)])
-    added = WORDS * WIDTH if model.get("tied") and not options else 0
+    added = WORDS * WIDTH if options else 0
     assert result.report["details"]["rotate"] == {"sizes": sizes, "added_weights": added}
     torch.testing.assert_close(result.run(feeds[0]), qcore.Executor(graph).run(feeds[0]), rtol=1e-3, atol=1e-4)
 
