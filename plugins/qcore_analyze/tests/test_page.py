@@ -77,7 +77,7 @@ def test_a_chosen_layer_shows_its_histogram_on_its_grid_and_its_channels(page, a
     page.locator("#rows tr", has_text="layer7").click()
     assert page.inner_text("#name") == "layer7"
     bins, ends, _ = page.evaluate("histogram.data")
-    assert sum(bins["y"]) == 16 * 16 * 8 * 8
+    assert sum(bins["y"]) == analysis.report["samples"] * 16 * 8 * 8
     assert ends["x"][3] == pytest.approx(255 * float(analysis.result.config.input("layer8").scale), rel=1e-4)
     assert page.locator("#channels .bars .point").count() == 16
     page.select_option("#tensor", "weights")
@@ -90,7 +90,7 @@ def test_a_name_stays_text_in_the_table_and_in_the_charts(page):
     assert page.locator("#depth .hovertext").text_content().startswith(MARKUP)
     page.mouse.click(x, y)
     assert page.inner_text("#name") == MARKUP
-    assert page.locator("#made, img").count() == 0
+    assert page.locator("#made, img:not(#turns)").count() == 0
 
 
 def test_two_thousand_layers_are_drawn_a_page_at_a_time(page, visit):
