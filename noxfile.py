@@ -46,6 +46,7 @@ def check(session: nox.Session) -> None:
     """Types and tests, which share one large environment. Arguments after `--` go to pytest."""
     editable = [word for folder in PLUGINS for word in ("-e", f"./{folder.as_posix()}[test]")]
     session.install(
+        "--no-compile",  # most modules are never imported
         TORCH,
         "-e",
         EXTRAS,

@@ -110,6 +110,7 @@ def test_merged_hessians_give_the_codes_of_one_process():
     assert (one == two).float().mean() > 0.99
 
 
+@pytest.mark.slow
 def test_two_processes_distil_in_half_the_steps():
     flags = ["--recipe", "w4a8", "--skip", "gptq", "--pass", "distil:epochs=2"]
     details = torchrun("-o", "two.onnx", *flags)["details"]["distil"]
@@ -117,6 +118,7 @@ def test_two_processes_distil_in_half_the_steps():
     assert details["after"] < 0.95 * details["before"]
 
 
+@pytest.mark.slow
 def test_when_a_process_dies_the_other_stops_and_the_checkpoint_resumes(tmp_path):
     def flags(name):
         tuning = f"blocktune:iterations=90,rate=1,checkpoint={name}"

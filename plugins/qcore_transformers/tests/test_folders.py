@@ -85,7 +85,7 @@ def test_genai_is_told_the_decoders_own_inputs(zoo, tmp_path):
     assert (decoder["num_key_value_heads"], decoder["head_size"], about["context_length"]) == (2, 64, 64)
 
 
-@pytest.mark.parametrize("name", ["t5", "whisper"])
+@pytest.mark.parametrize("name", ["t5", pytest.param("whisper", marks=pytest.mark.slow)])
 def test_an_encoder_decoder_is_cut_in_two_and_reuses_its_cache_as_optimum_calls_it(zoo, tmp_path, name):
     graph, samples = zoo.graph(name), zoo.samples(name)
     result = qcore.quantize(graph, samples, "int8-dynamic", "onnx-folder")

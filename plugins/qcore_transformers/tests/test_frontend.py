@@ -30,7 +30,7 @@ def copied(zoo, tmp_path, name, **settings):
     return folder
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "phi3", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", pytest.param("phi3", marks=pytest.mark.slow), "gpt2"])
 def test_a_decoder_goes_on_from_its_cache_at_any_batch_and_length(zoo, name):
     tokens = torch.randint(3, 300, (3, 40), generator=torch.Generator().manual_seed(0))[
         :, : 30 if name == "phi3" else 40
@@ -50,7 +50,7 @@ def test_a_decoder_goes_on_from_its_cache_at_any_batch_and_length(zoo, name):
     torch.testing.assert_close(torch.cat(found, 1)[mask.bool()], expected[mask.bool()], atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["bert", "vit", "t5", "whisper"])
+@pytest.mark.parametrize("name", ["bert", "vit", "t5", pytest.param("whisper", marks=pytest.mark.slow)])
 def test_other_models_keep_their_heads(zoo, name):
     feed = zoo.samples(name)[0]
     expected = zoo.module(name)(**{key: value for key, value in feed.items() if not key.startswith("past")}).logits

@@ -14,7 +14,8 @@ from qcore.cli import main
 from qcore.testing import GraphBuilder, sqnr
 from qcore_transformers.llama import mixes, running
 
-FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "gpt2"]
+RELATIVES = ["mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "phi3"]
+FAMILIES = ["llama", "gemma2", "gpt2", *(pytest.param(name, marks=pytest.mark.slow) for name in RELATIVES)]
 TEXT = "The café holds 2024 rows,  it's über 東京\nand ünseen: a small model of Paris"
 
 
