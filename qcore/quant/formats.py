@@ -65,6 +65,10 @@ class NumberFormat:
         """Scales and zero points near these that a file can hold, where they are themselves coded."""
         return (power_of_two_above(scale) if spec.power_of_two else scale), zero_point
 
+    def couples_scales(self) -> bool:
+        """Whether what a file can hold for one scale depends on its neighbours, so that none can be chosen alone."""
+        return type(self).storable is not NumberFormat.storable
+
     def encode(self, spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """The codes nearest to `x`, in a new tensor."""
         raise NotImplementedError

@@ -35,14 +35,17 @@ class Curvature:
     damping: float
 
     @classmethod
-    def of(cls, hessian: Tensor, damping: float) -> Curvature | None:
-        """Raise the damping until the matrix is positive definite. None if it is not finite."""
+    def of(cls, hessian: Tensor, damping: float, run: int | None = None) -> Curvature | None:
+        """Raise the damping until the matrix is positive definite. None if it is not finite.
+
+        Each `run` neighbouring features stay together in the order, where the largest of them would stand.
+        """
         diagonal = hessian.diagonal(dim1=1, dim2=2).clamp(min=0)
         # Each feature is damped by its own size, so that a few huge ones do not drown the rest; the common share is for
         # those that these samples seldom or never excite.
         typical = diagonal.sqrt().mean(1, keepdim=True).square()
         sizes = diagonal + typical.where(typical > 1e-30, 1)
-        rising = diagonal.sum(0).argsort(stable=True)
+        rising = _rising_order(diagonal.sum(0), run)
         for _ in range(_ATTEMPTS):
             damped = hessian.index_select(1, rising).index_select(2, rising)
             damped.diagonal(dim1=1, dim2=2).add_(damping * sizes[:, rising])
@@ -61,6 +64,15 @@ class Curvature:
     def stiffness(self) -> Tensor:
         """D, as [groups, features, 1]: what an error in each feature costs once the later ones have made up for it."""
         return self.root.diagonal(dim1=1, dim2=2).square()[:, self.order.argsort(), None]
+
+
+def _rising_order(sizes: Tensor, run: int | None) -> Tensor:
+    order = sizes.argsort(stable=True)
+    if run is None:
+        return order
+    peaks = torch.stack([part.amax() for part in sizes.split(run)])
+    ranks = peaks.argsort(stable=True).argsort()
+    return order[ranks[order // run].argsort(stable=True)]
 
 
 def stress_smooth_inputs(hessian: Tensor, positions: int, scarcity: float) -> Tensor:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import qcore
 from qcore_blocktune.blocks import Block, split_into_blocks
@@ -17,6 +18,7 @@ from qcore_blocktune.layers import Ties, least_scale
 from qcore_blocktune.moments import Moments
 from qcore_blocktune.reading import Layer, Reading, linear_layers, read
 from qcore_blocktune.sweep import Sweep, SweepOptions, Turn
+from qcore_blocktune.trials import round_by_trial, run_length
 
 #: The damping that is added for each feature per row. It keeps feedback from trusting correlations seen on few rows.
 _SCARCITY = 0.5
@@ -64,23 +66,46 @@ class Gptq(SweepOptions):
         if positions > 1:
             hessian = stress_smooth_inputs(hessian, positions, scarcity)
         damping = self.damping + _SCARCITY * scarcity / positions + _TIED_DAMPING * tied
-        if (curvature := Curvature.of(hessian, damping)) is None:
-            return 0.0
+        factored = cache(partial(Curvature.of, hessian, damping))
         for layer, change, drift in repairs:
+            run = run_length(layer.quantizer.spec, layer.weight.shape, layer.view.axis) if self.clip else None
+            if (curvature := factored(run)) is None:
+                return 0.0
+            damping = curvature.damping
             weight = layer.view.matrix(layer.weight.to(mean.device))
             if ties.may_change(layer.quantizer):
-                ties.assign(layer.quantizer, self._round(job, layer, weight if tied else weight + change, curvature))
+                wanted, least = weight if tied else weight + change, least_scale(job, layer.operation, layer.layout)
+                if run:
+                    chosen = _round_by_trial(layer, wanted, curvature, run, least)
+                else:
+                    chosen = self._round_on_one_grid(layer, wanted, curvature, least)
+                ties.assign(layer.quantizer, chosen)
             if layer.centred:
                 lost = weight - layer.view.matrix(layer.quantizer(layer.weight).to(mean.device))
                 job.config.corrections[layer.operation.name] = (drift + mean @ lost).flatten().cpu()
-        return curvature.damping
+        return damping
 
-    def _round(self, job: qcore.Job, layer: Layer, weight: torch.Tensor, curvature: Curvature) -> qcore.Quantizer:
+    def _round_on_one_grid(
+        self, layer: Layer, weight: Tensor, curvature: Curvature, least: Tensor | None
+    ) -> qcore.Quantizer:
         grid, view, spec = layer.quantizer, layer.view, layer.quantizer.spec
         stored = view.stored(weight)
         if self.clip:
-            importance = view.stored(curvature.stiffness().expand_as(weight))
-            grid = searched_grid(spec, stored, importance, least_scale(job, layer.operation, layer.layout))
+            grid = searched_grid(spec, stored, view.stored(curvature.stiffness().expand_as(weight)), least)
         scale, zero_point = (view.matrix(part) for part in grid.grid(stored))
         codes = view.stored(round_with_feedback(weight, curvature, scale, zero_point, spec))
         return qcore.Quantizer(spec, grid.scale, grid.zero_point, codes.to(spec.dtype))
+
+
+def _round_by_trial(
+    layer: Layer, weight: Tensor, curvature: Curvature, run: int, least: Tensor | None
+) -> qcore.Quantizer:
+    view, spec = layer.view, layer.quantizer.spec
+    if least is not None:
+        least = least.to(weight.device).reshape(view.groups, 1, -1)
+    scale, zero_point, codes = round_by_trial(weight, curvature, spec, run, least)
+    if spec.granularity == "channel":
+        scale, zero_point = scale.flatten(), zero_point.flatten()
+    else:
+        scale, zero_point = (part[0].movedim(1, view.axis).contiguous() for part in (scale, zero_point))
+    return qcore.Quantizer(spec, scale, zero_point, view.stored(codes).to(spec.dtype))

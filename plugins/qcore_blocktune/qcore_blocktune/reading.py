@@ -127,7 +127,10 @@ class Reading:
         chosen = self._draw(linear.positions(windows), None if real is None else real.expand_as(given), generator)
         chosen = tuple(indices.to(given.device) for indices in chosen)
         features = linear.features(windows, chosen)
-        targets = linear.features(linear.windows(exact[layer.data]), chosen) - features
+        exact_features = linear.features(linear.windows(exact[layer.data]), chosen)
+        targets = exact_features - features
+        if not linear.kernel and (factors := tempering(exact_features)) is not None:
+            features, targets = features * factors, targets * factors
         targets = targets @ self._weights if self._projected else targets
         if layer.shortcut:
             wanted, carried = (linear.channels(values[layer.shortcut], chosen) for values in (exact, noisy))

@@ -11,6 +11,7 @@ from qcore_blocktune.loss import block_loss
 from qcore_blocktune.moments import Moments
 from qcore_blocktune.repair import repair
 from qcore_blocktune.training import share_out
+from qcore_blocktune.trials import round_by_trial
 
 
 def random(*shape, seed=0):
@@ -137,3 +138,39 @@ def test_a_few_massive_tokens_do_not_hide_the_error_of_the_others():
 def test_iterations_are_shared_by_error_and_add_up():
     assert share_out(100, [1.0, 9.0, 0.0, float("nan")]) == [25, 75, 0, 0]
     assert share_out(10, [0.0, 0.0, 0.0]) == [3, 4, 3]
+
+
+def rounding_loss(weight, x, spec, scale, zero_point, codes):
+    run = spec.block or weight.shape[1]
+    scale, zero_point = (part.repeat_interleave(run, 1)[:, : weight.shape[1]] for part in (scale, zero_point))
+    return float((x @ (weight - spec.format.decode(spec, codes, scale, zero_point))).square().sum())
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_scales_chosen_by_trial_lose_less_than_those_chosen_beforehand(symmetric):
+    x, weight = random(1, 500, 80) @ (torch.eye(80) + 0.2 * random(80, 80, seed=1)), random(1, 80, 64, seed=2)
+    spec = qcore.QuantSpec(
+        bits=4, granularity="block", block=32, axis=0, symmetric=symmetric
+    )  # the last block is short
+    tried = round_by_trial(weight, Curvature.of(x.mT @ x, 0.01, 32), spec, 32)
+
+    curvature = Curvature.of(x.mT @ x, 0.01)
+    grid = searched_grid(spec, weight[0], curvature.stiffness()[0].expand(80, 64))
+    codes = round_with_feedback(weight, curvature, *(part[None] for part in grid.grid(weight[0])), spec)
+    beforehand = grid.scale[None], grid.zero_point[None], codes
+    assert tried[0].shape == (1, 3, 64)
+    assert rounding_loss(weight, x, spec, *tried) < 0.95 * rounding_loss(weight, x, spec, *beforehand)
+
+
+def test_trials_keep_the_pair_bound_and_the_least_scale():
+    x, weight = random(1, 99, 32), 100 + 10 * random(1, 32, 2)
+    spec, least = qcore.QuantSpec(narrow=True, pair_bound=True, granularity="channel"), torch.tensor([[[0.0, 9.0]]])
+    scale, _, codes = round_by_trial(weight, Curvature.of(x.mT @ x, 0.01), spec, 32, least)
+    assert (codes[0, 0::2] + codes[0, 1::2]).abs().max() <= 128
+    assert scale[0, 0, 1] == 9
+    assert (codes * scale - weight).abs().max() < 10
+
+
+def test_features_that_share_a_scale_are_rounded_one_after_another():
+    hessian = torch.tensor([2.0, 1, 3, 9, 5]).diag()[None]
+    assert Curvature.of(hessian, 0.0, 2).order.tolist() == [3, 2, 4, 0, 1]

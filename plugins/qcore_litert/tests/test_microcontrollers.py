@@ -8,9 +8,8 @@ from torch import tensor
 
 from qcore.testing import GraphBuilder
 
-#: In codes, for the pooled features, the logits and their Softmax, which magnifies a difference. In int8 the two
-#: runtimes agree on all but FULLY_CONNECTED, which they round apart in about one value of 600.
-TOLERANCES = {"int8": (0, 1, 4), "int16": (1, 1, 4)}
+#: In codes, for the pooled features, the logits and their Softmax, which magnifies a difference.
+TOLERANCES = {"int8": (0, 0, 0), "int16": (1, 2, 4)}
 
 
 @pytest.fixture(scope="module", params=["int8", "w8a16"])
@@ -21,7 +20,7 @@ def file(write, request):
     inner = net.op("Clip", net.conv(stem, 8, group=8), tensor(0.0), tensor(6.0))
     block = net.op("Relu", net.op("Add", net.conv(inner, 8, 1), stem))
     features = net.op("Flatten", net.op("GlobalAveragePool", block))
-    logits = net.linear(features, 10)
+    logits = net.linear(net.op("Relu", net.linear(features, 16)), 10)
     return write(net.build(features, logits, net.op("Softmax", logits)), net.samples(4), request.param, "integer_io")
 
 
@@ -30,7 +29,7 @@ def test_tflite_micro_gives_the_codes_of_the_reference_kernels(file):
     micro, reference = runtime.Interpreter.from_file(str(file.path)), file.interpreter
     (port,), random = reference.get_input_details(), np.random.default_rng(0)
     reference.allocate_tensors()
-    for _ in range(20):
+    for _ in range(300):
         codes = random.normal(0, np.iinfo(port["dtype"]).max / 5, port["shape"]).astype(port["dtype"])
         micro.set_input(codes, 0)
         micro.invoke()

@@ -12,6 +12,7 @@ from qcore_litert.file.flatbuffer import TYPES
 from qcore_litert.file.program import Grid, Program, Tensor
 from qcore_litert.fusion import joining
 from qcore_litert.lowering.layout import Value, arranged, channels_last
+from qcore_litert.lowering.micro import convolve_matrices
 from qcore_litert.lowering.node import grid_of
 from qcore_litert.lowering.table import ELEMENTWISE
 from qcore_litert.lowering.walk import Walk
@@ -71,6 +72,8 @@ def lower(
         tensor = _output(walk.program, walk.value(value), name, target, interface)
         outputs[name] = walk.program.convert(tensor, (grid or tensor.grid) if target.integer_io else None)
     walk.program.finish(list(outputs.values()))
+    if target.integer_io:
+        convolve_matrices(walk.program)
     _name_outputs(walk.program, list(outputs))
     if target.integer_io and any(t.dtype == torch.float32 for t in (*walk.program.inputs, *walk.program.outputs)):
         raise qcore.InputError("integer inputs and outputs need ranges; quantize with --backend litert:integer_io=true")

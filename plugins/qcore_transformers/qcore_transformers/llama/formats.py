@@ -72,6 +72,9 @@ class BlockFormat(qcore.NumberFormat):
     def bits_per_weight(self, spec: QuantSpec) -> float:
         return 8 * self.size / self.span
 
+    def couples_scales(self) -> bool:
+        return self.multiples is not None
+
     def storable(self, spec: QuantSpec, scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
         scale = scale.abs().clamp(min=_SMALLEST_HALF).copysign(scale)  # weights are divided by it
         stored_offset = zero_point if spec.symmetric else self._stored(spec, zero_point, nonzero=False)

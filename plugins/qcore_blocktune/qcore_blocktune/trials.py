@@ -1,0 +1,97 @@
+"""Choosing scales by trial: the weights under a scale are rounded with feedback on several grids, and the best stays.
+
+A grid that is chosen beforehand fits weights that feedback then moves. Among a few dozen weights, some grids also
+happen to lie closer to them than others, which only the rounding itself shows.
+
+Weights are [groups, features, channels]. A run is the features that share a scale.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from qcore import Quantizer, QuantSpec
+from qcore_blocktune.feedback import PAIR_LIMIT, Curvature, round_with_feedback
+
+#: The longest run that seldom has a weight far beyond the others.
+_SHORT_RUN = 128
+#: The shares of the range that are tried where little clipping pays, and where much may.
+_MILD, _HARSH = torch.linspace(0.8, 1.15, 16), torch.linspace(0.4, 1.1, 16)
+#: The same for each end of a grid that has a zero point.
+_ENDS = torch.linspace(0, 1, 4)
+
+
+def run_length(spec: QuantSpec, shape: torch.Size, output_axis: int) -> int | None:
+    """How many neighbouring features share a scale that can be chosen by itself. None if no run of them does."""
+    if spec.format.couples_scales():
+        return None
+    along_outputs = spec.axis % len(shape) == output_axis
+    if spec.granularity == "channel" and along_outputs:
+        return shape.numel() // shape[output_axis]
+    if spec.granularity == "block" and not along_outputs and len(shape) == 2:
+        return spec.block
+    return None
+
+
+def round_by_trial(
+    weight: Tensor, curvature: Curvature, spec: QuantSpec, run: int, least: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The scales and zero points, as [groups, runs, channels], and the codes. No scale is below `least`."""
+    order, root = curvature.order, curvature.root
+    ordered = weight[:, order]
+    errors, chosen = torch.empty_like(ordered), {}
+    numbers, lengths = (order // run).unique_consecutive(return_counts=True)
+    start = 0
+    for number, length in zip(numbers.tolist(), lengths.tolist(), strict=True):
+        turns = slice(start, start + length)
+        own = Curvature(order[turns] - number * run, root[:, turns, turns], curvature.damping)
+        # These weights would make up for all earlier errors, if they needed no rounding themselves.
+        inherited = root[:, :start, turns].mT @ errors[:, :start]
+        ideal = ordered[:, turns] + torch.linalg.solve_triangular(own.root.mT, inherited, upper=False)
+        scale, zero_point, codes = chosen[number] = _best_grid(ideal[:, own.order.argsort()], own, spec, least)
+        errors[:, turns] = ordered[:, turns] - spec.format.decode(spec, codes, scale, zero_point)[:, own.order]
+        start += length
+    scales, zero_points, all_codes = zip(*(chosen[number] for number in sorted(chosen)), strict=True)
+    return torch.cat(scales, 1), torch.cat(zero_points, 1), torch.cat(all_codes, 1)
+
+
+def _best_grid(
+    weight: Tensor, curvature: Curvature, spec: QuantSpec, least: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For one run. The trials stand side by side, as further channels."""
+    groups, features, channels = weight.shape
+    grid = Quantizer(spec).set_range(*_ranges(weight, spec))
+    scale, zero_point = grid.scale, grid.zero_point
+    assert scale is not None
+    assert zero_point is not None
+    if least is not None:
+        scale, zero_point = spec.format.storable(spec, scale.maximum(least), zero_point)
+    trials = scale.shape[1]
+    tiled = weight.repeat(1, 1, trials)
+    steps, zeros = (part.reshape(groups, 1, -1) for part in (scale, zero_point))
+    codes = round_with_feedback(tiled, curvature, steps.expand_as(tiled), zeros.expand_as(tiled), spec)
+    errors = tiled.sub_(spec.format.decode(spec, codes, steps, zeros))[:, curvature.order]
+    losses = (curvature.root.mT @ errors).square_().sum(1)
+    best = losses.view(groups, trials, channels).argmin(1, keepdim=True)
+    of_each_feature = best[:, None].expand(-1, features, -1, -1)
+    codes = codes.view(groups, features, trials, channels).gather(2, of_each_feature).squeeze(2)
+    return scale.gather(1, best), zero_point.gather(1, best), codes
+
+
+def _ranges(weight: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
+    """The low and high ends to try, as [groups, trials, channels]."""
+    low, high = weight.amin(1, keepdim=True), weight.amax(1, keepdim=True)
+    if spec.pair_bound and (even := weight.shape[1] // 2 * 2):
+        pairs = (weight[:, 0:even:2] + weight[:, 1:even:2]).abs().amax(1, keepdim=True)
+        high = high.maximum(pairs * (spec.highest / (PAIR_LIMIT - 1)))
+    is_mild = spec.bits >= 8 or (spec.bits >= 4 and weight.shape[1] <= _SHORT_RUN)
+    shares = _MILD if is_mild else _HARSH
+    below = above = shares
+    if not spec.symmetric:
+        ends = shares[0] + _ENDS * (1 - shares[0])
+        below, above = torch.cartesian_prod(ends, ends).unbind(1)
+    low, high = low * below.to(low)[:, None], high * above.to(high)[:, None]
+    if spec.symmetric and spec.format.levels(spec) is not None:  # an uneven codebook may fit better upside down
+        low, high = torch.cat([low, -high[:, 3::2]], 1), torch.cat([high, -low[:, 3::2]], 1)
+    return low, high
