@@ -14,24 +14,26 @@ from torch import Tensor
 from qcore import Quantizer, QuantSpec
 from qcore_blocktune.feedback import PAIR_LIMIT, Curvature, round_with_feedback
 
-#: The longest run that seldom has a weight far beyond the others.
-_SHORT_RUN = 128
-#: The shares of the range that are tried where little clipping pays, and where much may.
+#: Over more weights than this luck evens out, while the work grows with their square.
+_LONGEST_RUN = 128
+#: The shares of the range that are tried, from four bits on and below that.
 _MILD, _HARSH = torch.linspace(0.8, 1.15, 16), torch.linspace(0.4, 1.1, 16)
 #: The same for each end of a grid that has a zero point.
 _ENDS = torch.linspace(0, 1, 4)
 
 
 def run_length(spec: QuantSpec, shape: torch.Size, output_axis: int) -> int | None:
-    """How many neighbouring features share a scale that can be chosen by itself. None if no run of them does."""
+    """How many neighbouring features share a scale that can be chosen by itself. None where trials do not serve."""
     if spec.format.couples_scales():
         return None
     along_outputs = spec.axis % len(shape) == output_axis
     if spec.granularity == "channel" and along_outputs:
-        return shape.numel() // shape[output_axis]
-    if spec.granularity == "block" and not along_outputs and len(shape) == 2:
-        return spec.block
-    return None
+        run = shape.numel() // shape[output_axis]
+    elif spec.granularity == "block" and not along_outputs and len(shape) == 2:
+        run = spec.block
+    else:
+        return None
+    return run if run <= _LONGEST_RUN else None
 
 
 def round_by_trial(
@@ -85,8 +87,7 @@ def _ranges(weight: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
     if spec.pair_bound and (even := weight.shape[1] // 2 * 2):
         pairs = (weight[:, 0:even:2] + weight[:, 1:even:2]).abs().amax(1, keepdim=True)
         high = high.maximum(pairs * (spec.highest / (PAIR_LIMIT - 1)))
-    is_mild = spec.bits >= 8 or (spec.bits >= 4 and weight.shape[1] <= _SHORT_RUN)
-    shares = _MILD if is_mild else _HARSH
+    shares = _MILD if spec.bits >= 4 else _HARSH
     below = above = shares
     if not spec.symmetric:
         ends = shares[0] + _ENDS * (1 - shares[0])

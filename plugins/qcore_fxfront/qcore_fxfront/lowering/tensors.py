@@ -1,4 +1,4 @@
-"""Joining tensors, taking them apart, and changing their shape."""
+"""Joining tensors, taking them apart, and changing their shape or type."""
 
 from __future__ import annotations
 
@@ -68,3 +68,29 @@ def squeeze(x: Tensor, dims: int | Sequence[int] | None = None) -> Tensor:
     for axis in sorted({axis % x.ndim for axis in given if x.ndim and fixed(x.shape[axis]) == 1}, reverse=True):
         x = x.squeeze(axis)
     return x
+
+
+@rewrites("view")
+def view(x: Tensor, shape: Any) -> Any:
+    """torch 2.9 and 2.10 trace no `contiguous` where the strides need none, and a rewrite may change the strides."""
+    return NotImplemented if isinstance(shape, torch.dtype) else x.reshape(shape)
+
+
+@rewrites("floor", "ceil", "trunc")
+def to_whole(x: Tensor) -> Any:
+    """ONNX rounds no integers."""
+    return NotImplemented if x.is_floating_point() else x.clone()
+
+
+@rewrites("pow")
+def power(base: Any, exponent: Any) -> Any:
+    """In torch 2.9 and 2.10 the exporter gives a number the type of its exponent, even a whole one."""
+    if isinstance(base, float) and isinstance(exponent, Tensor) and not exponent.is_floating_point():
+        return base ** exponent.to(torch.get_default_dtype())
+    return NotImplemented
+
+
+@rewrites("copy_")
+def copy_into(x: Tensor, source: Any, non_blocking: bool) -> Any:
+    """torch 2.9 and 2.10 may pass over our translation of `copy`, and theirs does not broadcast."""
+    return x.copy_(source.expand_as(x)) if isinstance(source, Tensor) else NotImplemented
