@@ -94,6 +94,13 @@ def demo(session: nox.Session) -> None:
     session.run("qcore", "verify", model, quantized, "--data", str(folder / "held-out.npz"), env=QUIET)
 
 
+@nox.session
+def docs(session: nox.Session) -> None:
+    """Build the manual into build/site. A broken link or anchor fails it."""
+    session.install("mkdocs>=1.6,<2")
+    session.run("mkdocs", "build", "--strict")
+
+
 @nox.session(reuse_venv=False)
 def installs(session: nox.Session) -> None:
     """As a new user: the core's wheel alone, then each plugin alone, then all, run outside the checkout."""

@@ -8,14 +8,25 @@ import re
 from pathlib import Path
 
 import qcore
+from qcore import limits
 from qcore.arguments import add_job_arguments
+from qcore.builtin.onnx.opset import convert_opset
+from qcore.builtin.operators import KERNELS
+from qcore.execute.control import CONTROL
 from qcore.plugin import hookspecs
 
 PAGE = Path(__file__).with_suffix(".md")
 HEAD = """# Reference
 
-Generated from the code by `python docs/reference.py`. Options are written `NAME:key=value,…`, or as a recipe's table.
+Generated from the code by `python docs/reference.py`.
+
+Options are written `NAME:key=value,…`, or as a recipe's table. `-` and `_` are the same in a key. A list is written
+`layers=a,b,c`, and no value `none`. A switch takes `true`, `yes`, `on`, `1` or their opposites, and a first key alone
+means true.
 """
+INTERFACES = ("Backend", "Job", "Metric", "NumberFormat", "Observer", "Target", "WeightInput")
+#: The package whose docstring opens a section.
+INTRODUCTIONS = {"Readers": "qcore.builtin.readers", "Metrics": "qcore.builtin.accuracy.metrics"}
 
 
 def table(titles, rows):
@@ -25,6 +36,16 @@ def table(titles, rows):
 
 def summary(item):
     return " ".join(inspect.getdoc(item).split("\n\n")[0].split())
+
+
+def details(item):
+    """The paragraphs of a docstring after its first, each with the blank line before it."""
+    rest = inspect.cleandoc(item.__doc__ or "").partition("\n\n")[2]
+    return f"\n{rest}\n" if rest else ""
+
+
+def introduction(package):
+    return details(importlib.import_module(package))
 
 
 def meanings(cls):
@@ -43,6 +64,23 @@ def options(cls):
         default = "none" if default in (None, ()) else str(default).lower() if isinstance(default, bool) else default
         rows.append([f"`{field.name}`", str(default), about[field.name]])
     return "\n" + table(["Option", "Default", "Meaning"], rows) if rows else ""
+
+
+def call(name, item):
+    """How a class or method is called, with its defaults and without its types."""
+    parameters = [
+        p.replace(annotation=p.empty) for p in inspect.signature(item).parameters.values() if p.name != "self"
+    ]
+    return f"{name}{inspect.Signature(parameters)}"
+
+
+def members(cls):
+    """The commented fields and the methods of a class that plugins fill in or extend."""
+    rows = [[f"`{field}`", about] for field, about in meanings(cls).items()]
+    for name, method in vars(cls).items():
+        if inspect.isfunction(method) and not name.startswith("_"):
+            rows.append([f"`{call(name, method)}`", summary(method) if method.__doc__ else ""])
+    return "\n" + table(["Member", "Means"], rows)
 
 
 def flags(configure):
@@ -75,6 +113,39 @@ def public_name(module, name):
     return [f"`{name}({', '.join(parameters)})`", summary(item)]
 
 
+def python_names(module):
+    """A table of a module's public names, and then a section for each of which there is more to say."""
+    names = [name for name in getattr(module, "__all__", ()) if name not in hookspecs.HOOKS]
+    if names:
+        yield f"### `{module.__name__}`\n\n{table(['Name', 'Means'], [public_name(module, name) for name in names])}"
+    entries = set(hookspecs.HOOKS.values())  # they are described with their hooks
+    for name in names:
+        item = getattr(module, name)
+        if getattr(item, "__name__", None) != name or item in entries:
+            continue
+        if more := details(item) + (members(item) if name in INTERFACES else ""):
+            yield f"#### `{name}`\n\n{summary(item)}\n{more}"
+
+
+def operators():
+    families = {"control flow": sorted(CONTROL)}
+    for name, (kernel, _) in KERNELS.items():
+        families.setdefault(kernel.partition(":")[0], []).append(name)
+    rows = [[family.capitalize(), ", ".join(sorted(names))] for family, names in sorted(families.items())]
+    yield f"## Operators\n{introduction('qcore.builtin.operators')}"
+    count = sum(map(len, families.values()))
+    yield f"### Torch kernels\n\n{count} operator types run in torch, from opset 7 on.\n"
+    yield table(["Family", "Operators"], rows)
+    yield f"### Opsets\n\n`{convert_opset.__module__}.{call('convert_opset', convert_opset)}`\n"
+    yield f"{inspect.getdoc(convert_opset)}\n"
+
+
+def size_limits():
+    rows = [[limit.unit, f"{limit.most:,}"] for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
+    about = "They are set in `qcore/limits.py`. Nodes are counted as if functions were inlined."
+    return f"## Limits\n\n{summary(limits)} {about}\n\n{table(['What', 'At most'], rows)}"
+
+
 def sections(registry):
     ours = [plugin for plugin in registry.plugins if plugin.package.startswith("qcore-")]
 
@@ -83,32 +154,37 @@ def sections(registry):
 
     yield "## Hooks\n"
     for hook, kind in hookspecs.HOOKS.items():
-        about = f"{summary(getattr(hookspecs, hook))} It returns a list of `{kind.__name__}`."
+        about = f"{summary(getattr(hookspecs, hook))} It returns a list of `{call(kind.__name__, kind)}`."
         yield f"### `{hook}`\n\n{about}\n\n{inspect.getdoc(kind)}\n"
+    yield f"### Verifying a backend's files\n{introduction('qcore.builtin.verify')}"
     yield "## Recipes\n"
     recipes = sorted(entries(qcore.RecipeEntry), key=lambda pair: (pair[1] != "qcore-ptq", pair[1], pair[0].name))
     loaded = [(qcore.load_recipe(entry.name, registry), package) for entry, package in recipes]
     rows = [[f"`{r.name}`", package, r.description, ", ".join(r.passes)] for r, package in loaded]
     yield table(["Recipe", "Package", "Means", "Passes, besides those that every quantizing recipe has"], rows)
+    yield f"### Recipe files\n{introduction('qcore.builtin.recipes')}"
     kinds = {"Passes": qcore.PassEntry, "Observers": qcore.ObserverEntry, "Backends": qcore.BackendEntry}
     kinds |= {"Frontends": qcore.FrontendEntry, "Readers": qcore.ReaderEntry, "Metrics": qcore.MetricEntry}
     for title, kind in kinds.items():
-        yield f"## {title}\n"
+        yield f"## {title}\n" + (introduction(INTRODUCTIONS[title]) if title in INTRODUCTIONS else "")
         for entry, package in entries(kind):
             stage = f", stage `{entry.stage}`" if kind is qcore.PassEntry else ""
-            yield f"### `{entry.name}`\n\nFrom {package}{stage}. {summary(entry.load())}\n{options(entry.load())}"
+            cls = entry.load()
+            yield f"### `{entry.name}`\n\nFrom {package}{stage}. {summary(cls)}\n{details(cls)}{options(cls)}"
     rows = [[f"`{entry.name}`", package, summary(entry.load())] for entry, package in entries(qcore.FormatEntry)]
     yield f"## Number formats\n\n{table(['Kind', 'Package', 'Means'], rows)}"
+    yield from operators()
+    yield size_limits()
     shared = flags(add_job_arguments)
     yield f"## Commands\n\n### Shared arguments\n\n{table(['Argument', 'Meaning'], shared)}"
     for entry, package in entries(qcore.CommandEntry):
         yield f"### `qcore {entry.name}`\n\nFrom {package}: {entry.help}.\n\n{command(entry, shared)}"
+        if about := inspect.getdoc(entry.load()):
+            yield f"{about}\n"
     yield "## Python names\n"
     plugins = sorted(folder.name for folder in (PAGE.parent.parent / "plugins").iterdir())
     for module in map(importlib.import_module, ["qcore", "qcore.arguments", "qcore.testing", *plugins]):
-        names = (name for name in getattr(module, "__all__", ()) if name not in hookspecs.HOOKS)
-        if rows := [public_name(module, name) for name in names]:
-            yield f"### `{module.__name__}`\n\n{table(['Name', 'Means'], rows)}"
+        yield from python_names(module)
 
 
 def render():

@@ -1,15 +1,20 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and its links lead somewhere.
+
+The pages on text encoders and language models are run by plugins/qcore_transformers/tests/test_manual.py.
+"""
 
 import re
 import runpy
 import shlex
 import shutil
+import types
 from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import qcore
@@ -37,6 +42,35 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
 
 
+def commands(page):
+    """The words after `qcore` of each command on a page."""
+    lines = re.findall(r"^qcore (.*)", "".join(blocks(page, "sh")), re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def advised_flags(page):
+    """The flags, with their values, that a page's text tells the reader to add."""
+    return list(map(shlex.split, re.findall(r"`(--[\w-]+ [^`]+)`", (ROOT / page).read_text(encoding="utf-8"))))
+
+
+def tiny_resnet():
+    net = GraphBuilder()
+    features = net.op("Relu", net.conv(net.input("batch", 3, 8, 8, name="input"), 32))
+    pooled = net.op("Flatten", net.op("GlobalAveragePool", net.op("Relu", net.conv(features, 32))))
+    return net.build(net.op("Gemm", pooled, net.random(32, 4, scale=0.1)))
+
+
+def tiny_yolo():
+    """A SiLU, and a head that puts boxes in pixels beside mostly low scores."""
+    net = GraphBuilder()
+    stem = net.conv(net.input("batch", 3, 8, 8), 8, name="stem")
+    features = net.op("Mul", stem, net.op("Sigmoid", stem))
+    boxes, scores = (net.op("Reshape", net.conv(features, n, 1), torch.tensor([0, n, 64])) for n in (4, 3))
+    boxes = net.op("Mul", net.op("Sigmoid", boxes), torch.tensor(100.0))
+    scores = net.op("Sigmoid", net.op("Sub", scores, torch.tensor(3.0)))
+    return net.build(net.graph.add("Concat", [boxes, scores], ["output0"], axis=1).outputs[0])
+
+
 @pytest.fixture
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -46,9 +80,69 @@ def files(tmp_path, monkeypatch):
     np.savez("calibration.npz", x=net.random(16, 32, 8, 8).clamp(-1, 1))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/files.md"])
-def test_the_python_examples_write_an_integer_model(files, page):
-    exec("\n".join(blocks(page, "python")), {})
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    """The files that the task pages name, with tiny models in place of the real ones."""
+    monkeypatch.chdir(tmp_path)
+    qcore.write_onnx(tiny_resnet(), tmp_path / "resnet18.onnx")
+    qcore.write_onnx(tiny_yolo(), tmp_path / "yolov8n.onnx")
+    Path("photos").mkdir()
+    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (8, 8, 8, 3), np.uint8)):
+        Image.fromarray(pixels).save(f"photos/{index}.png")
+
+
+def assert_prints(page, words, phrases, capsys):
+    """The command succeeds, and prints phrases that the page shows."""
+    assert main(words) == 0
+    printed, (shown,) = capsys.readouterr().out, blocks(page, "text")
+    assert [phrase for phrase in phrases if phrase not in printed or phrase not in shown] == [], printed
+
+
+@needs_plugins
+@pytest.mark.parametrize(
+    ("page", "phrases"),
+    [
+        ("docs/classifiers.md", ["Wrote int8.onnx", "(logits): KL divergence", "Speed: ", "images: RGB, NCHW"]),
+        ("docs/detectors.md", ["Output output0 (boxes): ", "found again", "F1 over all thresholds"]),
+        ("docs/phones.md", ["Wrote model.tflite", 'Input "input" is float32[1, ', "channels-last", "Operators: "]),
+    ],
+)
+def test_a_task_pages_commands_run_and_so_does_its_advice(photos, capsys, page, phrases):
+    first, *others = commands(page)
+    assert_prints(page, first, phrases, capsys)
+    for words in others:
+        assert main(words) == 0, words
+    for flags in advised_flags(page):
+        model = "yolov8n.onnx" if "split_outputs" in flags[-1] else first[1]
+        assert main([first[0], model, *first[2:], *flags]) == 0, flags
+
+
+@needs_plugins
+def test_the_npu_page_inspects_quantizes_and_checks_a_device(photos, capsys):
+    inspect, quantize, verify = commands(page := "docs/npus.md")
+    assert_prints(page, inspect, ["On dpu: ", "left to the CPU", "Mended by --pass hard-activations"], capsys)
+    for flags in [*advised_flags(page), []]:
+        assert main([*quantize, *flags]) == 0
+    # ONNX Runtime stands in for the device.
+    first = qcore.read_samples("photos", qcore.load("yolov8n.onnx"), batch_size=1)[0]
+    Path("dumped").mkdir()
+    np.save("dumped/output0.npy", run_in_runtime("int8.onnx", first, optimize=False)["output0"])
+    assert main(verify) == 0
+
+
+@needs_plugins
+def test_the_training_pages_command_prints_its_four_scores(files, capsys):
+    ((_, script),) = map(str.split, blocks("docs/training.md", "sh"))
+    example = runpy.run_path(str(ROOT / script))["main"]
+    train, stripes = (example.__globals__[name] for name in ("train", "stripes"))
+    example.__globals__.update(train=lambda model, _, rate: train(model, 2, rate), stripes=lambda _: stripes(16))
+    example()
+    printed, shown = capsys.readouterr().out, blocks("docs/training.md", "text")[0]
+    assert re.findall(".*:", printed) == re.findall(".*:", shown)
+
+
+def test_the_python_examples_write_an_integer_model(files):
+    exec("\n".join(blocks("docs/python.md", "python")), {})
     assert runtime_kernels("int8.onnx")["QLinearConv"] == 2
 
 
@@ -62,20 +156,10 @@ def test_the_example_recipe_does_what_it_says(files):
 def test_the_pytorch_examples_calibrate_train_and_export(files):
     module, loader = classifier()
     given = {"module": module, "loader": loader, "example": loader[0][0], "evaluate": evaluate}
-    exec("\n".join(blocks("docs/pytorch.md", "python")), given)
+    exec("\n".join(blocks("docs/training.md", "python")), given)
     assert Path("generated", "Sequential.py").exists()
     assert runtime_kernels("trained.onnx")["QLinearConv"] == 2
     assert Path("trained.onnx").read_bytes() != Path("int8.onnx").read_bytes()
-
-
-@needs_plugins
-def test_the_phone_examples_write_a_file_for_each_device(files):
-    module, loader = classifier()
-    exec("\n".join(blocks("docs/phones.md", "python")), {"module": module, "loader": loader})
-    for name in ("android.tflite", "micro.tflite"):
-        report = qcore.verify(module, name, loader)
-        assert report["passed"]
-        assert "Layers: 3 on integer kernels; no Transpose" in report["notes"]
 
 
 @needs_plugins
@@ -83,43 +167,36 @@ def test_the_saturation_example_reports_each_layer(files, capsys):
     pytest.importorskip("tensorboard")
     module, loader = classifier()
     given = {"train": lambda m: evaluate(m.train(), loader), "evaluate": lambda m: evaluate(m.eval(), loader)}
-    exec(blocks("docs/analyze.md", "python")[0], given | {"module": module})
+    exec(blocks("docs/pytorch.md", "python")[0], given | {"module": module})
     assert len(capsys.readouterr().out.splitlines()) == 3 * 2
 
 
 @needs_plugins
 def test_the_search_example_meets_its_bound(files):
-    module, loader = classifier()
-    images = torch.cat([images for images, _ in loader])
-    graph = qcore.load(module, example_inputs=images)
-    names = dict(zip([*graph.inputs, *graph.outputs], ["pixels", "logits"], strict=True))
-    for operation in graph.operations:
-        graph.rewire(operation, *([names.get(n, n) for n in side] for side in (operation.inputs, operation.outputs)))
-    graph.inputs, graph.outputs = ({names[n]: kind for n, kind in s.items()} for s in (graph.inputs, graph.outputs))
+    net = GraphBuilder()
+    features = net.linear(net.input("batch", 64, name="pixels"), 64)
+    graph = net.build(net.graph.add("Gemm", [features, net.random(64, 4)], ["logits"]).outputs[0])
     qcore.write_onnx(graph, Path("model.onnx"))
-    np.savez("data.npz", pixels=images)
-    given = {"images": images, "labels": module(images).argmax(1)}
-    exec(blocks("docs/search.md", "python")[0], given)
+    np.savez("data.npz", pixels=(images := net.random(32, 64)))
+    given = {"images": images, "labels": run_in_runtime(graph, {"pixels": images})["logits"].argmax(1)}
+    exec(blocks("docs/accuracy.md", "python")[0], given)
     assert run_in_runtime("mixed.onnx", {"pixels": images})["logits"].argmax(1).equal(given["labels"])
     assert qcore.load_recipe("mixed.toml").quantizes
 
 
-@needs_plugins
-def test_the_block_and_chip_examples_run(files, capsys):
-    net = GraphBuilder()
-    result = qcore.quantize(net.build(net.linear(net.input("batch", 64), 64, name="encoder.0")), recipe="w8")
-    exec(blocks("docs/blocktune.md", "python")[0], {"result": result})
-    assert capsys.readouterr().out.startswith("encoder.0")
-    Path("my-npu.toml").write_text(blocks("docs/targets.md", "toml")[0])
-    exec(blocks("docs/targets.md", "python")[0] + "test_my_chip()", {})
+def test_the_example_operator_runs():
+    plugin = types.ModuleType("plugin")
+    exec("import qcore\n" + blocks("docs/plugins.md", "python")[-1], vars(plugin))
+    graph, x = qcore.Graph({"x": qcore.ValueType(torch.float32, (3,))}), torch.arange(3.0)
+    (name,) = graph.add("ScaledTanh", ["x"], domain="com.example", alpha=2.0).outputs
+    assert qcore.Executor(graph, registry=qcore.Registry([plugin])).run({"x": x}, [name])[name].equal(2 * x.tanh())
 
 
 @needs_plugins
-@pytest.mark.parametrize("page", ["README.md", "docs/accuracy.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/accuracy.md", "docs/tuning.md"])
 def test_the_commands_run(files, page):
     shutil.copy("calibration.npz", "held-out.npz")
-    commands = re.findall(r"^qcore (.*)", "".join(blocks(page, "sh")), re.MULTILINE)
-    assert {main(shlex.split(command, comments=True)) for command in commands} == {0}
+    assert set(map(main, commands(page))) == {0}
 
 
 @needs_plugins
@@ -136,7 +213,7 @@ def test_every_public_name_is_in_the_reference():
 
 
 def test_every_link_between_pages_leads_to_a_file():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))]
     assert links
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

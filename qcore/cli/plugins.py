@@ -16,6 +16,17 @@ _MOST_NAMES = 24
 
 
 class Plugins:
+    """List each plugin with its package, version, entries and problems. It exits with 0 either way.
+
+    - If a plugin's import fails, a hook is misspelt or unmarked, or a hook raises or returns the wrong thing, the whole
+      plugin is left out and all others work. An error about a missing name then mentions the failure.
+    - A `"module:attribute"` that cannot be imported is an error when that entry is used. This command does not import
+      it.
+    - An `accepts` that raises gives a warning, and counts as a no.
+    - If a plugin reuses a built-in name, the built-in is used.
+    - If two plugins offer one name, using it is an error that names both packages.
+    """
+
     def configure(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("--json", action="store_true", help="print the list as JSON")
 

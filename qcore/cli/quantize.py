@@ -28,6 +28,19 @@ def _is_same(first: Path, second: str) -> bool:
 
 
 class Quantize:
+    """Quantize a model, write it, and print a summary.
+
+    A run that `--save` kept is accepted as MODEL:
+
+    - Alone it is exported again, even where its passes are not installed. With `--data` it is measured again.
+    - With `--data` and a `--pass` of the stage `tune` or `finalize`, it is tuned further.
+    - With `--recipe`, `--backend` or a pass of an earlier stage, it starts over from its float graph.
+
+    A saved run is a zip of run.json, graph.onnx and raw tensors, with no pickle. Its format version is 2, and version 1
+    opens too. A damaged file, or one of a newer format, is refused. Custom-op libraries are not recorded, so that
+    opening a run never loads code.
+    """
+
     def configure(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
         parser.add_argument("--save", metavar="RUN", type=Path, help="also keep the run, to export or tune it later")

@@ -32,6 +32,56 @@ _MODES = {
 
 
 class Verify:
+    """Report the accuracy and size of a quantized file or folder and, for any tool's ONNX file, its speed and kernels.
+
+    It exits with 1 if an output is below its floor or a backend's rule is broken, and with 2 if the input is wrong.
+    Warnings do not change the status. It looks for broken files, so it allows 4 to 10 times each metric's tolerance,
+    and an SQNR of 10 dB.
+
+    **Outputs.** Every float output gets its SQNR. So do slices far smaller than the rest, such as scores beside boxes,
+    and the floor applies to them too. Top-1 agreement is given for an output of `[batch, classes]`, or of more axes if
+    its name has `logit`; but not if the name has `embed`, `hidden`, `pool`, `feat` or `box`. An integer or boolean
+    output gets the share that is equal, to which no floor applies.
+
+    If the file takes or gives codes where the original has floats, its metadata must have `qcore.input.NAME` or
+    `qcore.output.NAME`, with the value `scale=…,zero_point=…`.
+
+    **Speed.** Both models run in turn on one thread, at batch 1 where the model allows it, for about 1.5 seconds and at
+    least five times. The speed-up is the median of the ratios of those pairs. Below 0.95, a warning gives the likeliest
+    reason.
+
+    **Kernels.** A layer is an operation that multiplies by a constant weight, inside If, Loop and Scan too. Embedding
+    tables are not counted. Its mode is read from the graph that the installed ONNX Runtime makes when it optimizes the
+    file:
+
+    - `integer`: it runs on an integer kernel.
+    - `fallback`: its weight and input are quantized, yet it runs in float and pays for the conversions. The likely
+      reason is given.
+    - `weight-only`: only its weight is stored as codes.
+    - `float`: its weight is not quantized.
+
+    **Wrong numbers without an error.** Three faults are found by reading the file, and so on any CPU:
+
+    - Two neighbouring int8 weights sum past ±128. That saturates on x86 CPUs without VNNI, so the file may be right on
+      your machine and wrong on your user's. Depthwise layers are safe.
+    - A bias's scale is not input scale × weight scale. The integer kernel ignores the stored scale.
+    - A weight has scales along its input axis. If the weight is square, the kernel applies them along the outputs.
+
+    Any other is found by running the first sample. The optimized runtime shows the codes of every quantized activation,
+    and each is computed again exactly from the runtime's own codes upstream. A right kernel is within one step, as ties
+    may round either way. A warning names the first layer that is not.
+
+    - A float output's step is 1/127 of its largest value.
+    - Layers with no quantizer between them, such as the three before an attention, are named together.
+    - Layers inside If, Loop and Scan are not compared, nor is a file with FP8 or 4-bit activations.
+    - Showing the codes can change what the optimizer fuses, so a fault of one particular fusion can go unseen.
+
+    **A device's tensors.** `--dumps` takes a folder of the first sample's tensors, for a Q/DQ ONNX file. Each is an
+    .npy, .raw or .bin file named after its value or its operation; punctuation in the name is ignored. It holds floats
+    or codes, and may be channels-last. Each layer is computed from the device's own earlier tensors, and the command
+    fails at the first that is more than a step off. Errors add up over layers that were not dumped, so dump them all.
+    """
+
     def configure(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("model", metavar="MODEL", help=f"the float model: an ONNX file, or {OTHER_MODELS}")
         parser.add_argument("--frontend", metavar="NAME[:key=value,…]", help="default: the one that is surest of MODEL")

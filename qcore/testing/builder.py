@@ -18,9 +18,11 @@ from qcore.plugin.registry import Registry
 class GraphBuilder:
     """Builds a graph with seeded random weights. Each method returns the name of the value that it makes.
 
+    ```python
     net = GraphBuilder()
     graph = net.build(net.op("Relu", net.conv(net.input("batch", 3, 8, 8), 16)))
     feeds = net.samples(4)
+    ```
     """
 
     def __init__(self, *, opset: int = 18, seed: int = 0) -> None:

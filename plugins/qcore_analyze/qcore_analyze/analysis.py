@@ -28,7 +28,10 @@ _MAX_WIDTH, _COVARIANCE_ROOM = 1024, 1 << 26
 
 @dataclass(repr=False)
 class Analysis:
-    """`report` is JSON data, with `layers` worst first. `result` is the quantized model that it describes."""
+    """`report` is JSON data, with `layers` worst first. `result` is the quantized model that it describes.
+
+    `write_html(path)`, `write_csv(path)` and `dump(folder)` write what the flags of `qcore analyze` do.
+    """
 
     report: dict[str, Any]
     result: qcore.Result

@@ -23,6 +23,49 @@ def _load_metric(reference: str, plan: qcore.FilePlan) -> Any:
 
 
 class Search:
+    """Write the best mix of formats that meets a bound, and a recipe that gives the same bytes again.
+
+    If no choice meets the bound, it writes nothing, says the best figure that it reached, and exits with 1. A model in
+    which every layer is float counts as meeting a bound; the summary shows how many layers are. `--json` gives the
+    report of `quantize`, with `met`, `bound`, `figure`, `changed` (layer to format), `trials` and `recipe_file`.
+
+    `--min-sqnr` holds for every output and its small-valued parts. `--max-drop` is in the metric's own units. With
+    `--judge` and no other bound, each output must meet its metric's tolerance. In `--max-size`, MB is 10⁶ bytes and MiB
+    2²⁰. The recipe needs integer weights, and 8-bit or float activations. Layers that its rules give a format are left
+    alone, and any layer may stay as the recipe has it.
+
+    `--formats` chooses among these, where the backend can express them:
+
+    - `4-bit`, `8-bit`: such weights, with the recipe's activations.
+    - `dynamic`: 8 bits, with ranges taken at run time. `dynamic-per-row` scales each row by its own peak.
+    - `16-bit`: 8-bit weights and 16-bit activations. On a CPU this is slower than `weight-only`, so it serves NPUs.
+    - `4-bit-weight-only`, `weight-only`, `16-bit-weight-only`: weights of 4, 8 or 16 bits, and float activations.
+    - `4-bit-blocks`: for MatMul, 4-bit weights in blocks of 64, and float activations.
+    - `float`.
+
+    The 4-bit formats are no faster, so by default they serve only `--minimize size` and `--max-size`. They use the
+    recipe's rounding: add `--pass gptq` to lose less. The search goes through these steps:
+
+    1. The recipe runs without `step-back`. If time is the aim and that model meets the bound, it is the answer.
+    2. One forward and one backward sweep over 32 samples estimate the noise that each quantizer, in each format, puts
+       into the outputs. The backend's cost rules estimate time, so no choice depends on timing.
+    3. If the recipe has `scale-channels`, that is extended to the noisy layers with dynamic ranges, which keep their
+       kernels.
+    4. Neighbours share scales, and a float layer among integer ones needs conversions. A minimum cut counts both, and
+       gives the best choice for any price of noise. The choices form a ladder from the cheapest to the most accurate.
+    5. A few rungs are exported and measured, each chosen by how far the last one missed or cleared the bound.
+    6. The winning recipe runs from the start, and its file is measured. If it fails, the search climbs on.
+
+    An SQNR is measured on up to 128 samples that step 2 did not use, and must clear the bound by two standard errors, 1
+    dB at most. Ranges are calibrated on all the samples, as in `quantize`. The limits are:
+
+    - The result is the best by estimates. Time is not measured on your machine; `qcore verify` does that.
+    - Rungs can lie far apart, as when one layer holds most of the noise. The result then exceeds the bound.
+    - Another backend's ONNX file runs in ONNX Runtime with optimization off. Where a file cannot be loaded there, takes
+      integer codes, or keeps its scales in a table, the simulation stands in. The summary and `simulated` say so.
+    - A weight that two layers share is counted once for each, and stored twice if they get different formats.
+    """
+
     def configure(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
         parser.add_argument("--force", action="store_true", help="let side files replace others, even if OUT is new")

@@ -46,6 +46,9 @@ def search(
     better. With `max_size`, in bytes or as "91.7MB", it is the most accurate model whose file with that
     `ending` has at most that size. `formats` names those that layers may be moved to. The other keywords are those of
     `qcore.quantize`. The result's `recipe` reproduces it.
+
+    A feed is a dict of arrays or tensors, a tuple of them, or a model's only input, and the callable runs the exported
+    file. The search's account is in `report["details"]["search"]`.
     """
     _check_request(min_sqnr, metric, max_drop, minimize, max_size, bool(settings.get("judge")))
     most = None if max_size is None else parse_size(max_size)

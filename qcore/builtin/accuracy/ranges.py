@@ -87,6 +87,9 @@ class RangesByEffect:
     """Choose the static ranges that disturb the outputs least, as their metrics weigh it.
 
     It changes only ranges that the observer "mse" chose, and that no pass or target has changed since.
+
+    It suits detectors. The least squared error clips rare large values, which are the objects, and spends codes far
+    below zero, where a SiLU is flat.
     """
 
     #: How many of the samples the gradients are taken on.

@@ -30,7 +30,21 @@ _NEGLIGIBLE = 0.01
 class StepBack:
     """Bring every output to its floor, by the steps that remove most noise for least time and size.
 
-    A layer whose format the recipe pins, or a pass has set, is left alone.
+    If an output misses its floor, the pass first tries what costs little or nothing at run time:
+
+    1. Balanced rounding or bias correction is undone, if the model is 1 dB better without it.
+    2. Static ranges are chosen by `ranges-by-effect`, and kept if that gains.
+    3. Noisy layers with dynamic ranges get channel scaling.
+
+    If that is not enough, one forward and one backward sweep over 8 samples estimate every quantizer's share of the
+    noise. The search of `qcore search` then takes the best steps, and measures the result. Steps that together cost
+    under 1% are taken even where fewer would do. Each miss doubles the aim, and once a mix passes at most `rounds` are
+    measured, so the number of sweeps does not grow with the depth.
+
+    A layer whose format the recipe pins, or a pass has set, is left alone, and the summary warns. What other passes
+    chose stays, except at the ports whose format changes. A pass with `repeat(job, operations)` is called again for
+    those operations. One with `revocable = True` may have its codes and corrections taken back, where the model is
+    better without them or an earlier layer has changed.
     """
 
     #: The most mixes of formats that are measured, once one is good enough.

@@ -41,6 +41,9 @@ class BiasCorrection:
 
     The mean is taken where the Relu or Clip behind a layer lets the value through. Errors where it cuts do no harm,
     and to correct for those too would put them into the values that count.
+
+    It follows Nagel et al. 2019, layer by layer on the quantized model's own values. It covers the main graph, and not
+    the bodies of If, Loop and Scan.
     """
 
     #: How many of the samples the means are taken on.

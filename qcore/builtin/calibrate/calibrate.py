@@ -28,7 +28,14 @@ _CLIPPING = torch.linspace(1, 0.5, 21).tolist()
 
 @dataclass(frozen=True)
 class Calibrate:
-    """Give a scale to each quantizer that has none: from its weight, or from one float sweep over the samples."""
+    """Give a scale to each quantizer that has none: from its weight, or from one float sweep over the samples.
+
+    Weights per channel or block take the observer `minmax` or `mse`, and those that are bounded for CPUs without VNNI
+    are never clipped.
+
+    The observers `percentile`, `mse` and `kl` share a histogram of 8,192 bins, which is the same for any batch size and
+    order. Of a sample with more than 16,384 elements it counts an even spread of about 8,192, and the two extremes.
+    """
 
     def run(self, job: Job) -> None:
         graph, watched = job.graph, {}

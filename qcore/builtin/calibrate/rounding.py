@@ -33,7 +33,11 @@ def balanced_codes(steps: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class BalanceRounding:
-    """Round convolution weights so that the errors of each kernel cancel, or for 1×1 kernels those of each channel."""
+    """Round convolution weights so that the errors of each kernel cancel, or for 1×1 kernels those of each channel.
+
+    Neighbouring pixels are alike, so an output mainly feels the sum of a kernel's rounding errors. A few weights are
+    rounded the other way to make that sum zero, after SQuant (Guo et al. 2022). It costs nothing at run time.
+    """
 
     revocable: ClassVar[bool] = True
 

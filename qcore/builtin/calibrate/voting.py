@@ -25,7 +25,11 @@ _BINS_PER_OCTAVE, _OCTAVES = 8, 24
 
 @dataclass
 class Diffs(MinMax):
-    """The power-of-two step that most batches find to have the least squared error, as in Vitis AI."""
+    """The power-of-two step that most batches find to have the least squared error, as in Vitis AI.
+
+    Each batch picks a step and the most frequent pick wins, so the result depends on the batch size. `bits` may be at
+    most the format's own.
+    """
 
     #: The width of the signed format in which errors are measured. A wider format spans the same range.
     bits: int = 8
@@ -74,7 +78,10 @@ class Diffs(MinMax):
 
 @dataclass
 class Isotone(MinMax):
-    """For class scores: the range in which the most rows keep their top class above the runner-up, after PPQ."""
+    """For class scores: the range in which the most rows keep their top class above the runner-up, after PPQ.
+
+    Other scores may be clipped. Values before the last layer get `mse`.
+    """
 
     #: The axis of the classes.
     axis: int = -1

@@ -84,7 +84,21 @@ class RuntimeTarget(Target):
 
 @dataclass(frozen=True)
 class OnnxRuntime:
-    """ONNX Runtime on any CPU."""
+    """ONNX Runtime on any CPU.
+
+    x86 CPUs without VNNI add uint8 × int8 products two at a time in 16 bits, which saturates. So each channel's scale
+    is widened until no two neighbouring codes sum past 128, and the file is exact there too.
+
+    The file keeps the model's opset where it can. Quantizing raises it to 13, and 4-bit, 16-bit, block and FP8 formats
+    raise it to 21. The option `opset` may be 11 or more; below 13, integer kernels get one scale for each weight.
+
+    With `integer_io` the codes are uint8. Their scales and zero points are in the summary, and in the metadata as
+    `qcore.input.NAME` and `qcore.output.NAME`.
+
+    Above 1 GB the weights go to `OUT.data`. Where names would take over 2% of the file, those of inner values are
+    shortened; layers, inputs and outputs keep theirs. An integer LSTM uses ONNX Runtime's own DynamicQuantizeLSTM,
+    which also quantizes the hidden state. The simulation leaves that out.
+    """
 
     #: Use the full range of weight codes, which only CPUs with VNNI, and Arm, sum without saturating.
     assume_vnni: bool = False

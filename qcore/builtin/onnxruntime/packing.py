@@ -89,6 +89,9 @@ class PackMatrices:
     """For ONNX Runtime: keep weight-only matrices as codes in memory, on kernels that round their input to 8 bits.
 
     With samples, a layer that this rounding would harm keeps exact arithmetic.
+
+    The kernel is MatMulNBits, and the summary's figures include its rounding. Other weights are decoded as the file
+    loads. The summary names them, and the release of ONNX Runtime that the file needs if that is above 1.22.
     """
 
     def run(self, job: Job) -> None:

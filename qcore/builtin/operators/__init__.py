@@ -1,4 +1,27 @@
-"""Torch kernels for ONNX operators. This module only lists them, and imports none."""
+"""Torch kernels for ONNX operators. This module only lists them, and imports none.
+
+The executor runs each node with the first of these that can:
+
+1. A torch kernel, built in or from a plugin. It runs on the data's device, and has a gradient.
+2. ONNX Runtime, with one session for the node. It runs on one CPU thread, and has no gradient.
+3. `onnx.reference`, which has no gradient either. It is far slower, so it logs a warning.
+
+A kernel hands its rare cases to ONNX Runtime: training mode, MaxPool's indices, windows of more than three axes,
+interpolated integers, strings, 4-bit types, casts to 8-bit floats, the Scan of opset 8, and any attribute that it does
+not know.
+
+Where ONNX Runtime differs from the specification or its tests, the kernels follow the runtime, since it runs the
+exported file:
+
+- AveragePool with `ceil_mode` and `count_include_pad` never counts places past the padding.
+- A Slice with a negative step reads an end of `INT32_MAX` or `INT64_MAX` as "to the first element".
+- Concat ignores the other sizes of an empty input.
+- A recurrent layer's last state is zero for a sequence of length 0.
+
+A kernel returns a tensor, or a tuple for several outputs. An output may be a view of an input, and a 2-D Conv on the
+CPU returns a channels-last tensor. So use `reshape` and not `view` on a value, and do not write to it. Inputs can have
+any strides, and an integer input can be on the CPU while the float ones are on another device.
+"""
 
 from qcore.plugin.entries import OperatorEntry
 from qcore.plugin.hookspecs import hookimpl

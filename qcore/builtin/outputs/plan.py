@@ -27,6 +27,19 @@ class FilePlan(Outputs):
     No output replaces an input, another output, or what is read-only or no regular file. A side file replaces an
     existing one only along with its main output, or with `force`. `model` is where the model is to be exported. Give
     the plan to `quantize`, which chooses the backend by that ending and adds the run's inputs, and then to `export`.
+
+    Without a plan, `export` makes the same checks when it is called, which is after the work.
+
+    - The ending of the output chooses the backend, unless one is named. An ending that no installed backend writes,
+      such as .pte, is refused.
+    - The inputs are the model, its weights, the samples, and any recipe, table or script, under any name.
+    - A side file that an earlier export left, and the new one lacks, is removed and named in the summary.
+    - If the output is a link, its target is written.
+    - If the run is killed, existing files stay as they were. The next run in that folder removes the partial copy.
+    - If the model's external weights are rewritten during the run, an error names the file.
+
+    A plugin's backend writes into a scratch folder, so the rules hold for it too. If it has `side_files(graph, path)`,
+    they are checked before the work. Otherwise they are checked after it, and stale ones are recognized only on Linux.
     """
 
     def __init__(self, model: PathLike | None = None, *, force: bool = False) -> None:

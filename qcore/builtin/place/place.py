@@ -14,7 +14,27 @@ from qcore.quant.config import QuantConfig
 
 @dataclass(frozen=True)
 class Place:
-    """Put quantizers where the backend and the recipe want them. Where it runs again, what still fits is kept."""
+    """Put quantizers where the backend and the recipe want them. Where it runs again, what still fits is kept.
+
+    Under `int8`, for ONNX Runtime:
+
+    - A Conv gets an integer kernel with static ranges: uint8 activations, int8 weights per channel and an int32 bias.
+    - A MatMul or Gemm gets the same if its input is integer already. Otherwise it gets an integer kernel with ranges
+      taken at run time, as an LSTM does.
+    - An embedding table has int8 rows, which are decoded after the look-up. One that is tied to an output head is
+      stored once.
+    - GRU, RNN, ConvTranspose and Einsum are weight-only: stored as int8, computed in float.
+    - Add, Mul, Concat, pooling, Sigmoid and reshaping are integer only between two integer layers.
+
+    What follows the last layer stays float, so a detector's scores never share a scale with its boxes. Masks and
+    Softmax stay float too. Layers in the bodies of If, Loop and Scan are treated like others, but a Conv in a branch
+    that no sample takes has no range, and is weight-only.
+
+    A connected run of integer operations is kept only if it gains more time than entering and leaving it costs.
+    Otherwise its layers are weight-only, and each weight is written as Cast and Mul, which the runtime folds as it
+    loads the file. The costs are estimates, fitted to ONNX Runtime's kernels on a CPU without VNNI, so check the speed
+    that the summary measures. A pinned format, such as `activations = { bits = 8 }`, gets integer kernels regardless.
+    """
 
     def run(self, job: Job) -> None:
         if job.target.integer_io:

@@ -1,6 +1,26 @@
 """Samples: from files, folders and iterables to checked feeds that can be read again.
 
 No reader here is surer than 0.5 of a file or folder, so that a plugin for one format wins it.
+
+Samples are checked before any long work, and read a batch at a time. Files are never unpickled. Whatever the reader,
+these rules hold:
+
+- A key is matched to the input of its name, and a nested key by its path (`batch.mask`) or its last part. Tuples go by
+  the order of the inputs, and a lone array may have any name. Extra items, such as labels, are ignored.
+- Values are converted to the input's type. A fraction or an overflow is an error, and so is uint8 for a float input,
+  which is likely to be raw pixels. NaN is an error; infinities are allowed, for masks.
+- A missing batch axis is added. It need not be the first axis, as in a recurrent state.
+- A scalar input takes one value for all samples, or one for each.
+- A batch has 8 samples, or fewer to stay within 6 MB and 512 tokens. A loader's batches keep their size. Where the
+  model's batch is fixed, samples are cut to it, and the last batch is filled with repeats.
+- `--samples N` takes exactly N, spread over the data and the same at every run. From a generator or a shuffled loader
+  it takes the first N.
+
+Compressed arrays wait in a temporary file, and so do iterables and decoded images past the first 32 MB. That file is in
+`TMPDIR`, which should be a disk and not a RAM file system. It is gone however the process ends.
+
+No output replaces a file that a reader adds to `request.sources` or, if it adds none, any file in the folder that it
+was given.
 """
 
 import os

@@ -26,7 +26,10 @@ Waveform = np.ndarray[Any, Any]
 
 @dataclass(frozen=True)
 class AudioReader:
-    """A .wav, .flac, .ogg or .mp3 file, or a folder of them, as waveforms in -1..1."""
+    """A .wav, .flac, .ogg or .mp3 file, or a folder of them, as waveforms in -1..1.
+
+    It needs the extra `audio`. Recordings are mixed to the model's channels, and cut to its length or to `seconds`.
+    """
 
     #: The model's sample rate in Hz, to which recordings are resampled. Without it, all must have one rate.
     rate: int | None = None

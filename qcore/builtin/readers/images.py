@@ -74,7 +74,20 @@ class _Layout:
 
 @dataclass(frozen=True)
 class ImageReader:
-    """An image, or a folder of them, flat or nested. Its options are the flags for image folders."""
+    """An image, or a folder of them, flat or nested. Its options are the flags for image folders.
+
+    JPEG, PNG, WebP, AVIF, BMP, TIFF, GIF and PPM need the extra `images`, and HEIC the extra `heic`. The size, the
+    channels and the layout (NCHW or NHWC) come from the model. EXIF rotation is applied and alpha is dropped. Float
+    pixels must be in 0..1. The summary gives the preprocessing, the number of samples, and the images that were
+    skipped.
+
+    - `--mean` and `--std` give `(pixel - mean) / std` on pixels in 0..1. Each is one value, or one for each channel in
+      the model's order; the defaults are 0 and 1. An integer input gets 0..255 and takes neither.
+    - `--resize crop`, the default, scales the image to cover the input and keeps the centre. `stretch` ignores the
+      aspect, and `letterbox` pads with grey 114. All are bilinear, and leave an image of the right size alone.
+    - `--input-shape` gives sizes that the model leaves open, as `224,224`, `3,224,224` or `1,3,224,224`. With one side
+      open the aspect is kept. With both open the images must be of one size.
+    """
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
         intake = Intake(request, images=True)

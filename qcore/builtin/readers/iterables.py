@@ -30,7 +30,10 @@ _SPREAD_BATCHES = 32
 
 @dataclass(frozen=True)
 class FunctionReader:
-    """`FILE.py:function` or `module:function`, which returns or yields the samples."""
+    """`FILE.py:function` or `module:function`, which returns or yields the samples.
+
+    The function takes no arguments, and may give any form that another reader takes.
+    """
 
     def read(self, source: str, request: ReadRequest) -> Any:
         function = load_function(source)
@@ -50,7 +53,13 @@ class FunctionReader:
 
 @dataclass(frozen=True)
 class IterableReader:
-    """Arrays with samples along the first axis, or any iterable of samples or batches."""
+    """Arrays with samples along the first axis, or any iterable of samples or batches.
+
+    Items may be tensors, arrays, tuples or mappings, nested or not; a Hugging Face `BatchEncoding` is a mapping. An
+    iterable is read once, so a generator or a loader that shuffles is fine. `collate_fn` is applied to each item, and
+    `steps` is the most that are read. Without `steps` or `samples`, an iterable of unknown length may give 100,000
+    batches at most.
+    """
 
     def read(self, source: Any, request: ReadRequest) -> Samples:
         if isinstance(source, Samples):

@@ -45,7 +45,14 @@ Place = tuple[Path | IO[bytes], int]
 
 @dataclass(frozen=True)
 class ArrayReader:
-    """An .npz or .npy file; a folder with one for each feed; or folders with an .npy for each input."""
+    """An .npz or .npy file; a folder with one for each feed; or folders with an .npy for each input.
+
+    One file holds an array for each input, with samples along the first axis; or a stack of whole feeds; or one feed.
+
+    In a folder each file is one feed and is kept as it is, so lengths may differ. A file of over 64 samples is cut into
+    batches. A folder with `INPUT.npy` for each input is read as one .npz is, and a folder of such folders has one feed
+    in each.
+    """
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
         if request.images and count_files(source, IMAGES):

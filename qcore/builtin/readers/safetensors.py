@@ -22,7 +22,10 @@ _KIND = "a safetensors file"
 
 @dataclass(frozen=True)
 class SafetensorsReader:
-    """A .safetensors file, or a folder with one for each feed. They hold samples as .npz files do."""
+    """A .safetensors file, or a folder with one for each feed. They hold samples as .npz files do.
+
+    It needs the extra `safetensors`.
+    """
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
         intake = Intake(request)

@@ -80,7 +80,11 @@ class _TableReader:
 
 @dataclass(frozen=True)
 class CsvReader(_TableReader):
-    """A .csv or .tsv file, or a folder of them, with a sample in each row."""
+    """A .csv or .tsv file, or a folder of them, with a sample in each row.
+
+    An input takes the column of its name. Failing that, a model's only input takes all columns in order, or those in
+    `columns`. Describe an unusual file as in `--reader csv:decimal=,,skip=1,encoding=cp1252`.
+    """
 
     #: What separates cells: one character, or `tab`. By default the first row's tabs, semicolons or commas.
     delimiter: str | None = None
@@ -192,7 +196,10 @@ class CsvReader(_TableReader):
 
 @dataclass(frozen=True)
 class ParquetReader(_TableReader):
-    """A .parquet file, or a folder of them, with a sample in each row. A cell may hold a list, of any length."""
+    """A .parquet file, or a folder of them, with a sample in each row. A cell may hold a list, of any length.
+
+    It needs the extra `parquet`. Columns go to inputs as those of a CSV file do.
+    """
 
     name = "parquet"
 

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class FoldBatchNorm:
-    """Fold each BatchNormalization into the Conv, ConvTranspose, Gemm or MatMul that feeds only it."""
+    """Fold each BatchNormalization into the Conv, ConvTranspose, Gemm or MatMul that feeds only it.
+
+    A MatMul must have two dimensions.
+    """
 
     def run(self, job: Job) -> None:
         graph, shapes = job.graph, Shapes(job.graph)

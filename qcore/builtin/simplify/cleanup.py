@@ -37,7 +37,41 @@ _SWEEPS = 8
 
 @dataclass(frozen=True)
 class CleanUp:
-    """Remove and merge operations that do no work, and write the rest in the forms that quantize well."""
+    """Remove and merge operations that do no work, and write the rest in the forms that quantize well.
+
+    The rewrites are repeated until none applies, at most eight times. Logging at DEBUG names each one. They keep the
+    float function up to rounding, and the names of layers, inputs and outputs.
+
+    - These are removed: Identity, inference Dropout, `x + 0` and `x * 1`; a Cast, Pad, Slice, Expand, reshape or
+      Transpose that changes nothing; an Expand that broadcasting would do anyway; a recurrent layer's all-zero initial
+      state; the second of two equal operations, unless they are layers.
+    - A run of Reshape, Squeeze, Unsqueeze, Flatten and Transpose becomes the shortest equal run, with at most one
+      Transpose.
+    - A Reshape's target that is computed from shapes becomes a constant with 0 and -1, where that is right at every
+      size.
+    - A channel shuffle that is then split becomes strided Slices.
+    - A Slice or Gather of a Slice or Concat, and a Concat of Concats, become one operation on the original values.
+    - A ScatterND that assigns to a slice becomes Slices and a Concat.
+    - A zero Pad before a Conv becomes the Conv's `pads`.
+    - An Add, Sub, Mul, Div or Neg by channel after a Conv, ConvTranspose or Gemm, and a scalar factor after a MatMul,
+      go into the weight and bias, unless that would copy a shared weight.
+    - A 2-D MatMul with an Add, and a Gemm with `alpha` or `beta`, become a plain Gemm with a bias of shape `[N]`.
+    - A Gather of one token moves in front of layers that treat each token alone, as in a classifier's last block. They
+      then compute one row.
+    - A one-hot vector times a matrix becomes a Gather.
+    - A ReduceMean over a convolution's image becomes GlobalAveragePool.
+    - An AveragePool loses `dilations` of 1, so that ONNX Runtime loads its integer form.
+    - `Clip(0, inf)` becomes Relu. Hard-swish in any spelling becomes `x * HardSigmoid(x)`, and Gelu the form that ONNX
+      Runtime fuses. Decomposed LayerNorm and attention keep the forms that it fuses.
+    - `Where(IsNaN(p), 0, p)` after attention's Softmax becomes `p`, if the mask is finite.
+
+    The rewrites assume three things:
+
+    - Inputs have their declared shapes. Two inputs' axes of one name are equal, as ONNX specifies, unless the name
+      repeats within one shape, as in `[None, 3, None, None]`. Shapes declared on other values are ignored.
+    - A Slice that ends at 10⁹ or beyond runs to the end of a symbolic axis.
+    - Attention scores are finite.
+    """
 
     def run(self, job: Job) -> None:
         graph = job.graph

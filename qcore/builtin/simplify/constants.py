@@ -39,7 +39,11 @@ _BOUNDED = ("Compress", "NonZero", "Unique", "Slice", "Reshape", "Squeeze", "Uns
 
 @dataclass(frozen=True)
 class FoldConstants:
-    """Precompute constants, known shapes and decided branches, wherever that does not enlarge the file."""
+    """Precompute constants, known shapes and decided branches, wherever that does not enlarge the file.
+
+    It skips random operators, and any result over 256 bytes larger than the constants that it frees. An output head
+    that is tied to an embedding table becomes a transposed view of that table.
+    """
 
     def run(self, job: Job) -> None:
         job.graph.prune()

@@ -26,7 +26,10 @@ _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype", "stash_type", "softmax_pre
 
 @dataclass(frozen=True)
 class WidenFloat16:
-    """Compute float16 and bfloat16 models in float32, keeping the types of their inputs and outputs."""
+    """Compute float16 and bfloat16 models in float32, keeping the types of their inputs and outputs.
+
+    The conversions become Casts at the inputs and outputs. Every recipe that quantizes runs this pass.
+    """
 
     #: Compute float64 in float32 too. That is done unasked if most of the weights have this type.
     float64: bool = False

@@ -57,6 +57,18 @@ def verify(
     `model`, `data` and the other keywords, such as `reader` and `samples`, are those of `quantize`. Without `backend`,
     the ending of `quantized` chooses it. Each output is held to its metric, more leniently than in `quantize`, or with
     `min_sqnr` to that. `dumps` is a folder of the tensors that a device computed for the first sample.
+
+    The report, which `qcore verify --json` prints, has these keys:
+
+    - `passed`, and the lists of sentences `failures`, `broken_rules`, `warnings` and `notes`.
+    - `runtime` and `samples`: where accuracy was measured, and on how many samples.
+    - `outputs`: each has a `name`, with `sqnr_db`, `worst_part_db` and perhaps `top1_agreement`; or with `agreement`.
+    - `bytes_before` and `bytes_after`, which count external weights.
+    - `float_ms`, `quantized_ms`, `speedup` and `timed_batch`.
+    - `kernels`, the count for each mode, and `layers`, each with `name`, `type`, `mode` and `reason`.
+    - `saturating`, the names of the layers that can saturate, and `mistakes`, sentences on wrong scales.
+    - `exactness`: how many values were `checked`, the `first_mismatch` or null, and why it was `skipped`, if so.
+    - `dumps`, if they were given: a row for each of the `layers`, the `first_mismatch`, and the `unmatched` files.
     """
     registry, quantized = registry or Registry(), Path(quantized).expanduser()
     by_ending = backend_for(f"{quantized}/" if quantized.is_dir() else quantized, registry)

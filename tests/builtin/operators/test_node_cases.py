@@ -18,7 +18,7 @@ from qcore.builtin.operators import KERNELS
 from qcore.execute.control import CONTROL
 from qcore.graph.tensors import to_numpy, to_torch
 
-DOCS = Path(__file__).parents[3] / "docs" / "operators.md"
+DOCS = Path(__file__).parents[3] / "docs"
 OPERATORS = sorted({*KERNELS, *CONTROL})
 
 #: The cases that a kernel does not pass, and why.
@@ -120,12 +120,13 @@ def test_every_exclusion_is_needed(cases):
 
 
 def test_docs_list_the_operators_and_count_their_cases(cases):
-    text = DOCS.read_text()
-    listed = text.partition("## Torch kernels")[2].partition("\n## ")[0]
-    rows = re.findall(r"^\| [^|]+ \| (.+) \|$", listed, re.MULTILINE)[1:]
+    text = (DOCS / "reference.md").read_text(encoding="utf-8")
+    listed = text.partition("### Torch kernels")[2].partition("\n#")[0]
+    rows = re.findall(r"^\| [^|]+ \| (.+) \|$", listed, re.MULTILINE)[2:]
     assert sorted(name for row in rows for name in row.split(", ")) == OPERATORS
     assert f"{len(OPERATORS)} operator types" in text
-    version, passed, total = re.search(r"With onnx (\d+\.\d+), (\d+) of the (\d+)", text).groups()
+    figures = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
+    version, passed, total = re.search(r"With onnx (\d+\.\d+), (\d+) of the (\d+)", figures).groups()
     if not onnx.__version__.startswith(f"{version}."):
         pytest.skip(f"the count is for onnx {version}")
     every = [case for group in cases.values() for case in group]

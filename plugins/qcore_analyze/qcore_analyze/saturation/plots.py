@@ -19,7 +19,10 @@ _DASHES = {"train": "solid", "eval": "dash"}
 
 
 class PlotWriter:
-    """One offline HTML file of saturation by layer and over training, with the average. Each period replaces it."""
+    """One offline HTML file of saturation by layer and over training, with the average. Each period replaces it.
+
+    `figure()` gives the plotly figure.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = writable_path(path)

@@ -57,7 +57,16 @@ class Covariance:
 
 @dataclass(frozen=True, eq=False)
 class Saturation:
-    """One layer's outputs in one mode."""
+    """One layer's outputs in one mode.
+
+    - `eigenvalues`, `trace` and `log_determinant` are of the float64 covariance of all the period's outputs.
+    - `intrinsic_dimension` is the fewest eigenvalues that explain `threshold` of the variance.
+    - `saturation` is 100 × that ÷ `width`, and `simpson` is 100 × Σp² of the eigenvalues' shares.
+    - `width` counts the features that were tracked, and `features` all that the layer has. `indices` names the tracked
+      ones, if they are not all.
+    - `covariance` is the matrix as `numpy.cov` gives it, if it was asked for.
+    - `observations` counts the vectors seen. With no more than `width`, the dimension is only a lower bound.
+    """
 
     layer: str
     #: "train" or "eval".

@@ -39,11 +39,33 @@ class RecordWriter(Protocol):
 class SaturationTracker:
     """Within its `with` block, follows the outputs of a module's linear, convolutional and recurrent layers.
 
-    `method` chooses what is logged, and `reduction` what becomes of a convolution's positions. `layers` is glob
-    patterns or a function of a name and a module. Every `interval`-th batch is taken. Of a layer that is wider than
-    `max_width`, only that many features are. Each layer takes at most `max_samples` samples in a mode and period.
-    `timesteps` is "all" or "last", of a recurrent layer. `average` logs the mean saturation of the layers too, and
-    `covariance` keeps that matrix in each record. `writer` is one writer or a list.
+    It changes no output or gradient. `step()` logs and starts a new period. `results()` gives the records of the open
+    period, or else of the last.
+
+    - `method` chooses what is logged. "cumvar99", the default, is `saturation`, and "simpson_di" is `simpson`. "all"
+      adds the trace and the log-determinant to both. `average` logs the mean saturation of the layers too.
+    - `reduction` is by default "channelwise": each position of a convolution is an observation. "mean", "max" and
+      "median" pool the positions, and "flatten" makes them features.
+    - `timesteps` is "all", or "last" for only each sequence's last step in an LSTM, GRU or RNN. Pack a padded batch, or
+      that step is padding.
+    - `layers` is glob patterns, or a function of a name and a module. Every `interval`-th batch is taken.
+    - `max_samples` is the most that a layer takes in a mode and period. They are counted along its output's first axis,
+      or a recurrent layer's batch axis.
+    - `max_width` is 4,096 by default. Of a wider layer a seeded choice of features is tracked, with a logged warning. A
+      layer takes 8 × width² bytes in each mode.
+    - `covariance` keeps that matrix in each record.
+    - `writer` is one writer or a list. Your own needs `add_scalar(tag, value, step)` or `add_records(records, step)`.
+
+    These are the tags. The mode is "train" or "eval", by the tracked module's own flag, and `_{reduction}` follows a
+    convolution's name.
+
+    - `{mode}-{layer}-percent_saturation-{cumvar99|simpson_di}`
+    - `{mode}-{layer}-intrinsic_dimensionality`
+    - `{mode}-{layer}-{trace|log_determinant}`
+    - `{mode}-average_saturation-{cumvar99|simpson_di}`
+
+    Outputs with NaN or infinity are left out with a warning. Each process of a distributed run sees only its own
+    batches, and the replicas of `nn.DataParallel` are not tracked.
     """
 
     def __init__(

@@ -58,7 +58,10 @@ class NpzWriter(_FileWriter):
 
 
 class CovarianceWriter:
-    """For each period a file step-{step}.npz in a folder, with each covariance as the array {mode}-{layer}."""
+    """For each period a file step-{step}.npz in a folder, with each covariance as the array {mode}-{layer}.
+
+    It turns the tracker's `covariance` on. Beyond `max_width`, the array indices-{mode}-{layer} names the features.
+    """
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder).expanduser()

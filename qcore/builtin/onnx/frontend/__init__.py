@@ -18,7 +18,32 @@ from qcore.graph.reading import from_onnx
 
 @dataclass(frozen=True)
 class OnnxFrontend:
-    """Read a float ONNX model from a file or a ModelProto."""
+    """Read a float ONNX model from a file or a ModelProto.
+
+    A ModelProto is left unchanged. The opset must be 7 or newer, and one below 13 is converted to 13.
+
+    - External weights are memory-mapped, read on first use and never written, so a model may be over 2 GB. The links in
+      a Hugging Face cache work.
+    - Weights that are Constant nodes, or are also listed as inputs, become constants. Local functions are inlined, and
+      nodes are sorted and named. Symbolic sizes stay symbolic.
+    - The bodies of If, Loop and Scan are rewritten like the main graph.
+    - float16, bfloat16 and float64 are computed in float32. Inputs and outputs keep their types.
+    - ONNX Runtime's fused operators, such as Attention, EmbedLayerNormalization and FusedConv, are spelt out in
+      standard ones, so that their weights are quantized.
+    - Custom operators, strings, sequences and metadata pass through. The summary gives the share of the weights that
+      such operators keep in float.
+
+    These are refused with an `InputError`, which names the cause and what to give instead:
+
+    - A missing file, a folder, an empty or truncated file, or one as small as a Git LFS pointer.
+    - A checkpoint (.pt, .pth, .ckpt, .safetensors), another runtime's model, or an archive. A .pt2 or .py file needs
+      qcore-fxfront.
+    - An opset below 7, or newer than the installed `onnx` knows.
+    - A model that is quantized already: one with Q/DQ or integer operators, with 8-bit weights behind Cast and Mul, or
+      from any recipe but `float`.
+    - A weights file that is missing, short, or outside the model's folder.
+    - A cycle, a value that is undefined or defined twice, or a function that calls itself.
+    """
 
     def load(self, source: str | os.PathLike[str] | ModelProto, data: object = None) -> Graph:
         """The model as a graph. An ONNX model describes itself, so `data` is not needed."""

@@ -23,7 +23,14 @@ OLDEST = 7
 
 
 def convert_opset(graph: Graph, version: int) -> Graph:
-    """A copy at another opset, with the same function, the same names, and the same tensors as weights."""
+    """A copy at another opset, with the same function, the same names, and the same tensors as weights.
+
+    Because the names stay, a quantization config holds for both graphs.
+
+    Upwards everything converts, except the Scan of opset 8, a BatchNormalization in training mode, and a Dropout whose
+    mask is used before opset 10. Downwards, constant inputs become attributes again, and LayerNormalization, Gelu,
+    HardSwish and Mish are spelt out. An operator, attribute or type that the older opset lacks is refused by name.
+    """
     newest = onnx.defs.onnx_opset_version()
     if not OLDEST <= version <= newest:
         raise InputError(f"there is no conversion to opset {version}; choose from {OLDEST} to {newest}")

@@ -1,0 +1,44 @@
+site_name: qcore
+site_dir: build/site
+theme: readthedocs
+hooks: [docs/site_hooks.py]
+exclude_docs: |
+  *.py
+  __pycache__/
+
+# With --strict, each of these fails the build.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Start: index.md
+  - What you have:
+      - classifiers.md
+      - detectors.md
+      - text-encoders.md
+      - language-models.md
+      - phones.md
+      - npus.md
+      - training.md
+  - Concepts:
+      - concepts.md
+      - data.md
+      - recipes.md
+      - accuracy.md
+      - tuning.md
+      - equalize.md
+      - targets.md
+      - machines.md
+      - python.md
+      - pytorch.md
+  - Extending:
+      - plugins.md
+      - architecture.md
+      - CONTRIBUTING.md
+  - Look up:
+      - migrating.md
+      - benchmarks.md
+      - reference.md
