@@ -1,9 +1,10 @@
 """Classifiers in MNN and in RKNN's simulator, beside the maker's own quantizer. It prints a row of JSON for each.
 
-python benchmarks/makers.py YARDSTICK resnet18 efficientnet-lite0 --backend mnn
+python benchmarks/makers.py YARDSTICK resnet18 efficientnet-lite0 --backend mnn --python MNN_ENV/bin/python
 python benchmarks/makers.py YARDSTICK resnet18 efficientnet-lite0 --backend rknn --python RKNN_ENV/bin/python
 
-Both quantizers get the same samples, and the maker's runs with its defaults.
+Both quantizers get the same samples, and the maker's runs with its defaults. MNN_ENV has MNN 3.2, since the quantizer
+of 3.6 crashes with its default method and loses the model with the others. qcore's file runs in the installed MNN.
 """
 
 import json
@@ -61,8 +62,9 @@ def measure(stick, workload, options):
     with tempfile.TemporaryDirectory() as scratch:
         labels = prepare(stick, workload, options.backend, Path(scratch))
         row = {"workload": workload, "backend": options.backend, "float": round(task.measure(reference, labels), 2)}
-        for name, arguments in (("qcore", [file]), ("maker", [])):
-            command = [options.python, RUNNER.absolute(), options.backend, *arguments]
+        runtime = sys.executable if options.backend == "mnn" else options.python
+        for name, python, arguments in (("qcore", runtime, [file]), ("maker", options.python, [])):
+            command = [python, RUNNER.absolute(), options.backend, *arguments]
             subprocess.run(command, cwd=scratch, check=True, stdout=subprocess.DEVNULL)
             logits = task.reduce(np.load(Path(scratch, "logits.npy")), None)
             sqnr = 10 * np.log10(np.square(reference).sum() / np.square(logits - reference).sum())
@@ -74,7 +76,7 @@ if __name__ == "__main__":
     parser = yard.parser(__doc__)
     parser.add_argument("workloads", nargs="+")
     parser.add_argument("--backend", choices=["mnn", "rknn"], required=True)
-    parser.add_argument("--python", default=sys.executable, help="the interpreter that has the maker's package")
+    parser.add_argument("--python", required=True, help="the interpreter that has the maker's package")
     arguments = parser.parse_args()
     for chosen in arguments.workloads:
         print(json.dumps(measure(yard.Yard(arguments), chosen, arguments)), flush=True)

@@ -11,7 +11,7 @@ def in_mnn(file=None):
 
     if file is None:
         _tools.mnnconvert(["mnnconvert", "-f", "ONNX", "--modelFile", "float.onnx", "--MNNModel", "float.mnn"])
-        _tools.mnnquant("float.mnn", file := "maker.mnn", "settings.json")
+        _tools.mnnquant(["mnnquant", "float.mnn", file := "maker.mnn", "settings.json"])
     module, expr = MNN.nn.load_module_from_file(file, [], []), MNN.expr
 
     def run(image):

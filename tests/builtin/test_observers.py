@@ -72,3 +72,15 @@ def test_every_observer_takes_sequences_of_any_length_and_dead_values(name):
     result = qcore.quantize(graph, feeds, {"extends": "int8", "activations": {"dynamic": False, "observer": name}})
     assert all(0 < quantizer.scale.min() < torch.inf for quantizer in result.config.quantizers())
     assert sqnr([qcore.Executor(graph).run(f)[y] for f in feeds], [result.run(f)[y] for f in feeds]) > 22
+
+
+@pytest.mark.parametrize(("centre", "most"), [(0, 1e-6), (127.5, 0.125)])
+def test_pixels_lie_on_the_codes_or_at_least_not_midway_between_them(centre, most):
+    net = GraphBuilder()
+    graph = net.build(net.conv(net.input("batch", 3, 16, 16), 8, name="stem"))
+    pixels = (128 + 45 * torch.randn(8, 3, 16, 16, generator=torch.Generator().manual_seed(0))).round().clamp(0, 255)
+    x = (pixels - centre) / 127.5
+    quantizer = qcore.quantize(graph, [{"x": x}], {"extends": "int8", "activations": {"dynamic": False}}).config.input(
+        "stem"
+    )
+    assert ((quantizer(x) - x) * 127.5).square().mean() < most  # midway, it would be a quarter

@@ -20,6 +20,8 @@ from qcore import InputError
 FORMAT = 1
 #: Options that say where and for how long a pass works, and not what it computes.
 _CIRCUMSTANCES = ("checkpoint", "cache", "cache_limit", "time_limit")
+#: Passes that only move the ranges of activations, under which finished blocks still serve. So a recipe may gain one.
+_RANGE_PASSES = ("ranges-by-effect",)
 
 
 def check_folder(folder: Path) -> None:
@@ -88,7 +90,8 @@ class Checkpoint:
 def _settings(job: qcore.Job, options: Mapping[str, Any]) -> str:
     """What shaped the config so far. Later passes may differ: a finished `gptq` serves any `blocktune`."""
     recipe = {key: value for key, value in job.recipe.to_dict().items() if key != "by_task"}
-    passes = [(name, recipe["passes"].get(name, {})) for name in job.history] + [("", options)]
+    earlier = [name for name in job.history if name not in _RANGE_PASSES]
+    passes = [(name, recipe["passes"].get(name, {})) for name in earlier] + [("", options)]
     recipe["passes"] = [(name, {k: v for k, v in own.items() if k not in _CIRCUMSTANCES}) for name, own in passes]
     return json.dumps([job.backend, recipe], sort_keys=True, default=str)
 

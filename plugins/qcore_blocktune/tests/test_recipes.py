@@ -50,6 +50,14 @@ def test_int8_best_beats_int8(wide):
     assert runtime_kernels(assert_matches_runtime(best, feeds[:1]))["QLinearConv"] == 4
 
 
+@needs_equalize
+def test_int8_best_resumes_a_checkpoint_that_was_made_without_ranges_by_effect(wide, tmp_path):
+    gptq = {"gptq": {"checkpoint": tmp_path}}
+    first = qcore.quantize(*wide, "int8-best", passes=gptq | {"ranges-by-effect": None})
+    resumed = qcore.quantize(*wide, "int8-best", passes=gptq)
+    assert resumed.report["details"]["gptq"]["blocks"] == first.report["details"]["gptq"]["blocks"]
+
+
 def test_both_passes_run_at_their_defaults_on_a_cpu(resnet):
     result = qcore.quantize(*resnet(units=1, side=4), "w4a4", device="cpu")
     assert [result.report["details"][name]["outcome"] for name in ("gptq", "blocktune")] == ["kept", "kept"]

@@ -49,10 +49,12 @@ def find_sites(job: Job, layers: dict[Operation, Layer], chosen: Iterable[Operat
     sites = []
     for (value, _), found in readers.items():
         group, width = owners.get(found[0]), layers[found[0]].inputs
+        reader = plan.input(found[0], 0)
+        linear = LinearInput(job.graph, found, dynamic=bool(reader and reader.spec.dynamic))
         if group and _can_fold(group, value, set(found), plan):
-            sites.append(Site(LinearInput(job.graph, found), group.values[value].flatten().expand(width), group))
+            sites.append(Site(linear, group.values[value].flatten().expand(width), group))
         elif not plan.source(job.graph, value):  # a Mul comes too late for a value that its producer has rounded
-            sites.append(Site(LinearInput(job.graph, found), torch.arange(width)))
+            sites.append(Site(linear, torch.arange(width)))
     return sites
 
 

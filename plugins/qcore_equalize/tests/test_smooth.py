@@ -164,3 +164,16 @@ def test_a_smoothed_input_is_not_clipped_unless_a_rule_says_so(rules, observer):
     assert (
         qcore.quantize(graph, net.samples(8, 8), recipe, passes=["smooth"]).config.input("reader").observer == observer
     )
+
+
+def test_a_range_that_is_taken_at_run_time_counts_the_padding():
+    net = GraphBuilder()
+    x, mask = tokens(net), net.input("batch", "tokens", name="attention_mask", dtype=torch.int64)
+    graph = net.build(reader(net, x), net.op("Identity", mask))
+    real = torch.arange(8) < torch.full((16, 1), 4)
+    values = torch.randn(16, 8, WIDTH, generator=torch.Generator().manual_seed(0))
+    feed = {x: values.where(real[..., None], values * OUTLIERS), mask: real.long()}
+    job = qcore.start(graph, [feed], recipe="int8-dynamic")
+    job.run_pass("smooth")
+    (site,) = job.details["smooth"]
+    assert site["gain_db"] > 6

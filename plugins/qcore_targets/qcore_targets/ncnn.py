@@ -15,7 +15,7 @@ from qcore_targets.baking import bake
 from qcore_targets.checker import sentences
 from qcore_targets.inspection.partitions import describe_file
 from qcore_targets.ncnn_table import Multipliers, read_table, table_name, write_table
-from qcore_targets.running import Feeds, Outputs, failures_of
+from qcore_targets.running import Feeds, Outputs, check_installed, failures_of
 from qcore_targets.table import built_in
 from qcore_targets.target import ChipTarget, naming
 
@@ -45,6 +45,8 @@ class Ncnn:
 
     def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
         if _is_param(path):
+            for module in ("pnnx", "ncnn"):
+                check_installed(module, "writing a .param file")  # this is asked before any work
             return [path.with_suffix(ending) for ending in (".table", ".bin", ".float.param", ".float.bin")]
         return [path.with_suffix(".table"), *qcore.onnx_side_files(graph, path)]
 

@@ -78,3 +78,9 @@ def test_open_sizes_must_be_given():
     graph = net.build(net.op("Conv", net.input("batch", 3, "height", "width"), torch.ones(4, 3, 1, 1)))
     with pytest.raises(qcore.InputError, match=r'"x" leaves part of its shape .* open; give --input-shape'):
         qcore.quantize(graph, recipe="float", backend="ncnn")
+
+
+def test_a_missing_converter_is_named_when_the_files_are_planned(monkeypatch, tmp_path, residual):
+    monkeypatch.setattr("qcore_targets.running.is_installed", lambda module: False)
+    with pytest.raises(qcore.InputError, match="pip install pnnx"):
+        qcore.Registry().get(qcore.BackendEntry, "ncnn").load()().side_files(residual[0], tmp_path / "model.param")

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from qcore.builtin.accuracy.padding import has_mask, without_padding
+from qcore.builtin.calibrate.pixels import fit_to_pixels
 from qcore.builtin.calibrate.voting import Diffs, Isotone
 from qcore.errors import InputError
 from qcore.graph import paging
@@ -38,10 +39,13 @@ class Calibrate:
     """
 
     def run(self, job: Job) -> None:
-        graph, watched = job.graph, {}
+        graph, watched, inputs = job.graph, {}, {}
         for quantizer, ports in job.config.quantizers().items():
             if quantizer.calibrated:
                 continue
+            name, *others = {port.value(graph) for port in ports}
+            if name in graph.inputs and not others and job.data:
+                inputs[quantizer] = name
             if quantizer.fixed_range:
                 quantizer.set_range(*quantizer.fixed_range)
             elif len(ports) == 1 and (weight := graph.constants.get(ports[0].value(graph))) is not None:
@@ -54,6 +58,8 @@ class Calibrate:
         if watched:
             facts = job.value_info()
             _sweep(job, {quantizer: _sources(job, ports, facts) for quantizer, ports in watched.items()})
+        for quantizer, name in inputs.items():
+            fit_to_pixels(job, quantizer, name)
         _make_room_for_biases(job)
         job.target.constrain(graph, job.config)
 
