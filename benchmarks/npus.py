@@ -1,6 +1,7 @@
 """YOLOv8n for some chips, scored by the boxes that are found again. It prints a row of JSON for each.
 
 python benchmarks/npus.py YARDSTICK qnn tensorrt ncnn dpu
+python benchmarks/npus.py YARDSTICK dpu --epochs 6      (then also trains it; needs qcore-fxfront)
 """
 
 import json
@@ -61,7 +62,35 @@ def score(stick, file):
     return {key: figures[key] for key in ("boxes", "kept", "new", "f1")}
 
 
-def measure(stick, backend):
+def train(run, photos, epochs, file):
+    """Quantization-aware training of a model that ends before its decoding, against the original's scores and boxes."""
+    import qcore
+    import qcore_fxfront
+
+    torch.manual_seed(0)
+    result = qcore.load_result(run)
+    teacher, student = qcore.Executor(result.graph), qcore_fxfront.to_module(result).train()
+    optimizer = torch.optim.Adam(student.parameters(), lr=2e-5)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    for _ in range(epochs):
+        for batch in photos[torch.randperm(len(photos))].split(1):
+            batch = batch.flip(3) if torch.rand(()) < 0.5 else batch
+            with torch.no_grad():
+                wanted = list(teacher.run(dict.fromkeys(result.graph.inputs, batch)).values())
+            found = student(batch)
+            found, loss = list(found.values() if isinstance(found, dict) else found), 0
+            for level in range(0, len(wanted), 2):
+                scores = wanted[level + 1].sigmoid()
+                loss += torch.nn.functional.binary_cross_entropy_with_logits(found[level + 1], scores, reduction="sum")
+                loss += ((found[level] - wanted[level]).square().mean(1) * scores.amax(1)).sum()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        schedule.step()
+    student.eval().export(file)
+
+
+def measure(stick, backend, epochs):
     folder = import_module("detect").build("yolov8n")
     model, flags = folder / "model.onnx", []
     if backend == "dpu":
@@ -69,15 +98,20 @@ def measure(stick, backend):
         flags = json.loads(inspection)["advice"]["flags"]
     file = folder / f"{backend}.{'param' if backend == 'ncnn' else 'onnx'}"
     job = [model, "--data", folder / "calibration.npz", "--backend", backend, *flags]
-    report, cost = stick.metered("quantize", *job, "-o", file)
+    report, cost = stick.metered("quantize", *job, "-o", file, "--save", run := folder / f"{backend}.run", "--force")
     formats = Counter(layer["activations"] for layer in report["layers"])
     row = {"backend": backend, "layers": formats, "partitions": report["details"]["partitions"]["partitions"]}
+    if epochs:
+        (photos,) = np.load(folder / "calibration.npz").values()
+        train(run, torch.from_numpy(photos), epochs, trained := folder / f"{backend}-trained.onnx")
+        row["trained"] = score(stick, trained)
     return row | score(stick, file) | cost
 
 
 if __name__ == "__main__":
     parser = yard.parser(__doc__)
     parser.add_argument("backends", nargs="+")
+    parser.add_argument("--epochs", type=int, default=0, help="of training on the calibration photos, for dpu")
     arguments = parser.parse_args()
     for chosen in arguments.backends:
-        print(json.dumps(measure(yard.Yard(arguments), chosen)), flush=True)
+        print(json.dumps(measure(yard.Yard(arguments), chosen, arguments.epochs)), flush=True)
