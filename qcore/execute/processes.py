@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -12,6 +13,12 @@ from qcore.errors import InputError, first_line
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Sequence[Any])
+
+
+def _leave() -> None:
+    """Left running, gloo's threads may abort the process as it ends, and so hide its exit status."""
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
 
 
 class ProcessGroup:
@@ -35,6 +42,7 @@ class ProcessGroup:
             if distributed.is_initialized():  # perhaps for GPUs alone, where gloo takes tensors of any device
                 return cls(distributed.new_group(backend="gloo"))
             distributed.init_process_group("gloo")
+            atexit.register(_leave)
         except ValueError as error:
             raise InputError(f"a distributed run must be started by torchrun: {first_line(error)}") from error
         return cls(distributed.group.WORLD)

@@ -16,6 +16,8 @@ from qcore_blocktune.feedback import PAIR_LIMIT, Curvature, round_with_feedback
 
 #: Over more weights than this luck evens out, while the work grows with their square.
 _LONGEST_RUN = 128
+#: The same for a whole channel below 8 bits. A longer one may need far more clipping than is tried here.
+_LONGEST_COARSE_CHANNEL = 32
 #: The shares of the range that are tried, from four bits on and below that.
 _MILD, _HARSH = torch.linspace(0.8, 1.15, 16), torch.linspace(0.4, 1.1, 16)
 #: The same for each end of a grid that has a zero point.
@@ -28,12 +30,12 @@ def run_length(spec: QuantSpec, shape: torch.Size, output_axis: int) -> int | No
         return None
     along_outputs = spec.axis % len(shape) == output_axis
     if spec.granularity == "channel" and along_outputs:
-        run = shape.numel() // shape[output_axis]
+        run, longest = shape.numel() // shape[output_axis], _LONGEST_RUN if spec.bits >= 8 else _LONGEST_COARSE_CHANNEL
     elif spec.granularity == "block" and not along_outputs and len(shape) == 2:
-        run = spec.block
+        run, longest = spec.block, _LONGEST_RUN
     else:
         return None
-    return run if run <= _LONGEST_RUN else None
+    return run if run <= longest else None
 
 
 def round_by_trial(

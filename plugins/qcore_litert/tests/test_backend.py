@@ -190,7 +190,7 @@ def test_what_has_no_integer_kernel_is_named_for_an_npu(write):
     graph, feeds = encoder()
     file = write(graph, feeds, options="integer_io")
     assert "RSQRT" in file.notes[-1]
-    assert {operands[0]["dtype"] for operands in file.operands("FULLY_CONNECTED")} == {np.int8}
+    assert {operands[0]["dtype"] for operands in file.operands("CONV_2D")} == {np.int8}
     assert file.agreement(file.result.run, singles(feeds)) > 30
 
 

@@ -44,6 +44,9 @@ class OpenVinoTarget(ChipTarget):
             is_product = layer.kind in ("Gemm", "MatMul") and config.mode(graph, layer) == "weight-only"
             if is_product and (weight := config.input(layer, 1)):
                 weight.input_block = _DYNAMIC_GROUP
+                if weight.spec.bits == 4 and weight.spec.units(graph.constants[layer.inputs[1]]).shape[-1] % 2:
+                    weight.spec = replace(weight.spec, bits=8)
+                    config.reasons[layer.name] = "with AVX2, openvino misreads an odd number of 4-bit weights per scale"
 
     def constrain(self, graph: qcore.Graph, config: qcore.QuantConfig) -> None:
         """An odd number of channels is filled up with zeros, so the pairs are not those of `pair_bound`."""
