@@ -104,15 +104,15 @@ def test_two_processes_share_the_samples_and_get_the_scales_of_one(capsys):
 
 
 def test_merged_hessians_give_the_codes_of_one_process():
-    torchrun("-o", "two.onnx", "--save", "two.qcore", "--recipe", "w4a8")
-    assert main([*FILES, "-o", "one.onnx", "--save", "one.qcore", "--recipe", "w4a8"]) == 0
+    torchrun("-o", "two.onnx", "--save", "two.qcore", "--recipe", "w4a8", "--skip", "blocktune")
+    assert main([*FILES, "-o", "one.onnx", "--save", "one.qcore", "--recipe", "w4a8", "--skip", "blocktune"]) == 0
     one, two = (qcore.load_result(name).config.input("layer0", 1).codes for name in ("one.qcore", "two.qcore"))
     assert (one == two).float().mean() > 0.99
 
 
 @pytest.mark.slow
 def test_two_processes_distil_in_half_the_steps():
-    flags = ["--recipe", "w4a8", "--skip", "gptq", "--pass", "distil:epochs=2"]
+    flags = ["--recipe", "w4a8", "--skip", "gptq", "--skip", "blocktune", "--pass", "distil:epochs=2"]
     details = torchrun("-o", "two.onnx", *flags)["details"]["distil"]
     assert details["iterations"] == 14  # of the 16 batches, 2 are held back
     assert details["after"] < 0.95 * details["before"]

@@ -24,7 +24,7 @@ def wide():
 
 @pytest.mark.parametrize(("recipe", "bits"), [("w4a8", 8), ("w4a4", 4)])
 def test_four_bit_weights_are_packed_and_run_on_integer_kernels(wide, recipe, bits):
-    result = qcore.quantize(*wide, recipe, passes=["blocktune:iterations=8"] * (recipe == "w4a4"))
+    result = qcore.quantize(*wide, recipe, passes=["blocktune:iterations=8"])
     formats = [[result.config.input(name, index).spec.bits for index in (0, 1)] for name in ("stem", "a", "b", "head")]
     assert formats == [[8, 8], [bits, 4], [bits, 4], [8, 8]]
     model = assert_matches_runtime(result, wide[1][:1], min_sqnr=25)
