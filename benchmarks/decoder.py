@@ -1,79 +1,54 @@
-"""Export a chat model with past keys and values, quantize it with `w4`, and let both files write token by token.
+"""A chat model's `float` and `w4` folders in ONNX Runtime GenAI. It prints a row of JSON for each folder.
 
-python benchmarks/decoder.py TEXT.txt      (needs transformers and onnxscript; the text is for calibration)
+qcore quantize HuggingFaceTB/SmolLM2-135M-Instruct --recipe float -o float/
+qcore quantize HuggingFaceTB/SmolLM2-135M-Instruct --recipe w4 --data calibration.txt --samples 16 -o w4/
+python benchmarks/decoder.py float w4      (needs onnxruntime-genai alone)
+
+Each folder runs in a process of its own, on one thread, so that the peak memory is its own.
 """
 
+import json
+import resource
+import statistics
 import sys
-import tempfile
-from pathlib import Path
+import time
+from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
-import onnxruntime
-import torch
-import transformers
+import onnxruntime_genai as genai
 
-import qcore
-
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-QUESTIONS = ["What is the capital of France?", "Why is the sky blue?"]
+QUESTION, TOKENS, ROUNDS = "Why is the sky blue?", 64, 5
 
 
-class WithPast(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-
-    def forward(self, input_ids, past):
-        cache = transformers.DynamicCache()
-        for layer, (keys, values) in enumerate(zip(past[::2], past[1::2], strict=True)):
-            cache.update(keys, values, layer)
-        logits = self.model(input_ids=input_ids, past_key_values=cache, use_cache=True).logits
-        return logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
-
-
-def past(config, batch, length):
-    shape = batch, config.num_key_value_heads, length, config.head_dim
-    return {f"past_{index}": np.zeros(shape, np.float32) for index in range(2 * config.num_hidden_layers)}
+def answer(model, prompt):
+    """The tokens that follow the prompt, and how many came in a second."""
+    settings = genai.GeneratorParams(model)
+    length = len(prompt) + TOKENS
+    settings.set_search_options(do_sample=False, min_length=length, max_length=length)
+    generator = genai.Generator(model, settings)
+    generator.append_tokens(prompt)
+    start = time.process_time()
+    while not generator.is_done():
+        generator.generate_next_token()
+    return generator.get_sequence(0)[len(prompt) :].copy(), TOKENS / (time.process_time() - start)
 
 
-def export(path):
-    module, free = WithPast().eval(), torch.export.Dim.DYNAMIC
-    example = past(module.model.config, 1, 5)
-    torch.onnx.export(
-        module,
-        (torch.ones(1, 3, dtype=torch.int64), list(map(torch.from_numpy, example.values()))),
-        path,
-        input_names=["input_ids", *example],
-        dynamic_shapes=({1: free}, [{2: free}] * len(example)),
-        verbose=False,
-    )
-    return module.model.config
-
-
-def answer(session, tokenizer, config, question):
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True)
-    tokens, state, written = prompt["input_ids"], past(config, 1, 0), []
-    while len(written) < 40 and tokenizer.eos_token_id not in written:
-        logits, *present = session.run(None, {"input_ids": np.array([tokens])} | state)
-        tokens, state = [int(logits[0, -1].argmax())], dict(zip(state, present, strict=True))
-        written += tokens
-    return tokenizer.decode(written, skip_special_tokens=True)
-
-
-def main(text):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
-    ids = tokenizer(Path(text).read_text(encoding="utf-8")[:40_000], verbose=False)["input_ids"]
-    with tempfile.TemporaryDirectory() as folder:
-        files = Path(folder, "float.onnx"), Path(folder, "w4.onnx")
-        config = export(files[0])
-        feeds = [{"input_ids": window} | past(config, 1, 0) for window in np.resize(ids, (16, 1, 128))]
-        result = qcore.quantize(files[0], feeds, "w4")
-        print(result, f"{result.export(files[1]).size / 1e6:.0f} MB", sep="\n")
-        for file in files:
-            session = onnxruntime.InferenceSession(file)
-            for question in QUESTIONS:
-                print(f"{file.stem}: {question} {answer(session, tokenizer, config, question)!r}")
+def measure(folder):
+    config = genai.Config(folder)
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": 1}}}}))
+    model = genai.Model(config)
+    tokenizer = genai.Tokenizer(model)
+    messages = json.dumps([{"role": "user", "content": QUESTION}])
+    prompt = tokenizer.encode(tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+    answers, speeds = zip(*(answer(model, prompt) for _ in range(ROUNDS)), strict=True)
+    return {
+        "folder": folder,
+        "tokens_a_second": round(statistics.median(speeds), 1),
+        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024,
+        "text": tokenizer.decode(answers[0]),
+    }
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for row in pool.map(measure, sys.argv[1:]):
+            print(json.dumps(row), flush=True)
