@@ -38,6 +38,14 @@ def test_weights_are_not_left_in_memory_by_a_whole_run(model):
     assert resident_kilobytes(model) < 16384 / 2
 
 
+def test_tuning_does_not_begin_by_loading_every_weight(model, monkeypatch):
+    sweep, seen = pytest.importorskip("qcore_blocktune.sweep"), []
+    monkeypatch.setattr(sweep.Sweep, "run", lambda *_: seen.append(resident_kilobytes(model)))
+    gptq = {"gptq": {"checkpoint": model.with_name("checkpoint")}}
+    qcore.quantize(model, GraphBuilder().random(8, 1024), "w8", passes=gptq)
+    assert seen[0] < 16384 / 2
+
+
 def test_a_weight_that_was_changed_in_place_keeps_the_change(model):
     graph = qcore.load(model)
     weight = graph.constant(graph.operations[0], 1)

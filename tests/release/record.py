@@ -118,6 +118,21 @@ def record(folder):
     np.savez(folder / "outputs.npz", **outputs)
     kept = {"checkpoint": folder / "checkpoint"}
     qcore.quantize(model, data, "w4a8", passes=[("gptq", kept), ("blocktune", kept | {"iterations": 20})])
+    record_scaled(folder / "scaled")
+
+
+def record_scaled(folder):
+    """A checkpoint of a model with padding, whose outlying channels the recipe scales."""
+    folder.mkdir()
+    net = GraphBuilder()
+    x, mask = net.input("batch", 8, 32), net.input("batch", 8, name="attention_mask")
+    y = net.linear(net.op("Mul", x, (2 * net.random(32)).exp()), 32)
+    qcore.write_onnx(net.build(net.op("MatMul", mask, y)), folder / "model.onnx")
+    real = np.tile(np.float32([1, 1, 1, 0, 0, 0, 0, 0]), (8, 1))
+    np.savez(folder / "data.npz", x=net.random(8, 8, 32), attention_mask=real)
+    passes = [("gptq", {"checkpoint": folder / "checkpoint"})]
+    (folder / "recipe.toml").write_text('extends = "int8-best"\nactivations = { dynamic = true }\n')
+    qcore.quantize(folder / "model.onnx", folder / "data.npz", folder / "recipe.toml", passes=passes)
 
 
 if __name__ == "__main__":

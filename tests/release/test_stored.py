@@ -68,3 +68,16 @@ def test_a_checkpoint_resumes(tmp_path):
     passes = [("gptq", {"checkpoint": folder}), ("blocktune", {"checkpoint": folder, "iterations": 20})]
     details = qcore.quantize(MODEL, DATA, "w4a8", passes=passes).report["details"]
     assert [*details["blocktune"]["blocks"][:-1], *details["gptq"]["blocks"]] == list(stored.values())
+
+
+def test_a_checkpoint_for_other_channel_factors_is_left_whole_and_the_run_goes_on(tmp_path):
+    pytest.importorskip("qcore_blocktune")
+    pytest.importorskip("qcore_equalize")
+    scaled = shutil.copytree(RELEASE / "scaled", tmp_path / "scaled")
+    stored = {file: file.read_bytes() for file in scaled.glob("checkpoint/*")}
+    job = scaled / "model.onnx", scaled / "data.npz", scaled / "recipe.toml"
+    report = qcore.quantize(*job, passes=[("gptq", {"checkpoint": scaled / "checkpoint"})]).report
+    assert any("earlier release" in warning for warning in report["warnings"])
+    assert report["outputs"] == qcore.quantize(*job).report["outputs"]
+    assert all(file.read_bytes() == content for file, content in stored.items())
+    assert {file.name for file in scaled.glob("checkpoint/retuned/*")} == {file.name for file in stored}

@@ -17,11 +17,15 @@ from torch import Tensor
 import qcore
 from qcore import InputError
 
-FORMAT = 1
+#: Format 1 has the same layout. It comes from a release whose `_RESCALING` passes chose other factors.
+FORMAT = 2
+_RESCALING = frozenset({"smooth", "awq", "scale-channels"})
 #: Options that say where and for how long a pass works, and not what it computes.
 _CIRCUMSTANCES = ("checkpoint", "cache", "cache_limit", "time_limit")
 #: Passes that only move the ranges of activations, under which finished blocks still serve. So a recipe may gain one.
 _RANGE_PASSES = ("ranges-by-effect",)
+_OTHER = {"data": "other data", "recipe": "another recipe or options", "model": "another model"}
+_ADVICE = "empty that folder or choose another"
 
 
 def check_folder(folder: Path) -> None:
@@ -44,6 +48,22 @@ class Checkpoint:
             "recipe": _digest([_settings(job, options)]),
             "model": _digest(_model_parts(job)),
         }
+        if _RESCALING.intersection(job.history) and self._is_of_other_factors():
+            job.warnings.append(
+                f'the checkpoint "{self.folder}" is from an earlier release and holds codes for other weights, as '
+                f'channels are now scaled differently; {name} starts again in its subfolder "retuned"'
+            )
+            self.folder /= "retuned"
+            self.folder.mkdir(exist_ok=True)
+
+    def _is_of_other_factors(self) -> bool:
+        if not self._path(0).exists():
+            return False
+        header, _ = _read(self._path(0))
+        return header["format"] == 1 and self._differences(header) == ["model"]
+
+    def _differences(self, header: Mapping[str, Any]) -> list[str]:
+        return [part for part, digest in self.origin.items() if header["origin"][part] != digest]
 
     def _path(self, index: int) -> Path:
         return self.folder / f"{self.name}-{index:05}.npz"
@@ -59,32 +79,24 @@ class Checkpoint:
         """What was saved for the first blocks, up to the first that is missing."""
         index = 0
         while self._path(index).exists():
-            yield self._load(self._path(index))
+            header, changed = _read(self._path(index))
+            if differences := self._differences(header):
+                raise InputError(f'the checkpoint "{self.folder}" was made with {_OTHER[differences[0]]}; {_ADVICE}')
+            yield header["record"], changed
             index += 1
 
-    def _load(self, path: Path) -> tuple[dict[str, Any], dict[Any, Any]]:
-        try:
-            with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
-                header = json.loads(stored["header"].item())
-                self._check(header)
-                tensors = {int(name): torch.from_numpy(stored[name]) for name in stored.files if name != "header"}
-            return header["record"], {tuple(key): tensors.get(n) for n, key in enumerate(header["keys"])}
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise InputError(f'the checkpoint file "{path}" is damaged; delete it to go on from that block') from error
 
-    def _check(self, header: Mapping[str, Any]) -> None:
-        advice = "empty that folder or choose another"
-        if header["format"] != FORMAT:
-            raise InputError(f'the checkpoint "{self.folder}" has format {header["format"]}, not {FORMAT}; {advice}')
-        for part, words in (
-            ("data", "other data"),
-            ("recipe", "another recipe or options"),
-            ("model", "another model"),
-        ):
-            if header["origin"][part] != self.origin[part]:
-                raise InputError(f'the checkpoint "{self.folder}" was made with {words}; {advice}')
+def _read(path: Path) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """A file's header, and its tensors."""
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
+            header = json.loads(stored["header"].item())
+            tensors = {int(name): torch.from_numpy(stored[name]) for name in stored.files if name != "header"}
+        if header["format"] in (1, FORMAT):
+            return header, {tuple(key): tensors.get(n) for n, key in enumerate(header["keys"])}
+    except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f'the checkpoint file "{path}" is damaged; delete it to go on from that block') from error
+    raise InputError(f'the checkpoint "{path.parent}" has format {header["format"]}, not {FORMAT}; {_ADVICE}')
 
 
 def _settings(job: qcore.Job, options: Mapping[str, Any]) -> str:
@@ -110,6 +122,7 @@ def _digest(parts: Iterable[object]) -> str:
         if isinstance(part, Tensor):
             digest.update(repr((part.dtype, part.shape)).encode())
             digest.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            qcore.release(part)
         else:
             digest.update(repr(part.tolist() if isinstance(part, np.ndarray) else part).encode())
     return digest.hexdigest()

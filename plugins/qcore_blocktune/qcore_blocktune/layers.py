@@ -37,6 +37,7 @@ def _equal_weights(job: qcore.Job) -> list[list[_Use]]:
                 if group is None:
                     groups.append(group := [])
                 group.append(_Use(operation, quantizer, weight, layout.data is None))
+                qcore.release(weight, group[0].weight)
     return [group for groups in candidates.values() for group in groups]
 
 

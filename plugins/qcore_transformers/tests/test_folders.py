@@ -108,3 +108,12 @@ def test_an_encoder_decoder_is_cut_in_two_and_reuses_its_cache_as_optimum_calls_
         past = dict(zip(past_names, outputs.values(), strict=True))
         feed["encoder_hidden_states"] = feed["encoder_hidden_states"] * 0  # only the cache may be read from now on
     assert sqnr(zoo.module(name)(**source, decoder_input_ids=tokens).logits, torch.cat(found, 1)) > 80
+
+
+def test_a_tied_head_does_not_swell_the_size_before(zoo, tmp_path, capsys):
+    module = zoo.module("gpt2")
+    assert module.lm_head.weight is module.get_input_embeddings().weight
+    assert main(["quantize", str(zoo.folder("gpt2")), "--recipe", "float", "-o", f"{tmp_path}/out/", "--json"]) == 0
+    stored = sum(file.stat().st_size for file in zoo.folder("gpt2").iterdir())
+    before = json.loads(capsys.readouterr().out)["bytes_before"]
+    assert sum(weight.nbytes for weight in module.parameters()) <= before <= stored

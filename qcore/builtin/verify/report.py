@@ -170,7 +170,8 @@ def takes_graph(backend: Any) -> bool:
 def float_size(graph: Graph) -> int:
     """The bytes of the files that a float model was read from, or of its weights if those are more."""
     files: int = sum(size for _, size in graph.metadata.get(MODEL_FILES, ()))
-    return max(files, sum(tensor.nbytes for tensor in graph.constants.values()))
+    weights = {(tensor.data_ptr(), tensor.nbytes) for tensor in graph.constants.values()}  # a tied one counts once
+    return max(files, sum(size for _, size in weights))
 
 
 def _model_files(path: Path) -> list[Path]:
