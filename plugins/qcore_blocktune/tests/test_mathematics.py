@@ -174,3 +174,12 @@ def test_trials_keep_the_pair_bound_and_the_least_scale():
 def test_features_that_share_a_scale_are_rounded_one_after_another():
     hessian = torch.tensor([2.0, 1, 3, 9, 5]).diag()[None]
     assert Curvature.of(hessian, 0.0, 2).order.tolist() == [3, 2, 4, 0, 1]
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_a_grid_searched_in_pieces_is_the_one_searched_whole(axis, monkeypatch):
+    weight, importance = torch.randn(2, 70, 50, generator=torch.Generator().manual_seed(0))
+    spec = qcore.QuantSpec(bits=3, granularity="block", block=16, axis=axis)
+    whole = searched_grid(spec, weight, importance.abs())
+    monkeypatch.setattr("qcore_blocktune.clipping._PIECE", 500)
+    assert searched_grid(spec, weight, importance.abs()).scale.equal(whole.scale)
