@@ -360,3 +360,16 @@ def test_a_backend_adds_its_rules_and_its_own_outputs(files, is_onnx):
     assert (report["passed"], report["outputs"][0]["sqnr_db"], "layers" in report) == (True, 20, is_onnx)
     assert "On the chip." in report["notes"]
     assert files.report(backend="chip:broken=true", registry=registry)["failures"] == ["a bias is int32"]
+
+
+def test_kernels_that_round_their_own_input_are_compared_one_by_one(files):
+    net = GraphBuilder()
+    x = net.input("batch", 320)
+    for name in "abc":
+        x = net.op("Tanh", net.linear(x, 320, bias=False, name=name))
+    recipe = {"extends": "w8", "weights": {"bits": 4, "block": 64}}
+    graph, feeds = net.build(x), net.samples(2)
+    files.write(graph, qcore.quantize(graph, feeds, recipe), feeds)
+    gaps = compare_layers(files.quantized, feeds[0])
+    assert [gap.layers for gap in gaps] == [("a",), ("b",), ("c",)]
+    assert max(gap.steps for gap in gaps) < 0.1

@@ -22,6 +22,7 @@ from qcore.execute.executor import Executor
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.tensors import Nibbles
+from qcore.quant.quantizer import round_in_blocks
 
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _CLAMPS = ("Relu", "Clip", "Min", "Max")
@@ -45,8 +46,8 @@ def compare_layers(model: QuantizedFile | str | os.PathLike[str], feed: Mapping[
     The feed is the float model's. A right kernel is within one step, since a value on a rounding tie goes either way.
     """
     file = model if isinstance(model, QuantizedFile) else QuantizedFile(model)
-    feed, graph = file.encode(feed), _unsaturated(file)
-    shown = {op.name: op for op in file.graph.operations if _gives_codes(file, op) or op.bodies}
+    feed, executor = file.encode(feed), Executor(_unsaturated(file), registry=file.executor.registry)
+    shown = {op.name: op for op in file.graph.operations if _gives_codes(file, op) or _rounds_inside(op) or op.bodies}
     found = _run_exposed(file, feed, [name for operation in shown.values() for name in operation.outputs if name])
     gaps: list[Gap] = []
     claimed: set[str] = set()
@@ -62,18 +63,29 @@ def compare_layers(model: QuantizedFile | str | os.PathLike[str], feed: Mapping[
             difference -= outputs[2].double() - exact[2].double()
         layers = _layers_behind(file, operation.outputs[0], shown, claimed)
         steps = float(difference.abs().max()) if difference.numel() else 0.0
+        if steps and _rounds_inside(operation):
+            rounded = round_in_blocks(inputs[0], operation.attributes["block_size"])
+            allowed = exact[0], executor.apply(operation, [rounded, *inputs[1:]])[0]
+            steps = min(_float_steps(outputs[0], result) for result in allowed)
         gaps.append(Gap(layers or (_source(file, shown[operation.name]),), operation.outputs[0], steps))
 
     with torch.no_grad():
-        outputs = Executor(graph, registry=file.executor.registry).run(feed, watch=watch)
+        outputs = executor.run(feed, watch=watch)
     for name, exact in outputs.items():
         is_float = isinstance(exact, Tensor) and exact.is_floating_point() and exact.shape == found[name].shape
         if is_float and exact.any() and (layers := _layers_behind(file, name, shown, claimed)):
-            difference, size = (
-                (part.double().nan_to_num(0, 0, 0).abs().max()) for part in (found[name] - exact, exact)
-            )
-            gaps.append(Gap(layers, name, float(difference / size * 127)))
+            gaps.append(Gap(layers, name, _float_steps(found[name], exact)))
     return gaps
+
+
+def _float_steps(found: Tensor, exact: Tensor) -> float:
+    difference, size = (part.double().nan_to_num(0, 0, 0).abs().max() for part in (found - exact, exact))
+    return float(difference / size * 127)
+
+
+def _rounds_inside(operation: Operation) -> bool:
+    """Whether the file lets a kernel round its input to int8. It shows no codes, so its output is compared."""
+    return operation.type == "MatMulNBits" and operation.attributes.get("accuracy_level") == 4
 
 
 def _gives_codes(file: QuantizedFile, operation: Operation) -> bool:
