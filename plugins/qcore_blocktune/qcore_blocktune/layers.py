@@ -14,6 +14,8 @@ from qcore import Operation, Quantizer
 
 #: Scales stay large enough for a bias to take no more codes than this, of the 2³¹ that int32 has.
 _BIAS_CODES = 2.0**29
+#: A head that is tied to a table is large and slow to tune, and with more bits than this it adds little error.
+_COARSE_HEAD_BITS = 5
 
 
 class _Use(NamedTuple):
@@ -41,20 +43,34 @@ def _equal_weights(job: qcore.Job) -> list[list[_Use]]:
     return [group for groups in candidates.values() for group in groups]
 
 
+def _turned(use: _Use, owner: _Use) -> bool | None:
+    """Whether a use takes the owner's codes transposed, or as they are. None if it cannot take them."""
+    spec, own = use.quantizer.spec, owner.quantizer.spec
+    if use.is_table and own.bits > _COARSE_HEAD_BITS:
+        return None
+    if spec == own and use.weight.equal(owner.weight):
+        return False
+    crosswise = use.is_table and use.weight.ndim == 2 and spec.axis % 2 != own.axis % 2
+    return True if crosswise and use.weight.equal(owner.weight.t()) else None
+
+
 class Ties:
     """Weights that several operations share, which a file can store once only while their codes are equal.
 
-    Such a weight belongs to its first use. If one use is a table, or the uses lie differently, nobody changes it.
+    Such a weight belongs to the first layer that multiplies by it. Nobody changes it unless all uses can follow.
     """
 
     def __init__(self, job: qcore.Job) -> None:
-        self._followers: dict[Quantizer, list[Quantizer]] = {}
+        #: For the quantizer of each owner, those of the other uses, and whether each lies transposed.
+        self._followers: dict[Quantizer, dict[Quantizer, bool | None]] = {}
         self._sharers: dict[Operation, list[Operation]] = defaultdict(list)
-        for first, *later in _equal_weights(job):
-            alike = all(use.quantizer.spec == first.quantizer.spec and use.weight.equal(first.weight) for use in later)
-            if alike and not any(use.is_table for use in (first, *later)):
-                self._followers[first.quantizer] = [use.quantizer for use in later]
-                self._sharers[first.operation] += [use.operation for use in later]
+        for uses in _equal_weights(job):
+            owner, *others = sorted(uses, key=lambda use: use.is_table)
+            followers = {use.quantizer: _turned(use, owner) for use in others}
+            if not owner.is_table and None not in followers.values():
+                self._followers[owner.quantizer] = followers
+                self._sharers[owner.operation] += [use.operation for use in others]
+            qcore.release(*(use.weight for use in uses))
 
     def reach(self, operations: Sequence[Operation]) -> list[Operation]:
         """Some operations, and those that change when their weights do."""
@@ -65,13 +81,13 @@ class Ties:
         return quantizer in self._followers
 
     def followers(self, quantizer: Quantizer) -> list[Quantizer]:
-        return self._followers.get(quantizer, [])
+        return list(self._followers.get(quantizer, ()))
 
     def assign(self, quantizer: Quantizer, chosen: Quantizer) -> None:
-        """Give all the uses of a weight the grid and codes that were chosen for the first."""
+        """Give all the uses of a weight the grid and codes that were chosen for its owner."""
         parts = [None if part is None else part.cpu() for part in (chosen.scale, chosen.zero_point, chosen.codes)]
-        for use in (quantizer, *self.followers(quantizer)):
-            use.scale, use.zero_point, use.codes = parts
+        for use, turned in ({quantizer: False} | self._followers.get(quantizer, {})).items():
+            use.scale, use.zero_point, use.codes = (part.t() if turned and part is not None else part for part in parts)
 
 
 def takes_correction(job: qcore.Job, operation: Operation, layout: qcore.WeightInput) -> bool:

@@ -22,6 +22,8 @@ _LONGEST_COARSE_CHANNEL = 32
 _MILD, _HARSH = torch.linspace(0.8, 1.15, 16), torch.linspace(0.4, 1.1, 16)
 #: The same for each end of a grid that has a zero point.
 _ENDS = torch.linspace(0, 1, 4)
+#: The most channels that are tried together. All the trials of a head's would take gigabytes.
+_PIECE = 2048
 
 
 def run_length(spec: QuantSpec, shape: torch.Size, output_axis: int) -> int | None:
@@ -42,6 +44,16 @@ def round_by_trial(
     weight: Tensor, curvature: Curvature, spec: QuantSpec, run: int, least: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The scales and zero points, as [groups, runs, channels], and the codes. No scale is below `least`."""
+    pieces = weight.split(_PIECE, 2)
+    limits = [None] * len(pieces) if least is None else least.expand(-1, -1, weight.shape[2]).split(_PIECE, 2)
+    results = [_round_runs(piece, curvature, spec, run, limit) for piece, limit in zip(pieces, limits, strict=True)]
+    scales, zero_points, codes = (torch.cat(parts, 2) for parts in zip(*results, strict=True))
+    return scales, zero_points, codes
+
+
+def _round_runs(
+    weight: Tensor, curvature: Curvature, spec: QuantSpec, run: int, least: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
     order, root = curvature.order, curvature.root
     ordered = weight[:, order]
     errors, chosen = torch.empty_like(ordered), {}

@@ -81,3 +81,19 @@ def test_a_poor_result_is_warned_of_and_keeps_its_format(wide, recipe):
 def test_a_mistyped_option_is_refused_before_any_pass(wide, option, cause):
     with pytest.raises(qcore.InputError, match=cause):
         qcore.start(*wide, recipe="w4a8", passes=[f"blocktune:{option}"])
+
+
+@pytest.mark.parametrize(("bits", "is_tuned"), [(4, True), (8, False)])
+def test_a_table_follows_the_coarse_head_that_it_is_tied_to(decoder, bits, is_tuned):
+    graph, feeds = decoder()
+    recipe = {"extends": "w8", "weights": {"bits": bits}}
+    result = qcore.quantize(graph, feeds, recipe, passes=["gptq"])
+    table, *_, head = (result.graph[layer["name"]] for layer in result.report["layers"])
+    rows, columns = (
+        result.config.input(layer, index)(result.graph.constant(layer, index))
+        for layer, index in ((table, 0), (head, 1))
+    )
+    assert rows.equal(columns.T)
+    kept = [block["layers"] for block in result.report["details"]["gptq"]["blocks"] if block["outcome"] == "kept"]
+    assert ([head.name] in kept) == is_tuned
+    assert_matches_runtime(result, feeds[:1])

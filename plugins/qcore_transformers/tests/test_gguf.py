@@ -149,6 +149,20 @@ def test_the_search_fills_a_size_with_types_that_fit_their_rows(zoo, tmp_path, c
     assert {name: formats[name] for name in report["changed"]} == report["changed"]
 
 
+def test_a_coarse_tied_head_is_tuned_and_still_stored_once(zoo, tmp_path, monkeypatch):
+    pytest.importorskip("qcore_blocktune")
+    monkeypatch.setattr("qcore_blocktune.trials._PIECE", 100)
+    recipe = {"extends": "gguf", "rules": [{"name": "lm_head", "weights": {"kind": "Q4_0"}}]}
+    passes = [("gptq", {"layers": ["lm_head"]})]
+    result = qcore.quantize(zoo.graph("llama"), zoo.samples("llama", 8), recipe, "gguf", passes)
+    (block,) = result.report["details"]["gptq"]["blocks"]
+    assert block["after"] < block["before"]
+    result.export(file := tmp_path / "m.gguf")
+    types = {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(file).tensors}
+    assert types["token_embd.weight"] == "Q4_0"
+    assert "output.weight" not in types
+
+
 def edited(zoo, tmp_path, name, **settings):
     """Without its weights, so that only a refusal before any work can pass."""
     folder = shutil.copytree(zoo.folder(name), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
