@@ -71,6 +71,8 @@ class Job:
     earlier: dict[str, Any] = field(default_factory=dict)
     #: The number of samples that `check` measures on.
     check_samples: int = 32
+    #: Samples that a pass has made up. Tuning fits on them too, and nothing is judged on them.
+    synthetic: Samples = field(default_factory=Samples)
     _running: str = field(default="", init=False, repr=False)
     _probed: tuple[object, dict[str, ValueInfo]] = field(default=(None, {}), init=False, repr=False)
 

@@ -17,7 +17,8 @@ def hold_back(job: qcore.Job, steps: int | None) -> tuple[qcore.Samples, qcore.S
     size = job.samples.size
     job.check_samples = min(job.check_samples, max(size // 8, min(size // 4, 4), 1))
     held = job.held_out()
-    return job.samples.without(held)[:steps] or held, held
+    training = qcore.Samples([*job.samples.without(held).batches, *job.synthetic.batches])
+    return training[:steps] or held, held
 
 
 @dataclass(frozen=True)

@@ -208,16 +208,16 @@ def _name_axes(graph: Graph, axes: Axes) -> None:
 
 
 def feed_for(graph: Graph, given: Mapping[str, Tensor]) -> Tensors:
-    """The feed of a first call on one sample: what is given, and for the rest an empty cache and no padding."""
-    feed = {}
+    """The feed of a first call: what is given, and for the rest an empty cache and no padding."""
+    feed, batch = {}, len(next(iter(given.values())))
     for name, kind in graph.inputs.items():
         if name in given:
             feed[name] = given[name]
         elif name.startswith(PAST):
             _, heads, _, features = kind.shape or ()
-            feed[name] = torch.zeros(1, int(heads or 0), 0, int(features or 0))
+            feed[name] = torch.zeros(batch, int(heads or 0), 0, int(features or 0))
         elif name == "position_ids":
-            feed[name] = torch.arange(given["input_ids"].shape[1])[None]
+            feed[name] = torch.arange(given["input_ids"].shape[1]).repeat(batch, 1)
         else:
             feed[name] = torch.full_like(given["input_ids"], name == "attention_mask")
     return feed

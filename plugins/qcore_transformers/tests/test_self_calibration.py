@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+import qcore
+from qcore import InputError
+from qcore_transformers import self_calibration
+
+
+def started(zoo, name="llama", **options):
+    passes = [("self-calibrate", options)]
+    return qcore.start(zoo.graph(name), zoo.samples(name, 8), recipe="gguf-quick", backend="gguf", passes=passes)
+
+
+def texts(job):
+    job.run_pass("self-calibrate")
+    return torch.cat([feed["input_ids"] for feed in job.synthetic])
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_each_token_is_drawn_from_what_transformers_predicts(zoo, name, monkeypatch):
+    monkeypatch.setattr(self_calibration, "_LENGTH", 12)
+    monkeypatch.setattr(self_calibration, "_CACHE_BYTES", 1)
+    monkeypatch.setattr(torch, "rand", lambda *shape, generator: torch.full(shape, 0.5))
+    written = texts(started(zoo, name, share=0.1))
+    with torch.no_grad():
+        bounds = zoo.module(name)(written).logits[:, 1:-1].softmax(-1).cumsum(-1)
+    below, above = (bounds.gather(2, written[:, 2:, None] + step) for step in (-1, 0))
+    assert below.max() < 0.5001
+    assert above.min() > 0.4999
+
+
+def test_tuning_fits_on_the_texts_but_judges_only_on_the_samples(zoo):
+    verdict = pytest.importorskip("qcore_blocktune.verdict")
+    job = started(zoo, share=1)
+    written = texts(job)
+    assert written.numel() == sum(feed["input_ids"].numel() for feed in job.samples)
+    assert written.equal(texts(job))
+    training, held = verdict.hold_back(job, None)
+    assert training.size + held.size == job.samples.size + len(written)
+    assert not held.without(job.samples)
+
+
+def test_an_encoder_or_a_share_of_nothing_is_refused(zoo):
+    with pytest.raises(InputError, match="needs a decoder"):
+        qcore.start(zoo.graph("bert"), zoo.samples("bert"), passes=["self-calibrate"])
+    with pytest.raises(InputError, match="above 0"):
+        started(zoo, share=0)
