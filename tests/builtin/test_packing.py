@@ -108,8 +108,9 @@ def test_a_layer_that_rounding_would_harm_stays_exact(any_size):
 )
 def test_the_summary_gives_the_figure_of_a_default_session(any_size, tmp_path, form, name):
     graph, feeds = with_outliers(form)
-    slow = [(step, None) for step in qcore.load_recipe(name).passes if step in ("blocktune", "distil")]
-    job, (y,) = qcore.start(graph, feeds, recipe=name, passes=slow), graph.outputs
+    unfit = "blocktune", "distil", "self-calibrate"  # slow, or for language models only
+    left_out = [(step, None) for step in qcore.load_recipe(name).passes if step in unfit]
+    job, (y,) = qcore.start(graph, feeds, recipe=name, passes=left_out), graph.outputs
     result = qcore.finish(job)
     result.export(path := tmp_path / "out.onnx")
     found = sqnr(*([run_in_runtime(model, feed)[y] for feed in job.held_out()] for model in (graph, path)))
