@@ -66,8 +66,14 @@ class NumberFormat:
         return (power_of_two_above(scale) if spec.power_of_two else scale), zero_point
 
     def couples_scales(self) -> bool:
-        """Whether what a file can hold for one scale depends on its neighbours, so that none can be chosen alone."""
+        """Whether what a file can hold for one scale depends on its neighbours in a way that `fit_block` ignores."""
         return type(self).storable is not NumberFormat.storable
+
+    def fit_block(
+        self, spec: QuantSpec, low: Tensor, high: Tensor, weight: Tensor, block: int
+    ) -> tuple[Tensor, Tensor]:
+        """As `fit`, for one block of a weight of [features, channels], so that a file can hold all its blocks."""
+        return self.fit(spec, low, high)
 
     def encode(self, spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """The codes nearest to `x`, in a new tensor."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from qcore import Quantizer, QuantSpec
+from qcore import QuantSpec
 from qcore_blocktune.feedback import PAIR_LIMIT, Curvature, round_with_feedback
 
 #: Over more weights than this luck evens out, while the work grows with their square.
@@ -20,8 +20,12 @@ _LONGEST_RUN = 128
 _LONGEST_COARSE_CHANNEL = 32
 #: The shares of the range that are tried, from four bits on and below that.
 _MILD, _HARSH = torch.linspace(0.8, 1.15, 16), torch.linspace(0.4, 1.1, 16)
-#: The same for each end of a grid that has a zero point.
+#: The same for 6 and 7 bits.
+_FINE = torch.linspace(0.92, 1.12, 16)
+#: The same for each end of a grid that has a whole zero point.
 _ENDS = torch.linspace(0, 1, 4)
+#: In steps of the grid: how far each end moves outwards where the offset can be any number.
+_FREE_ENDS = torch.linspace(-0.9, 0.45, 5)
 #: The most channels that are tried together. All the trials of a head's would take gigabytes.
 _PIECE = 2048
 
@@ -65,7 +69,11 @@ def _round_runs(
         # These weights would make up for all earlier errors, if they needed no rounding themselves.
         inherited = root[:, :start, turns].mT @ errors[:, :start]
         ideal = ordered[:, turns] + torch.linalg.solve_triangular(own.root.mT, inherited, upper=False)
-        scale, zero_point, codes = chosen[number] = _best_grid(ideal[:, own.order.argsort()], own, spec, least)
+        ideal = ideal[:, own.order.argsort()]
+        grids = spec.format.fit_block(spec, *_ranges(ideal, spec), weight[0], number)
+        if least is not None:
+            grids = spec.format.storable(spec, grids[0].maximum(least), grids[1])
+        scale, zero_point, codes = chosen[number] = _best_grid(ideal, own, spec, *grids)
         errors[:, turns] = ordered[:, turns] - spec.format.decode(spec, codes, scale, zero_point)[:, own.order]
         start += length
     scales, zero_points, all_codes = zip(*(chosen[number] for number in sorted(chosen)), strict=True)
@@ -73,16 +81,10 @@ def _round_runs(
 
 
 def _best_grid(
-    weight: Tensor, curvature: Curvature, spec: QuantSpec, least: Tensor | None
+    weight: Tensor, curvature: Curvature, spec: QuantSpec, scale: Tensor, zero_point: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For one run. The trials stand side by side, as further channels."""
     groups, features, channels = weight.shape
-    grid = Quantizer(spec).set_range(*_ranges(weight, spec))
-    scale, zero_point = grid.scale, grid.zero_point
-    assert scale is not None
-    assert zero_point is not None
-    if least is not None:
-        scale, zero_point = spec.format.storable(spec, scale.maximum(least), zero_point)
     trials = scale.shape[1]
     tiled = weight.repeat(1, 1, trials)
     steps, zeros = (part.reshape(groups, 1, -1) for part in (scale, zero_point))
@@ -101,12 +103,22 @@ def _ranges(weight: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
     if spec.pair_bound and (even := weight.shape[1] // 2 * 2):
         pairs = (weight[:, 0:even:2] + weight[:, 1:even:2]).abs().amax(1, keepdim=True)
         high = high.maximum(pairs * (spec.highest / (PAIR_LIMIT - 1)))
-    shares = _MILD if spec.bits >= 4 else _HARSH
-    below = above = shares
-    if not spec.symmetric:
-        ends = shares[0] + _ENDS * (1 - shares[0])
-        below, above = torch.cartesian_prod(ends, ends).unbind(1)
+    below, above = _shares(spec)
     low, high = low * below.to(low)[:, None], high * above.to(high)[:, None]
     if spec.symmetric and spec.format.levels(spec) is not None:  # an uneven codebook may fit better upside down
         low, high = torch.cat([low, -high[:, 3::2]], 1), torch.cat([high, -low[:, 3::2]], 1)
-    return low, high
+    return low.clamp(max=0), high.clamp(min=0)
+
+
+def _shares(spec: QuantSpec) -> tuple[Tensor, Tensor]:
+    """Of the low end and of the high end, for each trial."""
+    shares = _MILD if spec.bits >= 4 else _HARSH
+    if spec.symmetric:
+        shares = _FINE if spec.bits in (6, 7) else shares
+        return shares, shares
+    if spec.format.uniform:
+        ends = shares[0] + _ENDS * (1 - shares[0])
+    else:
+        ends = 1 + _FREE_ENDS / ((spec.highest - spec.lowest) / 2)
+    below, above = torch.cartesian_prod(ends, ends).unbind(1)
+    return below, above

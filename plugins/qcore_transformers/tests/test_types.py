@@ -64,3 +64,19 @@ def test_the_codebook_gives_each_value_its_nearest_level():
     levels = torch.tensor(gguf.quants.IQ4_NL.kvalues).float()
     codes = spec.format.encode(spec, values, torch.ones(()), torch.zeros(()))
     assert torch.equal((levels[codes.long()] - values).abs(), (levels - values[:, None]).abs().amin(1))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_blocks_that_are_fitted_one_at_a_time_fit_in_one_file(name):
+    weight, spec = weights().T, spec_of(name, axis=0)
+    low, high = spec.extremes(weight)
+    shares = torch.rand(2, *low.shape, generator=torch.Generator().manual_seed(2)) * 0.9 + 0.4
+    ranges = zip(low.clamp(max=0) * shares[0], high.clamp(min=0) * shares[1], strict=True)
+    fitted = [spec.format.fit_block(spec, *ends, weight, block) for block, ends in enumerate(ranges)]
+    scale, offset = (torch.stack(parts) for parts in zip(*fitted, strict=True))
+    quantizer = qcore.Quantizer(spec_of(name), scale.T, offset.T)
+    assert np.array_equal(decoded_by_gguf(quantizer, weights()), quantizer(weights()))
+    assert quantizer(weights()).isfinite().all()
+    # All but the largest of a superblock follow their own range.
+    whole = qcore.Quantizer(spec).fit(weight).scale
+    assert (scale[:, 9:] != whole[:, 9:]).float().mean() > 0.6

@@ -32,19 +32,38 @@ class Multiples:
     lowest: int
     highest: int
 
+    @property
+    def _longest(self) -> int:
+        return max(self.lowest, self.highest, key=abs)
+
     def split(self, values: Tensor, *, nonzero: bool = False) -> tuple[Tensor, Tensor]:
         """The step and the integers of the numbers along the last axis.
 
         The largest number gets the longest integer, so that numbers which are stored exactly split the same way again.
         """
-        longest = max(self.lowest, self.highest, key=abs)
+        step, largest = self._step(values)
+        return step, self._integers(values, step, self.lowest, nonzero).scatter_(-1, largest, self._longest)
+
+    def in_place_of(self, values: Tensor, index: int, wanted: Tensor, *, nonzero: bool) -> Tensor:
+        """Numbers near `wanted` that can replace one column of `values` and leave the steps as they are."""
+        step, largest = (part[:, 0] for part in self._step(values))
+        integers = self._integers(wanted, step, max(self.lowest, -self.highest), nonzero)
+        return step * integers.where(largest != index, self._longest)
+
+    def _step(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """With the position of the number that fixes it."""
         largest = values.abs().argmax(-1, keepdim=True)
-        step = _half_at_least(values.gather(-1, largest) / longest)
+        return _half_at_least(values.gather(-1, largest) / self._longest), largest
+
+    def _integers(self, values: Tensor, step: Tensor, lowest: int, nonzero: bool) -> Tensor:
         ratios = (values / step).nan_to_num_(0)
-        integers = ratios.round().clamp_(self.lowest, self.highest).scatter_(-1, largest, longest)
-        if nonzero:
-            integers = integers.where(integers != 0, ratios.sign())
-        return step, integers
+        integers = ratios.round().clamp_(lowest, self.highest)
+        return integers.where(integers != 0, ratios.sign()) if nonzero else integers
+
+
+def _nonzero(scale: Tensor) -> Tensor:
+    """Weights are divided by it."""
+    return scale.abs().clamp(min=_SMALLEST_HALF).copysign(scale)
 
 
 def _half_at_least(values: Tensor) -> Tensor:
@@ -73,12 +92,31 @@ class BlockFormat(qcore.NumberFormat):
         return 8 * self.size / self.span
 
     def couples_scales(self) -> bool:
-        return self.multiples is not None
+        return False
+
+    def spanning(self, spec: QuantSpec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The scales and offsets that span these ranges, before they are rounded for the file."""
+        raise NotImplementedError
+
+    def fit(self, spec: QuantSpec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return self.storable(spec, *self.spanning(spec, low, high))
+
+    def fit_block(
+        self, spec: QuantSpec, low: Tensor, high: Tensor, weight: Tensor, block: int
+    ) -> tuple[Tensor, Tensor]:
+        """A superblock's steps follow from the whole range of its weights, and each block takes multiples of them."""
+        if self.multiples is None:
+            return self.fit(spec, low, high)
+        superblock, index = divmod(block, SUPERBLOCK // spec.block)
+        blocks = weight.narrow(0, superblock * SUPERBLOCK, SUPERBLOCK).unflatten(0, (-1, spec.block))
+        scales, offsets = self.spanning(spec, blocks.amin(1).T.clamp(max=0), blocks.amax(1).T.clamp(min=0))
+        scale, offset = self.spanning(spec, low, high)
+        scale = self.multiples.in_place_of(_nonzero(scales), index, _nonzero(scale), nonzero=True)
+        return scale, offset if spec.symmetric else self.multiples.in_place_of(offsets, index, offset, nonzero=False)
 
     def storable(self, spec: QuantSpec, scale: Tensor, zero_point: Tensor) -> tuple[Tensor, Tensor]:
-        scale = scale.abs().clamp(min=_SMALLEST_HALF).copysign(scale)  # weights are divided by it
         stored_offset = zero_point if spec.symmetric else self._stored(spec, zero_point, nonzero=False)
-        return self._stored(spec, scale, nonzero=True), stored_offset
+        return self._stored(spec, _nonzero(scale), nonzero=True), stored_offset
 
     def _stored(self, spec: QuantSpec, values: Tensor, *, nonzero: bool) -> Tensor:
         if self.multiples is None:
@@ -98,10 +136,10 @@ class BlockFormat(qcore.NumberFormat):
 class Centred(BlockFormat):
     """Values around zero. A scale may be negative, which gives a block's largest weight the longer end of the codes."""
 
-    def fit(self, spec: QuantSpec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+    def spanning(self, spec: QuantSpec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         longest = self.decode(spec, low.new_tensor(spec.lowest), low.new_ones(()), low.new_zeros(()))
         scale = torch.where(high > -low, high, low) / longest
-        return self.storable(spec, scale, torch.zeros_like(scale))
+        return scale, torch.zeros_like(scale)
 
 
 class Symmetric(Centred):
@@ -151,8 +189,8 @@ class WithOffset(BlockFormat):
     def limits(self, spec: QuantSpec) -> tuple[float, float]:
         return 0, (1 << spec.bits) - 1
 
-    def fit(self, spec: QuantSpec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
-        return self.storable(spec, (high - low) / spec.highest, -low)
+    def spanning(self, spec: QuantSpec, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        return (high - low) / spec.highest, -low
 
     def encode(self, spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         return (x + zero_point).div_(scale).round_().clamp_(*self.limits(spec))
