@@ -191,13 +191,15 @@ class Job:
         while self._is_next(stage):
             self.run_pass(self.pending.pop(0))
 
-    def sweep(self, values: Sequence[str], watch: Callable[[int], Watch], description: str) -> None:
+    def sweep(
+        self, values: Sequence[str], watch: Callable[[int], Watch], description: str, feeds: Sequence[int] | None = None
+    ) -> None:
         """Run this process's share of the samples in float as far as `values`, each feed under `watch(its index)`.
 
-        A watch only observes here.
+        A watch only observes here. `feeds` are the indices of those to run, if not all.
         """
         executor = self.executor(quantized=False)
-        for index in self.progress(self.team.share(range(len(self.samples))), description):
+        for index in self.progress(self.team.share(range(len(self.samples)) if feeds is None else feeds), description):
             self.judge.run_in_float(executor, self.samples.batches[index], values, watch(index))
 
     def _reserved(self) -> Samples:

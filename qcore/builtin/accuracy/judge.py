@@ -32,6 +32,8 @@ class OutputJudge(Judge):
         self._sweep: tuple[Executor | None, set[int], list[str]] = None, set(), []
         #: For each pass whose work the guard may take back, the config before it and after it.
         self.revocable: dict[str, tuple[QuantConfig, QuantConfig]] = {}
+        #: The numbers of the samples whose inputs are clearly larger than most.
+        self.unusual: set[int] = set()
 
     def validate(self) -> None:
         job = self.job
@@ -39,6 +41,7 @@ class OutputJudge(Judge):
         if job.data and job.recipe.quantizes:
             found = screen(job.data)
             job.warnings += found.warnings
+            self.unusual = found.unusual
             if found.odd:
                 job.data = without_odd(job.data, found.odd)
                 job.warnings[-1] += ", and was left out"

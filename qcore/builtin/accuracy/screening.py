@@ -18,6 +18,8 @@ from qcore.graph.tensors import raw_bytes
 ALWAYS_ZERO = "always-zero"
 #: A sample is odd if its peak is this many times the one that nine in ten stay under.
 _ODD_RATIO = 20.0
+#: From this ratio on it is unusual, and calibration must not pass it over.
+_UNUSUAL_RATIO = 1.25
 #: Fewer samples than this say nothing about what is usual.
 _FEWEST_TO_COMPARE = 10
 #: From this size a value is a mask's, and not data.
@@ -29,6 +31,8 @@ class Screening:
     warnings: list[str] = field(default_factory=list)
     #: The numbers of the odd samples.
     odd: set[int] = field(default_factory=set)
+    #: Those of the unusual ones.
+    unusual: set[int] = field(default_factory=set)
     #: The float inputs that are zero throughout, though the samples differ in others.
     always_zero: list[str] = field(default_factory=list)
 
@@ -61,6 +65,8 @@ def screen(samples: Samples) -> Screening:
         )
     for name, sizes in by_input.items():
         usual = float(sizes.kthvalue(len(sizes) - len(sizes) // 10).values)
+        if len(sizes) == samples.size:
+            found.unusual.update(compress(chain(*samples.numbers), (sizes > _UNUSUAL_RATIO * usual).tolist()))
         odd = list(compress(chain(*samples.numbers), (sizes > _ODD_RATIO * usual).tolist()))
         if odd and usual and len(sizes) == samples.size >= _FEWEST_TO_COMPARE:
             found.odd.update(odd)

@@ -3,25 +3,18 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
-from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 
-from qcore.builtin.accuracy.padding import has_mask, without_padding
 from qcore.builtin.calibrate.pixels import fit_to_pixels
-from qcore.builtin.calibrate.voting import Diffs, Isotone
+from qcore.builtin.calibrate.sweep import observe_ranges
 from qcore.errors import InputError
 from qcore.graph import paging
-from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
-from qcore.quant.config import BIAS_LIMIT, Port
+from qcore.quant.config import BIAS_LIMIT
 from qcore.quant.formats import power_of_two_above
-from qcore.quant.observer import Observer
 from qcore.quant.quantizer import Quantizer
 
 _CLIPPING = torch.linspace(1, 0.5, 21).tolist()
@@ -36,7 +29,18 @@ class Calibrate:
 
     The observers `percentile`, `mse` and `kl` share a histogram of 8,192 bins, which is the same for any batch size and
     order. Of a sample with more than 16,384 elements it counts an even spread of about 8,192, and the two extremes.
+
+    Where every activation has `mse` and the model is not tiny, the samples are read in rounds that double their number,
+    from all over the data. The sweep ends early once a round hardly improves the ranges, which takes at least 128
+    samples. Those with an unusually large input are always read.
     """
+
+    #: The sweep ends when a round takes less than this share off the ranges' error. With 0 it reads every sample.
+    tolerance: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.tolerance < 1:
+            raise InputError(f'"tolerance" must be at least 0 and below 1, not {self.tolerance}')
 
     def run(self, job: Job) -> None:
         graph, watched, inputs = job.graph, {}, {}
@@ -56,8 +60,7 @@ class Calibrate:
             else:
                 watched[quantizer] = ports
         if watched:
-            facts = job.value_info()
-            _sweep(job, {quantizer: _sources(job, ports, facts) for quantizer, ports in watched.items()})
+            observe_ranges(job, watched, self.tolerance)
         for quantizer, name in inputs.items():
             fit_to_pixels(job, quantizer, name)
         _make_room_for_biases(job)
@@ -90,84 +93,6 @@ def _observed_ranges(job: Job, quantizer: Quantizer, weight: torch.Tensor) -> tu
         ranges.append(observer.range(quantizer.spec))
     low, high = torch.tensor(ranges).reshape(*units.shape[:-1], 2).unbind(-1)
     return low, high
-
-
-def _sources(job: Job, ports: list[Port], probed: Container[str]) -> list[Port]:
-    """One port for each value that a grid must hold. What only moves or selects its input adds nothing new."""
-    graph = job.graph
-    reached = sorted(ports, key=lambda port: graph[port.operation].outputs[0] in probed)
-    names = {port.value(graph): port for port in reached}
-
-    def is_moved(name: str) -> bool:
-        producer = graph.producer(name)
-        return producer is not None and producer.kind in job.target.same_grid and producer.inputs[0] in names
-
-    return [port for name, port in names.items() if not is_moved(name)]
-
-
-def _ends(graph: Graph, watched: set[str]) -> list[str]:
-    """The fewest values to ask for so that all the watched operations run, and nothing beyond them does."""
-    ends, needed = [], set[str]()
-    for operation in reversed(graph.operations):
-        inside = (inner.name for body in operation.bodies for inner in body.walk())
-        if needed.isdisjoint(operation.outputs):
-            if watched.isdisjoint([operation.name, *inside]):
-                continue
-            ends.append(next(filter(None, operation.outputs)))
-        needed.update(operation.reads)
-    return ends
-
-
-def _observer(job: Job, quantizer: Quantizer, ports: list[Port]) -> Observer:
-    """A rule that names the last layer names its input too, but only what no layer reads can be class scores."""
-    observer = job.observer(quantizer.observer)
-    if not isinstance(observer, Isotone):
-        return observer
-    layers, features = set(job.layers()), set[str]()
-    for operation in reversed(list(job.graph.walk())):
-        if operation in layers or not features.isdisjoint(operation.outputs):
-            features.update(operation.reads)
-    return observer if features.isdisjoint(port.value(job.graph) for port in ports) else job.observer("mse")
-
-
-def _sweep(job: Job, watched: dict[Quantizer, list[Port]]) -> None:
-    observers = [_observer(job, quantizer, ports) for quantizer, ports in watched.items()]
-    taps: dict[str, list[tuple[Port, int]]] = defaultdict(list)
-    for number, ports in enumerate(watched.values()):
-        for port in ports:
-            taps[port.operation].append((port, number))
-    samples, reached = job.samples, set[int]()
-
-    def watch(
-        index: int, masks: Mapping[str, Any], operation: Operation, inputs: list[Any], outputs: list[Any]
-    ) -> None:
-        for port, number in taps.get(operation.name, ()):
-            value = (inputs if port.side == "input" else outputs)[port.position]
-            try:
-                if isinstance(observer := observers[number], Diffs):  # values that share a scale vote apart
-                    observer.observe(without_padding(masks, value), port.value(job.graph))
-                else:
-                    observer.observe(without_padding(masks, value))
-            except FloatingPointError:
-                row = int(value.isnan().nonzero()[0, 0]) if len(value) == samples.sizes[index] else 0
-                sample, name = sum(samples.sizes[:index]) + row, port.value(job.graph)
-                raise InputError(f'sample {sample} makes the float model compute NaN in "{name}"') from None
-            reached.add(number)
-
-    masked = has_mask(job.graph.inputs)
-    job.sweep(
-        _ends(job.graph, set(taps)),
-        lambda index: partial(watch, index, samples[index] if masked else {}),
-        "calibrating",
-    )
-    reached = reached.union(*job.team.gather(reached))
-    for number, (quantizer, observer, *others) in enumerate(zip(watched, *job.team.gather(observers), strict=True)):
-        for other in others:
-            observer.merge(other)
-        if number not in reached:
-            raise InputError(f'no sample reaches "{watched[quantizer][0].operation}", so it has no range')
-        quantizer.set_range(*observer.range(quantizer.spec))
-        quantizer.observed = observer
 
 
 def _make_room_for_biases(job: Job) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -53,14 +54,16 @@ class Histogram:
             return
         rows = in_memory_order(tensor.detach())
         stride = _stride(rows.shape[1])
-        extremes = torch.cat([rows.amin(1), rows.amax(1)]) if stride > 1 else rows
-        low, high = finite_extremes(extremes)
-        if stride > 1 and not (extremes.abs() < MASK).all():
-            low, high = finite_extremes(rows)
-        self._cover(low, high)
+        if stride == 1:
+            self._cover(*finite_extremes(rows))
+            self._count(rows, 1)
+            return
+        extremes = torch.cat([rows.amin(1), rows.amax(1)])
+        ends = extremes.tolist()
+        is_plain = all(abs(end) < MASK for end in ends)
+        self._cover(*((min(ends), max(ends)) if is_plain else finite_extremes(rows)))
         self._count(rows[:, ::stride], stride)
-        if stride > 1:
-            self._count(extremes, 1)
+        self._count(extremes, 1)
 
     def merge(self, other: Histogram) -> None:
         self._cover(other.low, other.high)
@@ -77,13 +80,14 @@ class Histogram:
             self.counts, self.width = _widened(self.counts, width / self.width), width
 
     def _count(self, values: Tensor, weight: int) -> None:
-        values = values.flatten().float()
+        """In NumPy, whose calls cost a tenth of torch's: there are hundreds for each feed, on few values each."""
+        steps = values.float().cpu().numpy().flatten()
+        zeros = int(np.count_nonzero(steps == 0))
         # Masks land in one spare bin at each end.
-        bins = (values / self.width).floor_().clamp_(-BINS - 1, BINS).add_(BINS + 1).int()
-        counts = torch.bincount(bins, minlength=2 * BINS + 2)[1:-1].cpu()
-        zeros = len(values) - int(values.count_nonzero())
+        steps = steps.clip(-(BINS + 1) * self.width, BINS * self.width) / self.width
+        counts = np.bincount(np.floor(steps).astype(np.intp) + (BINS + 1), minlength=2 * BINS + 2)[1:-1]
         counts[BINS] -= zeros
-        self.counts += counts * weight
+        self.counts.numpy()[:] += counts * float(weight)
         self.zeros += zeros * weight
 
 

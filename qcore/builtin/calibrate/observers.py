@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -44,8 +45,7 @@ class _Counting:
 
     def range(self, spec: QuantSpec) -> tuple[float, float]:
         """Shrink one end and then the other, twice over, to where `loss` is least."""
-        used = self.histogram.counts > 0
-        values, counts = self.histogram.centres()[used].float(), self.histogram.counts[used].float()
+        values, counts = self._used_bins()
         ends = torch.tensor([self.histogram.low, self.histogram.high])
         if not len(values):
             return self.histogram.low, self.histogram.high
@@ -58,6 +58,14 @@ class _Counting:
                 grid = spec.format.fit(spec, candidates[:, :1], candidates[:, 1:])
                 best = candidates[self.loss(spec, values, counts, *grid).argmin()]
         return float(best[0]), float(best[1])
+
+    def losses(self, spec: QuantSpec, ranges: Sequence[tuple[float, float]]) -> list[float]:
+        low, high = torch.tensor(ranges).split(1, 1)
+        return self.loss(spec, *self._used_bins(), *spec.format.fit(spec, low, high)).tolist()
+
+    def _used_bins(self) -> tuple[Tensor, Tensor]:
+        used = self.histogram.counts > 0
+        return self.histogram.centres()[used].float(), self.histogram.counts[used].float()
 
     def loss(self, spec: QuantSpec, values: Tensor, counts: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """For each candidate grid, one to a row, how badly it serves the bins."""
