@@ -228,8 +228,8 @@ def test_both_branches_of_an_if_run_though_samples_take_one():
 
 @pytest.mark.parametrize("kind", ["Loop", "Scan"])
 def test_a_layer_inside_a_loop_gets_an_integer_kernel(kind):
-    net, state = GraphBuilder(), ValueType(torch.float32, (8, 128))
-    x, flag = net.input(8, 128), ValueType(torch.bool, ())
+    net, state = GraphBuilder(), ValueType(torch.float32, (8, 256))
+    x, flag = net.input(8, 256), ValueType(torch.bool, ())
     if kind == "Loop":
         body = Body({"i": ValueType(torch.int64, ()), "go": flag, "h": state}, {"again": flag, "next": state})
         y = net.op("Loop", torch.tensor(3), torch.tensor(True), x, body=body)
@@ -237,7 +237,7 @@ def test_a_layer_inside_a_loop_gets_an_integer_kernel(kind):
     else:
         body = Body({"h": state, "item": ValueType(torch.float32, ())}, {"next": state})
         y = net.op("Scan", x, net.input(3, name="items"), body=body, num_scan_inputs=1)
-    product = net.graph.add("MatMul", ["h", net.random(128, 128, scale=0.1)], into=body)
+    product = net.graph.add("MatMul", ["h", net.random(256, 256, scale=0.1)], into=body)
     net.graph.add("Tanh", product.outputs, ["next"], into=body)
     model = assert_matches_runtime(qcore.quantize(net.build(y), net.samples()), net.samples(2))
     assert runtime_kernels(model)["DynamicQuantizeMatMul"] == 1
@@ -394,3 +394,16 @@ def test_an_output_without_a_grid_is_not_left_in_float_in_silence(tmp_path):
     result = qcore.quantize(net.build(net.op("Tanh", x)), net.samples(), PINNED)
     with pytest.raises(InputError, match=r"the output .* has no grid"):
         result.export(tmp_path / "out.onnx", "onnxruntime:integer_io")
+
+
+@pytest.mark.parametrize(("rows", "kernels"), [(2, 1), (1000, 4)])
+def test_a_tiny_table_is_decoded_as_the_file_loads_and_a_large_one_by_rows(tmp_path, rows, kernels):
+    net = GraphBuilder()
+    graph = net.build(net.op("Gather", net.random(rows, 128), net.input("batch", name="ids", dtype=torch.int64)))
+    result = qcore.quantize(graph, net.samples())
+    assert_matches_runtime(result, net.samples())
+    result.export(tmp_path / "out.onnx")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(tmp_path / "out.onnx", options)
+    assert len(onnx.load(tmp_path / "optimized.onnx").graph.node) == kernels

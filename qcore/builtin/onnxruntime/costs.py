@@ -14,6 +14,9 @@ from qcore.quant.costs import Costs, Work
 
 #: Calling any kernel.
 _CALL = 60_000
+#: A kernel with dynamic ranges takes them in a call of its own. Often it also has a Mul before it, or a Relu behind it
+#: that a float Gemm would have fused.
+_DYNAMIC_CALLS = 1.5
 #: Copying one pixel into a patch, where a Conv's channels do not suit the direct integer kernel.
 _PATCH = 100
 #: Fetching one weight, which bounds a layer with few rows.
@@ -44,7 +47,7 @@ class RuntimeCosts(Costs):
         time += work.outputs * 8
         if work.taps > 1 and (work.groups > 1 or work.depth // work.taps % 4 or width % 16):
             time += work.outputs / width * work.taps * _PATCH
-        return time + (_CALL + 12 * work.inputs if mode == "dynamic" else 0)
+        return time + (_DYNAMIC_CALLS * _CALL + 12 * work.inputs if mode == "dynamic" else 0)
 
     def conversion(self, elements: float) -> float:
         """A Q or DQ, and the change between channels first and last that comes with it."""

@@ -26,6 +26,8 @@ _OPSET_RELEASES = {23: 23, 24: 24, 25: 24, 26: 25}
 _NEWEST_RELEASE = 32
 #: Weights that are saved on disk only are worth a note from this share of all that are quantized.
 _NOTABLE_SHARE = 0.1
+#: In weights: a quarter of a megabyte in float.
+_TINY_TABLE = 1 << 16
 
 
 def _is_byte(spec: QuantSpec) -> bool:
@@ -317,6 +319,13 @@ class RuntimeWriter(QdqWriter):
         if quantizer.spec.bits <= 4:
             self._releases[23] = "4-bit weights that it widens as it loads them"
         return super().constant_codes(name, quantizer, unpack=unpack, transpose=transpose)
+
+    def write_table(self, operation: Operation) -> None:
+        """Decoding rows takes three more kernel calls, so a tiny table is decoded once, as the file loads."""
+        if self.graph.constants[table := operation.inputs[0]].numel() > _TINY_TABLE:
+            super().write_table(operation)
+        elif quantizer := self.config.input(operation):
+            self.graph.set_input(operation, 0, self.stored_weight(table, quantizer))
 
     def stored_weight(self, name: str, quantizer: Quantizer) -> str:
         self._decoded_at_load[self._layer] += self.graph.constants[name].numel()
