@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from typing import NoReturn
 
-from qcore.cli.allocator import keep_freed_memory
+from qcore.cli.allocator import collect_seldom, keep_freed_memory
 from qcore.cli.heartbeat import heartbeat
 from qcore.errors import InputError, suggest
 from qcore.plugin.entries import CommandEntry
@@ -76,5 +76,6 @@ def _dispatch(words: list[str]) -> int:
         raise InputError(f'{entry.name} does not take "{flag}"{hint}')
     logging.basicConfig(format="%(message)s", level=logging.INFO if arguments.verbose else logging.WARNING)
     keep_freed_memory()
+    collect_seldom()
     with heartbeat():
         return int(command.run(arguments, registry) or 0)
