@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -39,8 +40,9 @@ def onnx_side_files(graph: Graph, path: Path) -> list[Path]:
     return [path.with_name(f"{path.name}.data")] if is_large else []
 
 
-def write_onnx(graph: Graph, path: Path) -> None:
+def write_onnx(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write a model file, with large models' weights beside it in `<name>.data`."""
+    path = Path(path)
     if not (side_files := onnx_side_files(graph, path)):
         path.write_bytes(to_onnx(graph).SerializeToString())
         return
