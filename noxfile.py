@@ -103,8 +103,8 @@ def docs(session: nox.Session) -> None:
 
 @nox.session(reuse_venv=False)
 def installs(session: nox.Session) -> None:
-    """As a new user: the core's wheel alone, then each plugin alone, then all, run outside the checkout."""
-    script = str(Path("tests", "new_user.py").absolute())
+    """As a new user, outside the checkout: the core's wheel alone, each plugin's alone, all, and all from git."""
+    script, clone = str(Path("tests", "new_user.py").absolute()), Path.cwd().as_uri()
     with tempfile.TemporaryDirectory() as scratch:
         session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", scratch, ".", *(f"./{p}" for p in PLUGINS))
         wheels = {file.name.partition("-")[0]: str(file) for file in Path(scratch).glob("*.whl")}
@@ -120,16 +120,23 @@ def installs(session: nox.Session) -> None:
                 session.run("pip", "uninstall", "--yes", *(re.split("[ =]", line)[0] for line in added), silent=True)
             session.install(*wheels.values())
             session.run("python", script, *wheels, env=QUIET)
+            session.run("pip", "uninstall", "--yes", "qcore_ptq", *wheels, silent=True)
+            session.install(*(f"git+{clone}#subdirectory={folder.as_posix()}" for folder in PLUGINS), f"git+{clone}")
+            session.run("python", script, *wheels, env=QUIET)
 
 
 @nox.session
-def bench(session: nox.Session) -> None:
-    """qcore beside its peers on the yardstick, whose folder may follow `--`. It rewrites the figures in the docs."""
-    folder, *arguments = session.posargs or ["../shared/yardstick"]
-    if not Path(folder, "yardstick.py").exists():
-        session.skip(f'there is no yardstick in "{folder}", and so nothing to measure on; give its folder after --')
-    session.install("-r", str(Path(folder, "requirements.txt")), "matplotlib", ".")
-    session.run("python", "benchmarks/peers.py", folder, *arguments, env=QUIET | {"CI": "true"})
+def benchmark(session: nox.Session) -> None:
+    """qcore beside its peers on public models. It rewrites the table and the chart in docs/benchmarks.md."""
+    session.install(*nox.project.dependency_groups(PROJECT, "benchmark"), "-e", ".[runtime]")
+    # Quark needs an older onnx than the rest, and compiles its operators when it is first imported.
+    quark = Path(session.create_tmp(), "quark").absolute()
+    python, env = str(quark / "bin/python"), QUIET | {"CI": "true"}  # NNCF then sends no telemetry
+    session.run("python", "-m", "venv", str(quark))
+    session.run(python, "-m", "pip", "install", "-q", TORCH, *nox.project.dependency_groups(PROJECT, "quark"))
+    env["PATH"] = os.pathsep.join([session.bin, str(quark / "bin"), os.environ["PATH"]])  # for its ninja
+    session.run(python, "-c", "import quark.onnx", env=env)
+    session.run("python", "benchmarks/peers.py", "--quark-python", python, *session.posargs, env=env)
 
 
 def plugin_contracts() -> str:

@@ -1,66 +1,60 @@
-"""qcore beside its peers, in one run. It rewrites the table in docs/benchmarks.md, and the chart beside it.
+"""qcore beside its peers on public models, in one run. It rewrites the table in docs/benchmarks.md, and its chart.
 
-python benchmarks/peers.py YARDSTICK [WORKLOAD…]
+nox -s benchmark [-- WORKLOAD…]
 """
 
+import argparse
 import json
 import re
-import statistics
+import sys
 from pathlib import Path
 
-import yard
+import cost
+import public
+import scoring
 
+#: The first of each is the quickest, and takes turns with qcore.
 PEERS = {
-    "resnet18": ["ort-minmax", "nncf", "aimet", "ppq"],
-    "resnet50": ["ort-minmax", "nncf", "aimet", "ppq"],
-    "efficientnet-lite0": ["ort-minmax", "nncf"],
-    "distilbert-sst2": ["ort-dynamic", "ort-matmul-only", "nncf"],
-    "minilm": ["ort-dynamic", "nncf"],
+    "resnet18": ["ort-minmax", "nncf", "aimet", "quark"],
+    "resnet50": ["ort-minmax", "nncf", "aimet", "quark"],
+    "distilbert-sst2": ["ort-dynamic", "nncf", "quark"],
+    "minilm": ["ort-dynamic", "nncf", "quark"],
 }
 COLUMNS = {
-    "quantized": "Metric",
-    "sqnr_db": "SQNR, dB",
-    "speedup": "Speed against float",
-    "against": "qcore's file against it",
-    "size_ratio": "Smaller",
-    "seconds": "Seconds",
-    "peak_mb": "Peak MB",
+    "agreement": ("Agreement, %", ".1f"),
+    "sqnr_db": ("SQNR, dB", ".1f"),
+    "speedup": ("Speed against float", ".2f"),
+    "size_ratio": ("Smaller", ".2f"),
+    "seconds": ("Seconds", ".0f"),
+    "peak_mb": ("Peak MB", ",.0f"),
 }
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).absolute().parents[1]
 
 
-def measure(stick, workload, rounds):
-    """The first peer is the quickest, so it and qcore take turns several times."""
-    first, *others = PEERS[workload]
-    costs = {name: [] for name in ("qcore", *PEERS[workload])}
-    for _ in range(rounds):
-        ours, _, cost = stick.run(workload, "int8")
-        costs["qcore"].append(cost)
-        costs[first].append(stick.stick.run_peer(workload, first))
-    for name in others:
-        costs[name].append(stick.stick.run_peer(workload, name))
-    for name, runs in costs.items():
-        file = ours if name == "qcore" else stick.peer(workload, name)
-        row = {"workload": workload, "tool": name} | stick.score(workload, file, exact=name != "qcore")
-        row |= {key: round(statistics.median(run[key] for run in runs), 1) for key in runs[0]}
-        row["against"] = "" if name == "qcore" else round(stick.speed(workload, ours, file), 2)
-        print(json.dumps(row | {"runs": runs}), flush=True)
+def measure(workload, options):
+    folder = public.build(workload, options.folder.absolute())
+    pythons = {"quark": options.quark_python.absolute()}
+    tools = ["qcore", *PEERS[workload]]
+    commands = [(tool, cost.command(tool, folder, pythons.get(tool, sys.executable))) for tool in tools]
+    costs = cost.side_by_side(dict(commands[:2]), folder, options.rounds)
+    costs |= cost.side_by_side(dict(commands[2:]), folder, 1)
+
+    original, files = folder / "model.onnx", [folder / f"{tool}.onnx" for tool in tools]
+    feeds = scoring.single_feeds(folder)
+    expected = scoring.outputs(original, feeds)
+    for tool, file, speedup in zip(tools, files, scoring.speedups(original, files, feeds[0]), strict=True):
+        found = scoring.outputs(file, feeds, exact=tool != "qcore")
+        row = {"workload": workload, "tool": tool} | scoring.accuracy(expected, found, embeddings=workload == "minilm")
+        row |= {"speedup": speedup, "size_ratio": original.stat().st_size / file.stat().st_size} | costs[tool]
+        print(json.dumps(row), flush=True)
         yield row
 
 
-def chained(rows):
-    """A peer's speed against float follows from two paired timings. Those minutes apart differ by a tenth."""
-    ours = {row["workload"]: row["speedup"] for row in rows if row["tool"] == "qcore"}
-    return [row | {"speedup": ours[row["workload"]] / (row["against"] or 1)} for row in rows]
-
-
 def table(rows):
-    lines = [["Workload (float)", "Tool", *COLUMNS.values()], ["---"] * (2 + len(COLUMNS))]
+    lines = [["Model", "Tool", *(title for title, _ in COLUMNS.values())], ["---"] * (2 + len(COLUMNS))]
     for row in rows:
-        cells = [f"{row[key]:,.0f}" if key in ("seconds", "peak_mb") else row[key] for key in COLUMNS]
-        cells = [cell if isinstance(cell, str) else f"{cell:.2f}" for cell in cells]
-        ours = row["tool"] == "qcore"
-        lines.append([f"{row['workload']} ({row['float']})" * ours, "**qcore**" if ours else row["tool"], *cells])
+        names = [row["workload"], "**qcore**"] if row["tool"] == "qcore" else ["", row["tool"]]
+        lines.append([*names, *(format(row[key], style) for key, (_, style) in COLUMNS.items())])
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
@@ -94,14 +88,15 @@ def publish(rows, docs):
 
 
 if __name__ == "__main__":
-    parser = yard.parser(__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", help=f"{', '.join(PEERS)}; only a run of all writes the docs")
-    parser.add_argument("--rounds", type=int, default=2, help="of qcore and the quickest peer; the median counts")
+    parser.add_argument("--rounds", type=int, default=3, help="of qcore and the quickest peer; the median counts")
+    parser.add_argument("--folder", type=Path, default=ROOT / "build/benchmark", help="for models, files and logs")
+    parser.add_argument("--quark-python", type=Path, default=Path(sys.executable), help="of Quark's own environment")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(PEERS):
         parser.error(f"there is no workload {', '.join(unknown)}")
-    stick = yard.Yard(arguments)
-    measured = chained([row for name in arguments.workloads or PEERS for row in measure(stick, name, arguments.rounds)])
+    measured = [row for name in arguments.workloads or PEERS for row in measure(name, arguments)]
     print(table(measured))
     if not arguments.workloads:
-        publish(measured, DOCS)
+        publish(measured, ROOT / "docs")
