@@ -133,9 +133,10 @@ def benchmark(session: nox.Session) -> None:
     quark = Path(session.create_tmp(), "quark").absolute()
     python, env = str(quark / "bin/python"), QUIET | {"CI": "true"}  # NNCF then sends no telemetry
     session.run("python", "-m", "venv", str(quark))
-    session.run(python, "-m", "pip", "install", "-q", TORCH, *nox.project.dependency_groups(PROJECT, "quark"))
+    requirements = nox.project.dependency_groups(PROJECT, "quark")
+    session.run(python, "-m", "pip", "install", "-q", TORCH, *requirements, external=True)
     env["PATH"] = os.pathsep.join([session.bin, str(quark / "bin"), os.environ["PATH"]])  # for its ninja
-    session.run(python, "-c", "import quark.onnx", env=env)
+    session.run(python, "-c", "import quark.onnx", env=env, external=True)
     session.run("python", "benchmarks/peers.py", "--quark-python", python, *session.posargs, env=env)
 
 
