@@ -2,7 +2,7 @@
 
 python benchmarks/rivals.py PEER FOLDER
 
-Each is set to 8 bits, with a scale for each channel of the weights, and imports no more than it needs.
+Each is set to 8 bits, with a scale for each channel of the weights where it can, and imports no more than it needs.
 """
 
 import sys
@@ -73,7 +73,7 @@ def quark(folder, model, output):
     from quark.onnx import ModelQuantizer, QConfig
 
     config = QConfig.get_default_config("INT8_TRANSFORMER_DEFAULT" if reads_tokens(model) else "INT8_CNN_DEFAULT")
-    config.global_quant_config.per_channel = True
+    config.global_quant_config.per_channel = not reads_tokens(model)  # its transformer preset crashes with it
     ModelQuantizer(config).quantize_model(model, output, reader(feeds(folder, model)))
 
 
