@@ -12,6 +12,8 @@ from qcore.builtin.operators.windows import Window, pad_last, split_padding
 
 _CONV = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 _CONV_TRANSPOSE = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
+#: A product through oneDNN copies its weight, which pays from this many rows, and needs little memory at these sizes.
+_ONEDNN_ROWS, _ONEDNN_WEIGHTS = 256, range(2**16, 2**24)
 
 
 @same_device
@@ -86,13 +88,29 @@ def gemm(
     a, b = a.mT if transA and a.ndim > 1 else a, b.t() if transB else b
     if c is not None and a.ndim == 2 and a.is_floating_point():
         return torch.addmm(c, a, b, alpha=alpha, beta=beta)
-    y = a @ b if alpha == 1 else (alpha * (a @ b)).to(a.dtype)
+    y = _product(a, b) if alpha == 1 else (alpha * _product(a, b)).to(a.dtype)
     return y if c is None or beta == 0 else y + (c if beta == 1 else (beta * c).to(a.dtype))
 
 
 @same_device
 def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return _product(a, b)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. torch leaves that to MKL, which on AMD's CPUs with AVX-512 is half as fast as oneDNN."""
+    if _suits_onednn(a, b):
+        return torch.nn.functional.linear(a.to_mkldnn(), b.T).to_dense()
     return a @ b
+
+
+def _suits_onednn(a: Tensor, b: Tensor) -> bool:
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # a captured module must run on any machine
+        return False
+    if not all(type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad for x in (a, b)):
+        return False
+    large = b.ndim == 2 and b.numel() in _ONEDNN_WEIGHTS and a.shape[:-1].numel() >= _ONEDNN_ROWS
+    return large and torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @same_device

@@ -8,6 +8,7 @@ import torch
 
 import qcore
 from qcore.builtin.onnxruntime.fallback import Fallback
+from qcore.builtin.operators import layers
 from qcore.graph.operation import ValueType
 from qcore.testing import GraphBuilder, run_in_runtime
 
@@ -225,3 +226,21 @@ def test_a_mask_made_from_a_shape_meets_data_on_another_device():
     y = net.op("Reshape", net.op("Gather", masked, places, axis=1), net.op("Shape", masked))
     found = qcore.Executor(net.build(y), device="meta").run(net.samples(1)[0])[y]
     assert (found.device.type, found.shape) == ("meta", (2, 4))
+
+
+@pytest.mark.parametrize(
+    ("type", "shapes", "attributes"),
+    [
+        ("MatMul", [(256, 256), (256, 300)], {}),
+        ("MatMul", [(2, 3, 50, 256), (256, 300)], {}),
+        ("Gemm", [(256, 260), (300, 256)], {"transA": 1, "transB": 1, "alpha": 0.5}),
+    ],
+)
+def test_products_large_enough_for_onednn(type, shapes, attributes):
+    check(type, 17, shapes, **attributes)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_traced_product_is_not_tied_to_onednn():
+    traced = torch.jit.trace(lambda a, b: layers.matmul(a, b), (torch.ones(256, 256), torch.ones(256, 256)))
+    assert "aten::matmul" in str(traced.graph)
