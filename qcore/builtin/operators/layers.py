@@ -105,7 +105,8 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _suits_onednn(a: Tensor, b: Tensor) -> bool:
-    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # a captured module must run on any machine
+    # A captured module must run on any machine.
+    if torch.jit.is_tracing() or torch.compiler.is_compiling():  # type: ignore[attr-defined, no-untyped-call]
         return False
     if not all(type(x) is Tensor and x.is_cpu and x.dtype == torch.float32 and not x.requires_grad for x in (a, b)):
         return False
