@@ -56,12 +56,16 @@ class Blocks:
     sizes: tuple[int, ...] = ()
     #: Whether blocks must lie along one of a weight's last two axes.
     last_axes: bool = False
+    #: Whether a block must have an even length.
+    even: bool = False
 
     def fitting(self, shape: Sequence[int], axis: int, wanted: int) -> int | None:
         """The block for a weight: the wanted one if it fits, else the next shorter that does, else a longer."""
         if self.last_axes and axis % len(shape) < len(shape) - 2:
             return None
         sizes = [size for size in self.sizes or (wanted, *range(_SHORTEST_BLOCK, wanted)) if shape[axis] % size == 0]
+        if self.even:
+            sizes = [size for size in sizes if size % 2 == 0]
         return max((size for size in sizes if size <= wanted), default=min(sizes, default=None))
 
 

@@ -180,7 +180,8 @@ def _blocks(value: Any) -> Blocks:
     sizes = _items(section.get("sizes", []), int, "blocks.sizes")
     if any(size < 1 for size in sizes):
         raise qcore.InputError("blocks.sizes must be at least 1")
-    return Blocks(sizes, _typed(section.get("last_axes", False), bool, "blocks.last_axes"))
+    last_axes, even = (_typed(section.get(key, False), bool, f"blocks.{key}") for key in ("last_axes", "even"))
+    return Blocks(sizes, last_axes, even)
 
 
 def _limits(kind: str, value: Any) -> dict[str, Limit]:

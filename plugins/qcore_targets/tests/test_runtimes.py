@@ -29,11 +29,11 @@ def four_bits(block):
 
 @pytest.mark.needs("openvino")
 def test_openvino_gets_whole_blocks_and_whole_bytes(verify):
-    graph, feeds = products(128, 32, 96, 134, 67, 66)
+    graph, feeds = products(128, 32, 96, 134, 67, 66, 99)
     result = qcore.quantize(graph, feeds, four_bits(64), "openvino")
     assert [layer["weights"] for layer in layers(result).values()] == [
         *(f"int4 in blocks of {size}" for size in (64, 32, 48)),
-        *("int4 per channel", "int8 per channel", "int8 in blocks of 33"),
+        *("int4 per channel", "int8 per channel", "int4 in blocks of 22", "int8 per channel"),
     ]
     verdict, (name,) = verify(result, feeds), graph.outputs
     assert (verdict["runtime"], verdict["broken_rules"]) == ("openvino", [])
