@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +14,8 @@ from qcore.quant.spec import PAIR_LIMIT, QuantSpec
 
 #: The least peak that a row is divided by, so that a row of zeros stays finite.
 SMALLEST_PEAK = 1e-12
+#: The elements of a matrix in blocks that are coded at once.
+_PIECE = 1 << 20
 
 
 @dataclass(eq=False)
@@ -68,11 +71,33 @@ class Quantizer:
         if self.codes is not None:
             return self.codes.to(tensor.device, self.spec.dtype)
         with torch.no_grad():
-            return self.spec.format.encode(self.spec, tensor, *self.grid(tensor)).to(self.spec.dtype)
+            return self._in_pieces(Quantizer._nearest_codes, tensor, self.spec.dtype)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if self.spec.dynamic:
             return self._dynamic(tensor)
+        return self._in_pieces(Quantizer._static, tensor, torch.promote_types(tensor.dtype, torch.float32))
+
+    def _in_pieces(self, function: Callable[[Quantizer, Tensor], Tensor], tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """The `grid` of a matrix in blocks is twice its size, which for a language model's head is gigabytes."""
+        spec, scale = self.spec, self.scale
+        if spec.granularity != "block" or tensor.numel() <= _PIECE or scale is None or scale.ndim != 2:
+            return function(self, tensor)
+        if torch.is_grad_enabled() and (tensor.requires_grad or scale.requires_grad):
+            return function(self, tensor)
+        across = 1 - spec.axis % 2
+        step = max(1, _PIECE // tensor.shape[spec.axis])
+        result = torch.empty_like(tensor, dtype=dtype)
+        for start in range(0, tensor.shape[across], step):
+            where = (slice(None),) * across + (slice(start, start + step),)
+            zero_point, codes = (None if part is None else part[where] for part in (self.zero_point, self.codes))
+            result[where] = function(Quantizer(spec, scale[where], zero_point, codes), tensor[where])
+        return result
+
+    def _nearest_codes(self, tensor: Tensor) -> Tensor:
+        return self.spec.format.encode(self.spec, tensor, *self.grid(tensor)).to(self.spec.dtype)
+
+    def _static(self, tensor: Tensor) -> Tensor:
         if self.codes is not None:
             return self.spec.format.decode(self.spec, self.codes.to(tensor.device, tensor.dtype), *self.grid(tensor))
         return fake_quantize(self.spec, tensor, *self.grid(tensor))

@@ -100,3 +100,20 @@ def test_gradients_pass_straight_through_and_reach_the_scale():
 def test_impossible_formats_are_refused(fields):
     with pytest.raises(InputError):
         QuantSpec(**fields)
+
+
+@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("chosen", [False, True])
+def test_a_large_matrix_in_blocks_is_coded_in_pieces_to_the_same_values(monkeypatch, axis, chosen):
+    weight = noise(70, 50)
+    quantizer = Quantizer(QuantSpec(bits=4, symmetric=False, granularity="block", axis=axis, block=16)).fit(weight)
+    if chosen:
+        quantizer.codes = quantizer.encode(weight.flip(0))
+    codes, values = quantizer.encode(weight), quantizer(weight)
+
+    sizes, grid = [], Quantizer.grid
+    monkeypatch.setattr("qcore.quant.quantizer._PIECE", 600)
+    monkeypatch.setattr(Quantizer, "grid", lambda self, like: sizes.append(like.numel()) or grid(self, like))
+    torch.testing.assert_close(quantizer.encode(weight), codes, rtol=0, atol=0)
+    torch.testing.assert_close(quantizer(weight), values, rtol=0, atol=0)
+    assert max(sizes) <= 600
