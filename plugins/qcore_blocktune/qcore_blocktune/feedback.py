@@ -50,6 +50,7 @@ class Curvature:
             damped = hessian.index_select(1, rising).index_select(2, rising)
             damped.diagonal(dim1=1, dim2=2).add_(damping * sizes[:, rising])
             lower, failed = torch.linalg.cholesky_ex(damped)
+            del damped  # for a wide layer, each of these matrices takes hundreds of megabytes
             if not failed.any() and lower.diagonal(dim1=1, dim2=2).isfinite().all():
                 return cls(rising.flip(0), lower.flip(1, 2).contiguous(), damping)
             damping = max(damping * 10, 1e-6)
