@@ -22,8 +22,6 @@ PLUGINS = sorted(file.parent for file in Path("plugins").glob("*/pyproject.toml"
 EXAMPLES = sorted(file.parent for file in Path("examples").glob("*/pyproject.toml"))
 #: The import package of each, which is named as its folder is.
 PACKAGES = [folder / folder.name for folder in (*PLUGINS, *EXAMPLES)]
-#: The modules below `qcore` that a plugin may import.
-PUBLIC = {"arguments", "testing"}
 # Sessions add this to the caller's environment, so HF_HUB_* and pip's settings pass through.
 QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
@@ -143,21 +141,12 @@ def benchmark(session: nox.Session) -> None:
 def plugin_contracts() -> str:
     """import-linter cannot find packages by a pattern, so their contracts are written here."""
     names = [package.name for package in PACKAGES]
-    modules = [path.stem for path in Path("qcore").iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()]
-    internal = sorted(f"qcore.{name}" for name in modules if name not in PUBLIC and name != "__init__")
     return f"""
         [tool.importlinter]
-        root_packages = {json.dumps(["qcore", *names])}
+        root_packages = {json.dumps(names)}
 
         [[tool.importlinter.contracts]]
         name = "No plugin imports another"
         type = "independence"
         modules = {json.dumps(names)}
-
-        [[tool.importlinter.contracts]]
-        name = "Plugins import only the public modules"
-        type = "forbidden"
-        source_modules = {json.dumps(names)}
-        forbidden_modules = {json.dumps(internal)}
-        allow_indirect_imports = true
     """

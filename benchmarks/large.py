@@ -21,7 +21,7 @@ def build(folder):
     import numpy as np
     import torch
 
-    import qcore
+    from qcore.onnx import write_onnx
     from qcore.testing import GraphBuilder
 
     net = GraphBuilder()
@@ -43,7 +43,7 @@ def build(folder):
         gate, up = (project(normed, WIDTH, HIDDEN) for _ in range(2))
         gated = net.op("Mul", net.op("Mul", gate, net.op("Sigmoid", gate)), up)
         x = net.op("Add", x, project(gated, HIDDEN, WIDTH, 0.2))
-    qcore.write_onnx(net.build(project(norm(x), WIDTH, WORDS)), folder / "model.onnx")
+    write_onnx(net.build(project(norm(x), WIDTH, WORDS)), folder / "model.onnx")
     np.save(folder / "data.npy", np.random.default_rng(0).integers(WORDS, size=(16, 64)))
 
 

@@ -11,6 +11,7 @@ import onnx
 from yard import Yard, parser
 
 import qcore
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder
 
 WIDTH, LAYERS = 2048, 6
@@ -31,7 +32,7 @@ def matrices(yard, folder):
     x = net.input("batch", WIDTH)
     for _ in range(LAYERS):
         x = net.op("Gemm", x, net.random(WIDTH, WIDTH, scale=WIDTH**-0.5), net.random(WIDTH), transB=1)
-    qcore.write_onnx(net.build(x), original := folder / "float.onnx")
+    write_onnx(net.build(x), original := folder / "float.onnx")
     samples = {"x": net.random(64, WIDTH).numpy()}
     for recipe in ("float", "w8", "w4"):
         file = folder / f"{recipe}.onnx"

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import qcore
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder
 
 #: Integer kernels are asked for, so that every stage has work to do on layers this small.
@@ -18,7 +19,7 @@ def seconds(nodes: int, folder: Path) -> float:
     for _ in range(nodes // 4):
         branch = net.op("Relu", net.op("Conv", x, net.random(8, 8, 1, 1, scale=0.3), net.random(8)))
         x = net.op("Sigmoid", net.op("Add", x, branch))
-    qcore.write_onnx(net.build(x), folder / "model.onnx")
+    write_onnx(net.build(x), folder / "model.onnx")
     start = time.process_time()
     qcore.quantize(folder / "model.onnx", net.samples(2, size=8), RECIPE).export(folder / "int8.onnx")
     return time.process_time() - start

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import scoring
 
-import qcore
-from qcore.pipeline import stages
+from qcore.onnx import write_onnx
+from qcore.pipeline import load_recipe, stages
 
 #: The files stay there, to be looked at.
 FOLDER = Path(__file__).absolute().parents[1] / "build/small-graphs"
@@ -23,7 +23,7 @@ class Collector:
     """A pytest plugin that times each result of the default recipe as it is made."""
 
     def __init__(self, folder):
-        self.folder, self.default, self.rows = folder, qcore.load_recipe("int8").to_dict(), []
+        self.folder, self.default, self.rows = folder, load_recipe("int8").to_dict(), []
 
     def pytest_sessionstart(self):
         finish = stages.finish
@@ -40,7 +40,7 @@ class Collector:
 
     def time(self, original, result):
         before, after = (self.folder / f"{len(self.rows)}-{kind}.onnx" for kind in ("float", "int8"))
-        qcore.write_onnx(original, before)
+        write_onnx(original, before)
         result.export(after)
         feed = {name: np.asarray(value) for name, value in result.example.read().items()}
         (speedup,) = scoring.speedups(before, [after], feed, rounds=300)

@@ -10,9 +10,10 @@ from pathlib import Path
 import qcore
 from qcore import limits
 from qcore.arguments import add_job_arguments
-from qcore.builtin.onnx.opset import convert_opset
 from qcore.builtin.operators import KERNELS
 from qcore.execute.control import CONTROL
+from qcore.onnx.opset import convert_opset
+from qcore.pipeline import load_recipe
 from qcore.plugin import hookspecs
 
 PAGE = Path(__file__).with_suffix(".md")
@@ -24,9 +25,23 @@ Options are written `NAME:key=value,…`, or as a recipe's table. `-` and `_` ar
 `layers=a,b,c`, and no value `none`. A switch takes `true`, `yes`, `on`, `1` or their opposites, and a first key alone
 means true.
 """
+LIBRARIES = (
+    "accuracy",
+    "arguments",
+    "calibration",
+    "data",
+    "errors",
+    "execute",
+    "files",
+    "graph",
+    "onnx",
+    "pipeline",
+    "quant",
+    "testing",
+)
 INTERFACES = ("Backend", "Job", "Metric", "NumberFormat", "Observer", "Target", "WeightInput")
 #: The package whose docstring opens a section.
-INTRODUCTIONS = {"Readers": "qcore.builtin.readers", "Metrics": "qcore.builtin.accuracy.metrics"}
+INTRODUCTIONS = {"Readers": "qcore.builtin.readers", "Metrics": "qcore.accuracy.metrics"}
 
 
 def table(titles, rows):
@@ -104,8 +119,6 @@ def public_name(module, name):
     item = getattr(module, name)
     if item is qcore.hookimpl:
         return [f"`{name}`", "The decorator that marks a plugin's hook."]
-    if inspect.isclass(item) and item.__name__ != name:
-        return [f"`{name}`", f"Another name for `{item.__name__}`."]
     if not inspect.isfunction(inspect.unwrap(item)):
         return [f"`{name}`", summary(item)]
     marks = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
@@ -159,7 +172,7 @@ def sections(registry):
     yield f"### Verifying a backend's files\n{introduction('qcore.builtin.verify')}"
     yield "## Recipes\n"
     recipes = sorted(entries(qcore.RecipeEntry), key=lambda pair: (pair[1] != "qcore-ptq", pair[1], pair[0].name))
-    loaded = [(qcore.load_recipe(entry.name, registry), package) for entry, package in recipes]
+    loaded = [(load_recipe(entry.name, registry), package) for entry, package in recipes]
     rows = [[f"`{r.name}`", package, r.description, ", ".join(r.passes)] for r, package in loaded]
     yield table(["Recipe", "Package", "Means", "Passes, besides those that every quantizing recipe has"], rows)
     yield f"### Recipe files\n{introduction('qcore.builtin.recipes')}"
@@ -183,7 +196,7 @@ def sections(registry):
             yield f"{about}\n"
     yield "## Python names\n"
     plugins = sorted(folder.name for folder in (PAGE.parent.parent / "plugins").iterdir())
-    for module in map(importlib.import_module, ["qcore", "qcore.arguments", "qcore.testing", *plugins]):
+    for module in map(importlib.import_module, ["qcore", *(f"qcore.{name}" for name in LIBRARIES), *plugins]):
         yield from python_names(module)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 
+__all__ = ["InputError", "first_line", "listing", "suggest"]
+
 
 class InputError(ValueError):
     """A model, sample, recipe or option is wrong. The message names the cause; the command line exits with 2."""

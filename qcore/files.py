@@ -9,10 +9,12 @@ import re
 import tomllib
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from qcore.errors import InputError, suggest
+
+__all__ = ["read_text", "read_toml", "relative_name"]
 
 
 def read_text(path: Path, what: str) -> str:
@@ -41,6 +43,14 @@ def read_toml(path: Path, what: str) -> dict[str, Any]:
         return tomllib.loads(re.sub(r"(?i)=\s*(true|false)\b", lambda found: found[0].lower(), text))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f'the {what} "{path}" is not valid TOML: {error}') from error
+
+
+def relative_name(name: str) -> PurePosixPath:
+    """A file's name from a stored list, which must not lead out of its folder on any system."""
+    parts = PureWindowsPath(name)  # it knows both separators, and drives
+    if parts.anchor or not parts.parts or ".." in parts.parts:
+        raise InputError(f'the file name "{name}" leads out of its folder')
+    return PurePosixPath(name)
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -19,6 +19,8 @@ from torch import nn
 
 import qcore
 from qcore.cli import main
+from qcore.onnx import write_onnx
+from qcore.pipeline import load_recipe
 from qcore.testing import GraphBuilder, run_in_runtime, runtime_kernels
 
 ROOT = Path(__file__).parent.parent
@@ -76,7 +78,7 @@ def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     net = GraphBuilder()
     graph = net.build(net.conv(net.conv(net.input("batch", 32, 8, 8), 32), 32, name="head.0"))
-    qcore.write_onnx(graph, tmp_path / "model.onnx")
+    write_onnx(graph, tmp_path / "model.onnx")
     np.savez("calibration.npz", x=net.random(16, 32, 8, 8).clamp(-1, 1))
 
 
@@ -84,8 +86,8 @@ def files(tmp_path, monkeypatch):
 def photos(tmp_path, monkeypatch):
     """The files that the task pages name, with tiny models in place of the real ones."""
     monkeypatch.chdir(tmp_path)
-    qcore.write_onnx(tiny_resnet(), tmp_path / "resnet18.onnx")
-    qcore.write_onnx(tiny_yolo(), tmp_path / "yolov8n.onnx")
+    write_onnx(tiny_resnet(), tmp_path / "resnet18.onnx")
+    write_onnx(tiny_yolo(), tmp_path / "yolov8n.onnx")
     Path("photos").mkdir()
     for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (8, 8, 8, 3), np.uint8)):
         Image.fromarray(pixels).save(f"photos/{index}.png")
@@ -176,12 +178,12 @@ def test_the_search_example_meets_its_bound(files):
     net = GraphBuilder()
     features = net.linear(net.input("batch", 64, name="pixels"), 64)
     graph = net.build(net.graph.add("Gemm", [features, net.random(64, 4)], ["logits"]).outputs[0])
-    qcore.write_onnx(graph, Path("model.onnx"))
+    write_onnx(graph, Path("model.onnx"))
     np.savez("data.npz", pixels=(images := net.random(32, 64)))
     given = {"images": images, "labels": run_in_runtime(graph, {"pixels": images})["logits"].argmax(1)}
     exec(blocks("docs/accuracy.md", "python")[0], given)
     assert run_in_runtime("mixed.onnx", {"pixels": images})["logits"].argmax(1).equal(given["labels"])
-    assert qcore.load_recipe("mixed.toml").quantizes
+    assert load_recipe("mixed.toml").quantizes
 
 
 def test_the_example_operator_runs():

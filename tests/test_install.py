@@ -12,6 +12,7 @@ import onnx
 import pytest
 
 import qcore
+from qcore.onnx import to_onnx
 from qcore.testing import GraphBuilder
 
 ROOT = Path(__file__).parents[1]
@@ -23,7 +24,7 @@ QUANTIZE = ["quantize", "model.onnx", "--data", "data.npy", "-o", "out.onnx", "-
 @pytest.fixture
 def folder(tmp_path):
     net = GraphBuilder()
-    onnx.save(qcore.to_onnx(net.build(net.conv(net.input("batch", 3, 8, 8), 8))), tmp_path / "model.onnx")
+    onnx.save(to_onnx(net.build(net.conv(net.input("batch", 3, 8, 8), 8))), tmp_path / "model.onnx")
     np.save(tmp_path / "data.npy", net.random(8, 3, 8, 8).numpy())
     return tmp_path
 

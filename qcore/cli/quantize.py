@@ -36,8 +36,8 @@ class Quantize:
     - With `--data` and a `--pass` of the stage `tune` or `finalize`, it is tuned further.
     - With `--recipe`, `--backend` or a pass of an earlier stage, it starts over from its float graph.
 
-    A saved run is a zip of run.json, graph.onnx and raw tensors, with no pickle. Its format version is 2, and version 1
-    opens too. A damaged file, or one of a newer format, is refused. Custom-op libraries are not recorded, so that
+    A saved run is a zip of run.json, graph.onnx and raw tensors, with no pickle. Its format version is 3, and earlier
+    ones open too. A damaged file, or one of a newer format, is refused. Custom-op libraries are not recorded, so that
     opening a run never loads code.
     """
 
@@ -53,9 +53,8 @@ class Quantize:
         return job_settings(arguments) | own
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
+        from qcore.accuracy.timing import time_export
         from qcore.builtin.outputs.plan import FilePlan
-        from qcore.builtin.verify.report import float_size
-        from qcore.builtin.verify.timing import time_export
         from qcore.pipeline import saved, stages
         from qcore.pipeline.backend import backend_for
         from qcore.pipeline.report import summarize
@@ -70,7 +69,7 @@ class Quantize:
             plan.add_output(arguments.save)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             job = stages.start(**self._settings(arguments, registry), plan=plan)
-            before = float_size(job.graph)
+            before = job.graph.source_bytes
             result = stages.finish(job)
         if arguments.save:
             result.save(arguments.save)

@@ -82,7 +82,3 @@ class ProcessGroup:
                 collective(*arguments, group=self._group)
         except RuntimeError as error:
             raise ConnectionAbortedError(f"process {self.rank} stops, as another of the {self.size} has") from error
-
-
-#: The name that the first release gave it.
-Team = ProcessGroup

@@ -48,6 +48,10 @@ class Graph(Body):
         self.metadata: dict[str, Any] = {}
         #: The files this was read from, which no export may overwrite.
         self.sources: tuple[Path, ...] = ()
+        #: The size of the float model as the user has it. Where a frontend leaves it at 0, `load` works it out.
+        self.source_bytes = 0
+        #: The files that travel with the model, such as its tokenizer, by relative name. A saved run holds them.
+        self.attachments: dict[str, bytes] = {}
         #: Each `ReaderEntry` that the frontend brought along, such as the model's own tokenizer.
         self.readers: tuple[Any, ...] = ()
         #: Declared types that ONNX cannot infer: those of the outputs of custom operators.
@@ -102,6 +106,10 @@ class Graph(Body):
     def constant(self, operation: Operation, index: int) -> Tensor | None:
         """An input's tensor, if that input is there and constant."""
         return self.constants.get(operation.input(index))
+
+    def weight_bytes(self) -> int:
+        """The memory that the constants take. A tied one counts once."""
+        return sum(size for _, size in {(tensor.data_ptr(), tensor.nbytes) for tensor in self.constants.values()})
 
     def owner(self, operation: Operation) -> Body:
         """The body that holds an operation; the graph itself at the top level."""
@@ -266,6 +274,7 @@ class Graph(Body):
         twin = Graph(self.inputs, self.outputs, name=self.name)
         twin.constants, twin.opsets = dict(self.constants), dict(self.opsets)
         twin.metadata, twin.declared = dict(self.metadata), dict(self.declared)
+        twin.attachments, twin.source_bytes = dict(self.attachments), self.source_bytes
         twin.sources, twin.readers, twin.envelope = self.sources, self.readers, self.envelope
         pending: list[tuple[Body, Body]] = [(self, twin)]
         while pending:

@@ -222,6 +222,3 @@ class Job:
     def check(self) -> dict[str, Any]:
         """The `Fidelity` of the outputs and the `judged` values against float, on `held_out`."""
         return self.judge.check()
-
-    # The names that the first release gave them.
-    facts, wishes = value_info, requested_formats

@@ -19,8 +19,9 @@ from torch import Tensor
 
 from qcore import limits
 from qcore.errors import InputError, first_line
+from qcore.files import relative_name
 from qcore.graph import tensors
-from qcore.graph.graph import CUSTOM_OPS, Graph
+from qcore.graph.graph import CUSTOM_OPS, MODEL_FILES, Graph
 from qcore.graph.reading import from_onnx
 from qcore.graph.writing import to_onnx
 from qcore.plugin.registry import Registry
@@ -28,7 +29,7 @@ from qcore.quant.config import Port, QuantConfig
 from qcore.quant.quantizer import Quantizer
 from qcore.quant.spec import QuantSpec
 
-FORMAT = 2
+FORMAT = 3
 _MANIFEST = "run.json"
 _GRID = ("scale", "zero_point", "codes")
 _DAMAGE = (
@@ -74,6 +75,8 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
         **about,
         # Opening a run must never load a library that the file names.
         "metadata": {key: value for key, value in graph.metadata.items() if key != CUSTOM_OPS},
+        "source_bytes": graph.source_bytes,
+        "attachments": list(graph.attachments),
         "integer_bias": config.integer_bias,
         "bias_bits": config.bias_bits,
         "reasons": config.reasons,
@@ -88,6 +91,8 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest))
         archive.writestr(zipfile.ZipInfo("graph.onnx"), model.SerializeToString())
+        for index, content in enumerate(graph.attachments.values()):
+            archive.writestr(zipfile.ZipInfo(f"attachments/{index}"), content)
         for index, tensor in enumerate(stored):
             archive.writestr(zipfile.ZipInfo(f"tensors/{index}"), tensors.raw_bytes(tensor))
 
@@ -152,6 +157,10 @@ def _unpack(archive: zipfile.ZipFile, manifest: dict[str, Any], registry: Regist
 
     graph = from_onnx(onnx.ModelProto.FromString(archive.read("graph.onnx")), read_tensor)
     graph.metadata = {key: value for key, value in manifest["metadata"].items() if key != CUSTOM_OPS}
+    files = sum(size for _, size in graph.metadata.get(MODEL_FILES, ()))
+    graph.source_bytes = manifest.get("source_bytes", max(files, graph.weight_bytes()))
+    for index, name in enumerate(manifest.get("attachments", ())):  # since format 3
+        graph.attachments[str(relative_name(name))] = archive.read(f"attachments/{index}")
     config = QuantConfig(integer_bias=manifest["integer_bias"], bias_bits=manifest["bias_bits"])
     config.reasons = manifest["reasons"]
     config.corrections = {name: read(**shift) for name, shift in manifest["corrections"].items()}

@@ -67,6 +67,7 @@ def load(
     graph: Graph = options.build(cls, written | settings, f'the frontend "{entry.name}"').load(model, data)
     if files := [Path(file) for file in dict.fromkeys(graph.sources) if Path(file).is_file()]:
         graph.metadata[MODEL_FILES] = [[file.name, file.stat().st_size] for file in files]
+    graph.source_bytes = graph.source_bytes or max(sum(file.stat().st_size for file in files), graph.weight_bytes())
     graph.sources = (*graph.sources, *(file.absolute() for file in sources_of(model, graph.sources)))
     return graph
 

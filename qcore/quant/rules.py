@@ -118,10 +118,6 @@ class RequestedFormat:
     reason: str = ""
 
 
-#: The name that the first release gave it.
-Wish = RequestedFormat
-
-
 def remember_origins(graph: Graph) -> None:
     """Note each operation's type and its weights' names, so that rules still find it after the rewrites."""
     origins, weights = (

@@ -13,9 +13,9 @@ import onnx
 import torch
 from torch import Tensor
 
-from qcore.builtin.onnxruntime.session import Model, Session
 from qcore.graph.graph import Graph
 from qcore.graph.reading import nested_graphs
+from qcore.onnx.session import Model, Session
 from qcore.pipeline.job import Job
 from qcore.pipeline.result import Result
 from qcore.pipeline.stages import PassChoice, start

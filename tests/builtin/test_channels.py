@@ -2,8 +2,9 @@ import pytest
 import torch
 
 import qcore
-from qcore import ChannelMoments, LinearInput, Quantizer, QuantSpec
-from qcore.builtin.calibrate.channels import RowDraw
+from qcore import Quantizer, QuantSpec
+from qcore.calibration import ChannelMoments, LinearInput
+from qcore.calibration.channels import RowDraw
 from qcore.testing import GraphBuilder
 
 

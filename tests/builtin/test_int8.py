@@ -6,8 +6,10 @@ import pytest
 import torch
 
 import qcore
-from qcore import Body, InputError, ValueType
+from qcore import InputError, ValueType
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
+from qcore.graph import Body
+from qcore.onnx import to_onnx
 from qcore.testing import GraphBuilder, assert_matches_runtime, run_in_runtime, runtime_kernels, sqnr
 
 #: Pinning the activations' format asks for integer kernels however small the model is.
@@ -53,7 +55,7 @@ def test_a_linear_layer_and_a_table_take_a_quarter_of_the_size():
     rows = net.op("Gather", net.random(1000, 512), net.input("batch", 7, name="ids", dtype=torch.int64))
     graph = net.build(net.linear(rows, 512))
     model = assert_matches_runtime(qcore.quantize(graph, net.samples()), net.samples(2))
-    assert qcore.to_onnx(graph).ByteSize() / model.ByteSize() > 3.9
+    assert to_onnx(graph).ByteSize() / model.ByteSize() > 3.9
     assert runtime_kernels(model)["DynamicQuantizeMatMul"] == 1
 
 

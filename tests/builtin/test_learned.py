@@ -3,7 +3,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qcore import LearnedQuantizer, Quantizer, QuantSpec
+from qcore import Quantizer, QuantSpec
+from qcore.calibration import LearnedQuantizer
 
 SPECS = {
     "asymmetric": QuantSpec(bits=4, signed=False, symmetric=False),

@@ -22,6 +22,8 @@ from hypothesis import strategies as st
 
 import qcore
 from qcore import cli
+from qcore.onnx import from_onnx, to_onnx
+from qcore.pipeline import load_recipe
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or signals")
@@ -66,7 +68,7 @@ REGISTRY = qcore.Registry(ENTRIES)
 def write_inputs(model="m.onnx", weights="m.bin"):
     net = GraphBuilder()
     graph = net.build(net.conv(net.op("Relu", net.conv(net.input("batch", 32, 4, 4), 32)), 32))
-    onnx.save(qcore.to_onnx(graph), model, save_as_external_data=True, location=weights, size_threshold=0)
+    onnx.save(to_onnx(graph), model, save_as_external_data=True, location=weights, size_threshold=0)
     np.savez("data.npz", x=net.random(8, 32, 4, 4))
 
 
@@ -231,13 +233,13 @@ def test_the_recipe_beside_a_search_is_a_side_file(folder):
     Path("q.recipe.toml").write_text("# tuned by hand")
     assert_refused(line := "search m.onnx --data data.npz --min-sqnr 9 -o q.onnx", "exists already")
     assert command(f"{line} --force")[0] == 0
-    assert qcore.load_recipe("q.recipe.toml").quantizes
+    assert load_recipe("q.recipe.toml").quantizes
 
 
 def test_a_stranger_frontend_that_names_no_files_keeps_its_folder(folder):
     class Frontend:
         def load(self, source, data):
-            return qcore.from_onnx(onnx.load(Path(source, "m.onnx")))
+            return from_onnx(onnx.load(Path(source, "m.onnx")))
 
     registry = qcore.Registry([qcore.FrontendEntry("folders", Frontend, lambda source: Path(source).is_dir())])
     with pytest.raises(qcore.InputError, match="is an input"):
@@ -361,7 +363,7 @@ def test_weights_that_are_replaced_by_a_new_file_still_export(folder):
 
 KILLED = """
 import os, signal, qcore
-with qcore.atomic_write("q.onnx") as scratch:
+with qcore.FilePlan().write("q.onnx") as scratch:
     scratch.write_text("half")
     os.kill(os.getpid(), signal.SIGKILL)
 """
@@ -372,7 +374,7 @@ def test_the_next_run_clears_what_a_killed_one_left_but_not_a_live_ones(folder):
     before = set(snapshot())
     assert subprocess.run([sys.executable, "-c", KILLED], check=False).returncode == -signal.SIGKILL
     assert any(path.name == "q.onnx" for path in snapshot())
-    with qcore.atomic_write("live.txt") as live:
+    with qcore.FilePlan().write("live.txt") as live:
         live.write_text("still at work")
         assert command("quantize m.onnx --recipe w8 -o other.onnx")[0] == 0
     assert set(snapshot()) - before == {Path("live.txt"), Path("other.onnx")}

@@ -6,6 +6,8 @@ import torch
 
 import qcore
 from qcore.builtin.onnxruntime import packing
+from qcore.onnx import QdqReader, Session, from_onnx
+from qcore.pipeline import load_recipe
 from qcore.testing import GraphBuilder, assert_matches_runtime, run_in_runtime, runtime_kernels, sqnr
 
 
@@ -109,7 +111,7 @@ def test_a_layer_that_rounding_would_harm_stays_exact(any_size):
 def test_the_summary_gives_the_figure_of_a_default_session(any_size, tmp_path, form, name):
     graph, feeds = with_outliers(form)
     unfit = "blocktune", "distil", "self-calibrate"  # slow, or for language models only
-    left_out = [(step, None) for step in qcore.load_recipe(name).passes if step in unfit]
+    left_out = [(step, None) for step in load_recipe(name).passes if step in unfit]
     job, (y,) = qcore.start(graph, feeds, recipe=name, passes=left_out), graph.outputs
     result = qcore.finish(job)
     result.export(path := tmp_path / "out.onnx")
@@ -138,13 +140,13 @@ def test_the_xnnpack_layout_is_signed_and_gets_integer_kernels_where_int8_is_all
     net = GraphBuilder()
     x = net.op("Relu", net.conv(net.input("batch", 16, 16, 16), 32))
     graph, feeds = net.build(net.conv(net.op("Relu", net.op("Add", x, net.conv(x, 32))), 32)), net.samples(4)
-    file = qcore.QdqReader(
-        qcore.from_onnx(assert_matches_runtime(qcore.quantize(graph, feeds, backend="onnxruntime:xnnpack=true"), feeds))
+    file = QdqReader(
+        from_onnx(assert_matches_runtime(qcore.quantize(graph, feeds, backend="onnxruntime:xnnpack=true"), feeds))
     )
     assert {quantizer.spec.dtype for quantizer in file.lift().config.quantizers()} == {torch.int8}
 
     def save(options):
         options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
 
-    qcore.Session(file.graph, settings={"session.qdqisint8allowed": "1"}, configure=save)  # as it is on Arm
+    Session(file.graph, settings={"session.qdqisint8allowed": "1"}, configure=save)  # as it is on Arm
     assert [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node].count("QLinearConv") == 3

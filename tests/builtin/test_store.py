@@ -10,8 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qcore.builtin.frontier.store import Store
 from qcore.errors import InputError
+from qcore.execute.store import Store
 
 BASE = torch.randn(4, 3, 5, 6, generator=torch.Generator().manual_seed(0))
 TENSORS = {

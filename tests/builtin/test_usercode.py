@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from qcore.builtin.usercode import is_reference, load_function
 from qcore.errors import InputError
+from qcore.plugin.usercode import is_reference, load_function
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 import qcore
-from qcore.builtin.verify import timing
+from qcore.accuracy import timing
 from qcore.cli import main
+from qcore.onnx import Session, from_onnx, write_onnx
 from qcore.testing import GraphBuilder
 
 LAYERS = ["/block/first", "second", "third"]
@@ -18,7 +19,7 @@ def folder(tmp_path_factory):
     x = net.input("batch", 32, 8, 8)
     for name in LAYERS:
         x = net.op("Relu", net.conv(x, 32, name=name), name=f"{name}/relu")
-    qcore.write_onnx(net.build(x), folder / "model.onnx")
+    write_onnx(net.build(x), folder / "model.onnx")
     np.savez(folder / "data.npz", x=net.samples(1, 4)[0]["x"].numpy())
     qcore.quantize(folder / "model.onnx", folder / "data.npz").export(folder / "int8.onnx")
     return folder
@@ -31,7 +32,7 @@ def brief_timing(monkeypatch):
 
 def on_device(folder, faulty=None):
     """Each layer's codes and floats for the first sample. The `faulty` layer's kernel has half its weights' scale."""
-    graph = qcore.from_onnx(onnx.load(folder / "int8.onnx"))
+    graph = from_onnx(onnx.load(folder / "int8.onnx"))
     if faulty:
         decoder = graph.producer(graph[faulty].inputs[1])
         graph.set_constant(decoder, 1, graph.constant(decoder, 1) / 2)
@@ -41,7 +42,7 @@ def on_device(folder, faulty=None):
         while encoder.type != "QuantizeLinear":
             (encoder,) = graph.consumers(encoder.outputs[0])
         graph.outputs |= {op.outputs[0]: qcore.ValueType() for op in (encoder, *graph.consumers(encoder.outputs[0]))}
-    session = qcore.Session(graph, optimize=False)
+    session = Session(graph, optimize=False)
     values = [value.numpy() for value in session.run({"x": np.load(folder / "data.npz")["x"][:1]}).values()]
     return dict(zip(LAYERS, zip(values[::2], values[1::2], strict=True), strict=True))
 

@@ -8,6 +8,7 @@ import pytest
 
 import qcore
 from qcore.cli import main
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 
 COMMAND = ["quantize", "model.onnx", "--data", "data.npz", "-o", "out.onnx"]
@@ -18,7 +19,7 @@ def net(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     net = GraphBuilder()
     graph = net.build(net.conv(net.op("Relu", net.conv(net.input("batch", 32, 8, 8), 32, name="stem")), 32))
-    qcore.write_onnx(graph, tmp_path / "model.onnx")
+    write_onnx(graph, tmp_path / "model.onnx")
     np.savez("data.npz", x=net.random(16, 32, 8, 8))
     return net
 
@@ -101,7 +102,7 @@ def test_a_large_output_keeps_its_weights_beside_it_and_can_be_moved(net, monkey
 @pytest.mark.skipif(not sys.platform.startswith("linux"), reason="reads /proc")
 def test_memory_does_not_grow_with_the_samples(tmp_path):
     net = GraphBuilder()
-    qcore.write_onnx(net.build(net.conv(net.input("batch", 16, 64, 64), 16, 1)), tmp_path / "model.onnx")
+    write_onnx(net.build(net.conv(net.input("batch", 16, 64, 64), 16, 1)), tmp_path / "model.onnx")
     script = "import sys, qcore.cli; assert not qcore.cli.main(sys.argv[1:]); print(open('/proc/self/status').read())"
     (tmp_path / "static.toml").write_text('extends = "int8"\nactivations = { bits = 8, observer = "percentile" }')
     peaks = []

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 import qcore
+from qcore.accuracy import timing
 from qcore.builtin.onnxruntime.verify import inspection
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
-from qcore.builtin.verify import timing
 from qcore.builtin.verify.report import verify
 from qcore.cli import main
+from qcore.onnx import from_onnx, to_onnx
 from qcore.testing import GraphBuilder, run_in_runtime
 
 
@@ -24,11 +25,11 @@ class Files:
     data: Path
 
     def write(self, original, quantized, feeds):
-        onnx.save(qcore.to_onnx(original), self.model)
+        onnx.save(to_onnx(original), self.model)
         if isinstance(quantized, qcore.Result):
             quantized.export(self.quantized)
         else:
-            onnx.save(qcore.to_onnx(quantized), self.quantized)
+            onnx.save(to_onnx(quantized), self.quantized)
         np.savez(self.data, **{name: torch.cat([feed[name] for feed in feeds]).numpy() for name in feeds[0]})
         return self
 
@@ -182,7 +183,7 @@ def test_weight_only_storage_is_no_fallback(files, storage):
 
 def test_layers_inside_branches_are_found(files):
     def branched(graph):
-        inner = qcore.to_onnx(graph)
+        inner = to_onnx(graph)
         del inner.graph.input[:]
         branch = onnx.helper.make_node("If", ["wide"], ["out"], then_branch=inner.graph, else_branch=inner.graph)
         outer = onnx.parser.parse_model("""
@@ -192,7 +193,7 @@ def test_layers_inside_branches_are_found(files):
                 wide = Cast<to = 9>(peak)
             }""")
         outer.graph.node.append(branch)
-        return qcore.from_onnx(outer)
+        return from_onnx(outer)
 
     original, quantized, feeds = convolutions()
     report = files.write(branched(original), branched(quantized), feeds).report()
@@ -333,7 +334,7 @@ def test_wrong_input_exits_2_with_one_sentence(files, capsys, case, words):
         files.model, files.quantized = files.quantized, files.model
     elif case == "unrelated":
         net = GraphBuilder()
-        onnx.save(qcore.to_onnx(net.build(net.op("Relu", net.input(2, name="other")))), files.quantized)
+        onnx.save(to_onnx(net.build(net.op("Relu", net.input(2, name="other")))), files.quantized)
     assert files.command(*flags) == 2
     output, error = capsys.readouterr()
     assert (output, error.count("\n")) == ("", 1)

@@ -76,7 +76,7 @@ kernels = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends
 for owner in (torch.backends.cuda.matmul, torch.backends):
     owner.fp32_precision = "tf32"
     before = [kernel.fp32_precision for kernel in kernels]
-    with qcore.full_precision():
+    with full_precision():
         assert [kernel.fp32_precision for kernel in kernels] == ["ieee"] * 3
         assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
     assert [kernel.fp32_precision for kernel in kernels] == before

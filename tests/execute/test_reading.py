@@ -10,6 +10,7 @@ import torch
 
 import qcore
 from qcore import cli
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder
 
 X = torch.randn(24, 16, generator=torch.Generator().manual_seed(0))
@@ -52,7 +53,7 @@ def graph(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     net = GraphBuilder()
     graph = net.build(net.linear(net.op("Relu", net.linear(net.input("batch", 16), 16)), 8))
-    qcore.write_onnx(graph, Path("model.onnx"))
+    write_onnx(graph, Path("model.onnx"))
     Path("model.mine").write_text("a model")
     Path("data").mkdir()
     Path("data/a.jsonl").write_text("\n".join(map(json.dumps, X.tolist())))

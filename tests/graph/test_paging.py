@@ -9,6 +9,7 @@ import torch
 
 import qcore
 from qcore.graph import paging, writing
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which pages were written to")
@@ -22,7 +23,7 @@ def model(tmp_path, monkeypatch):
     x = net.input("batch", 1024)
     for _ in range(4):
         x = net.op("Tanh", net.linear(x, 1024, bias=False))
-    qcore.write_onnx(net.build(x), tmp_path / "model.onnx")
+    write_onnx(net.build(x), tmp_path / "model.onnx")
     return tmp_path / "model.onnx"
 
 

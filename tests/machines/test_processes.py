@@ -13,6 +13,7 @@ import torch
 
 import qcore
 from qcore.cli import main
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder
 
 #: Notes how many feeds each process calibrates on and which blocks it trains, and can kill the second at a block.
@@ -51,7 +52,7 @@ def folder(tmp_path, monkeypatch):
     x = net.input("batch", 3, 8, 8)
     for index in range(3):
         x = net.op("Relu", net.conv(x, 32, name=f"layer{index}"))
-    qcore.write_onnx(net.build(x), tmp_path / "model.onnx")
+    write_onnx(net.build(x), tmp_path / "model.onnx")
     samples = net.random(64, 3, 8, 8)
     samples = samples + samples.roll(1, 1) + samples.roll(1, 3)
     samples[4:8] *= 2  # only the second process sees these

@@ -10,6 +10,7 @@ import torch
 
 import qcore
 from qcore import cli
+from qcore.onnx import QdqWriter, to_onnx, write_onnx
 from qcore.testing import GraphBuilder, check_backend, sqnr
 
 
@@ -70,7 +71,7 @@ class Plain:
     target = qcore.Target("plain", formats=frozenset({"int", "squares"}))
 
     def write(self, graph, config, path, registry):
-        qcore.write_onnx(qcore.QdqWriter(graph, config, self.target, registry).lower(), path)
+        write_onnx(QdqWriter(graph, config, self.target, registry).lower(), path)
         return []
 
 
@@ -99,7 +100,7 @@ def command(tmp_path, monkeypatch, capsys, registry):
     graph, feeds = two_layers()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli, "Registry", lambda: registry)
-    qcore.write_onnx(graph, tmp_path / "model.onnx")
+    write_onnx(graph, tmp_path / "model.onnx")
     np.savez("data.npz", x=torch.cat([feed["x"] for feed in feeds]).numpy())
 
     def run(name, *words):
@@ -171,7 +172,7 @@ def test_verify_takes_whatever_quantize_takes(registry, tmp_path, form, output):
             return feeds
 
     entries = [qcore.FrontendEntry("named", Named, lambda _: False), qcore.ReaderEntry("named", Named, lambda _: False)]
-    models = {"graph": graph, "proto": qcore.to_onnx(graph), "result": result, "run": tmp_path / "run.qcore"}
+    models = {"graph": graph, "proto": to_onnx(graph), "result": result, "run": tmp_path / "run.qcore"}
     settings = {"data": feeds} if form in models else {"data": "any", "frontend": "named", "reader": "named"}
     registry = qcore.Registry([*ENTRIES, *entries], discover=False)
     report = qcore.verify(models.get(form, "any"), tmp_path / output, registry=registry, **settings)

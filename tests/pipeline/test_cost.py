@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.accuracy import compare
 from qcore.testing import GraphBuilder
 
 PINNED = {"extends": "int8", "activations": {"bits": 8}}
@@ -55,5 +56,5 @@ def test_the_check_is_never_stale(net, change):
     job.run_through("calibrate")
     job.check()
     change(job)
-    fresh = qcore.compare(job.executor(quantized=False), job.executor(), job.held_out())
+    fresh = compare(job.executor(quantized=False), job.executor(), job.held_out())
     assert [measure.sqnr for measure in job.check().values()] == [measure.sqnr for measure in fresh.values()]

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import qcore
+from qcore.accuracy import Fidelity
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 
 
@@ -37,7 +39,7 @@ def test_a_mask_in_an_output_hides_no_noise(mask, added, tmp_path):
 
 @pytest.mark.parametrize("small", [1.0, 0.0])
 def test_large_values_that_are_no_mask_keep_their_noise(small):
-    reference, measure = torch.tensor([[1e6, 2e6, small]]), qcore.Fidelity()
+    reference, measure = torch.tensor([[1e6, 2e6, small]]), Fidelity()
     measure.add(reference, reference * 1.01)
     assert measure.sqnr == pytest.approx(40, abs=0.01)
 
@@ -80,7 +82,7 @@ def test_a_rewrite_that_changes_the_function_is_reported(factor, warned):
 
 def test_the_callers_inference_mode_changes_nothing(tmp_path):
     net = GraphBuilder()
-    qcore.write_onnx(net.build(fragile(net, net.input("batch", 16, 256))), path := tmp_path / "model.onnx")
+    write_onnx(net.build(fragile(net, net.input("batch", 16, 256))), path := tmp_path / "model.onnx")
     feeds = net.samples(4)
     expected = qcore.quantize(path, feeds).report
     with torch.inference_mode():

@@ -5,6 +5,7 @@ import pytest
 
 import qcore
 from qcore import InputError
+from qcore.pipeline import load_recipe
 from qcore.testing import GraphBuilder
 
 TEXT = """\
@@ -67,7 +68,7 @@ def test_rules_reach_the_layers_that_they_name(net, tmp_path):
     ids=["bom", "utf-16", "crlf", "cp1252", "letter case"],
 )
 def test_a_recipe_reads_the_same_however_it_was_saved(content, tmp_path):
-    assert qcore.load_recipe(written(tmp_path, content)) == qcore.load_recipe(written(tmp_path, TEXT))
+    assert load_recipe(written(tmp_path, content)) == load_recipe(written(tmp_path, TEXT))
 
 
 @pytest.mark.parametrize(
@@ -98,10 +99,10 @@ def test_a_mistake_is_named_with_its_place(net, tmp_path, right, wrong, message)
 
 
 def test_a_recipe_extends_a_file_beside_it_and_round_trips_as_data(tmp_path):
-    parent = qcore.load_recipe(written(tmp_path, TEXT))
-    child = qcore.load_recipe(written(tmp_path, 'extends = "mine.toml"\nmin_sqnr = 7', "child.toml"))
+    parent = load_recipe(written(tmp_path, TEXT))
+    child = load_recipe(written(tmp_path, 'extends = "mine.toml"\nmin_sqnr = 7', "child.toml"))
     assert child == replace(parent, name="child", min_sqnr=7)
-    assert qcore.load_recipe(child.to_dict()) == replace(child, name="custom")
+    assert load_recipe(child.to_dict()) == replace(child, name="custom")
 
 
 @pytest.mark.parametrize("recipe", ["float", "w8", "int8-dynamic"])
@@ -135,7 +136,7 @@ def test_passes_run_by_stage_then_by_after_and_before_then_as_asked(net):
 
 
 def test_another_width_over_fp8_means_integers():
-    recipe = qcore.load_recipe({"extends": "fp8", "weights": {"bits": 4}})
+    recipe = load_recipe({"extends": "fp8", "weights": {"bits": 4}})
     assert (recipe.weights.kind, recipe.weights.bits, recipe.activations.kind) == ("int", 4, "e4m3")
 
 

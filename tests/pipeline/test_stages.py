@@ -7,6 +7,8 @@ import torch
 
 import qcore
 from qcore import InputError
+from qcore.execute import Frontier
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder
 
 
@@ -49,7 +51,7 @@ def test_a_tie_between_frontends_is_for_the_user_to_settle():
 @pytest.mark.parametrize("as_file", [False, True])
 def test_a_misspelt_keyword_is_named_as_one(as_file, tmp_path):
     graph, feeds = chain(1)
-    qcore.write_onnx(graph, tmp_path / "model.onnx")
+    write_onnx(graph, tmp_path / "model.onnx")
     with pytest.raises(InputError, match='there is no argument "min_snqr"; did you mean "min_sqnr"'):
         qcore.quantize(tmp_path / "model.onnx" if as_file else graph, feeds, min_snqr=30)
 
@@ -78,14 +80,14 @@ def test_only_inputs_that_do_not_fit_a_kernel_are_the_users_fault(kernel, error,
 
 @pytest.mark.parametrize("count", [2, 9, 40, 256])
 def test_bias_correction_sees_no_sample_that_is_held_out(count, monkeypatch):
-    net, seen, start = GraphBuilder(), [], qcore.Frontier.__init__
+    net, seen, start = GraphBuilder(), [], Frontier.__init__
     graph = net.build(net.conv(net.input("batch", 32, 4, 4), 32))
 
     def recording(frontier, streams, feeds):
         seen.extend(float(feed["x"].sum()) for feed in feeds)
         start(frontier, streams, feeds)
 
-    monkeypatch.setattr(qcore.Frontier, "__init__", recording)
+    monkeypatch.setattr(Frontier, "__init__", recording)
     job = qcore.start(graph, net.samples(count, 1))
     qcore.finish(job)
     assert seen

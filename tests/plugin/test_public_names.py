@@ -1,19 +1,18 @@
 """What plugins may use. import-linter sees modules, and these tests see names."""
 
 import ast
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 import pytest
 
 import qcore
-from qcore import arguments, testing
 
 ROOT = Path(__file__).parents[2]
-PUBLIC = {
-    "qcore": {*qcore.__all__, "arguments", "testing"},
-    "qcore.arguments": set(arguments.__all__),
-    "qcore.testing": set(testing.__all__),
-}
+MODULES = [import_module(f"qcore.{found.name}") for found in iter_modules(qcore.__path__) if found.name != "__main__"]
+PUBLIC = {module.__name__: set(module.__all__) for module in MODULES if hasattr(module, "__all__")}
+PUBLIC["qcore"] = {*qcore.__all__, *(name.removeprefix("qcore.") for name in PUBLIC)}
 PACKAGES = [
     file.parent / file.parent.name for top in ("plugins", "examples") for file in ROOT.glob(f"{top}/*/pyproject.toml")
 ]

@@ -8,6 +8,7 @@ import pytest
 
 import qcore
 from qcore.cli import main
+from qcore.onnx import write_onnx
 from qcore.plugin.hookspecs import HOOKS
 from qcore.testing import GraphBuilder, run_pass
 
@@ -154,7 +155,7 @@ def test_every_built_in_entry_loads():
 def test_a_faulty_accepts_stops_nothing_else(tmp_path, caplog):
     faulty = [qcore.FrontendEntry("odd", "a:b", lambda s: s.missing), qcore.BackendEntry("odd", "a:b", lambda s: s.no)]
     net, registry = GraphBuilder(), qcore.Registry(faulty)
-    qcore.write_onnx(net.build(net.op("Relu", net.input(2))), path := tmp_path / "model.onnx")
+    write_onnx(net.build(net.op("Relu", net.input(2))), path := tmp_path / "model.onnx")
     assert qcore.load(path, registry=registry).operations[0].type == "Relu"
     assert 'the frontend "odd" is passed over' in caplog.text
     with pytest.raises(qcore.InputError, match='there is no backend "other"'):

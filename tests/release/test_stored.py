@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.pipeline import load_recipe
 from qcore.testing import run_in_runtime, sqnr
 
 RELEASE = Path(__file__).with_name("0893d07")
@@ -46,7 +47,7 @@ def test_the_steps_back_of_a_saved_run_are_decided_afresh():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_recipe_file_with_every_key_means_what_it_did(encoding):
-    recipe, stored = qcore.load_recipe(RELEASE / f"recipe-{encoding}.toml"), manifest("recipe-file")
+    recipe, stored = load_recipe(RELEASE / f"recipe-{encoding}.toml"), manifest("recipe-file")
     for key in ("description", "min_sqnr", "weights", "activations", "rules"):
         assert recipe.to_dict()[key] == stored["recipe"][key]
     layers = qcore.quantize(MODEL, DATA, recipe).report["layers"]

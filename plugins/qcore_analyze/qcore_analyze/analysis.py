@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import qcore
+from qcore.accuracy import describe_outputs
+from qcore.execute import full_precision
 from qcore_analyze.dump import write_dump
 from qcore_analyze.errors import rows
 from qcore_analyze.errors.sites import describe
@@ -52,14 +54,14 @@ class Analysis:
         write_dump(self._job, Path(folder).expanduser())
 
     def _write(self, path: str | os.PathLike[str], content: bytes) -> None:
-        with qcore.atomic_write(path, self.result.graph.sources) as scratch:
+        with qcore.FilePlan().write(path, self.result.graph.sources) as scratch:
             scratch.write_bytes(content)
 
     def __str__(self) -> str:
         return "\n".join(summarize(self.report))
 
 
-@qcore.full_precision()
+@full_precision()
 def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
     """Quantize as `qcore.quantize` would with the same keywords, and measure what each layer does to the accuracy."""
     job = qcore.start(model, data, **settings)
@@ -96,7 +98,7 @@ def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
         "notes": notes,
     }
     charts = {
-        "lines": qcore.describe_outputs(report["outputs"]),
+        "lines": describe_outputs(report["outputs"]),
         "charts": [rows.charts((unguarded if row["stepped_back"] else job).graph, shown[row["name"]]) for row in table],
         "built_up": {"final": _curve(final, table), "unguarded": _curve(earlier, table) if stepped else None},
         "partitions": _partition_picture(job),

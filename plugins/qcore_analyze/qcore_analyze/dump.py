@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 import qcore
+from qcore.execute import full_precision
 from qcore_analyze.errors.grids import per_tensor
 from qcore_analyze.errors.sites import describe
 
@@ -20,7 +21,7 @@ from qcore_analyze.errors.sites import describe
 _SMALLEST_PEAK = 1e-12
 
 
-@qcore.full_precision()
+@full_precision()
 def write_dump(job: qcore.Job, folder: Path) -> None:
     graph, config, exact = job.graph, job.config, job.executor(quantized=False)
     feed = qcore.read_samples(job.samples[:1], graph, batch_size=1)[0]
@@ -33,7 +34,7 @@ def write_dump(job: qcore.Job, folder: Path) -> None:
     floats, simulated = _record(exact, feed, wanted), _record(job.executor(), feed, wanted)
 
     folder.mkdir(parents=True, exist_ok=True)
-    with qcore.atomic_write(folder / "index.json", graph.sources) as index:
+    with qcore.FilePlan().write(folder / "index.json", graph.sources) as index:
         # A model's names may be anything, and those in an archive become file names.
         _save(index.with_name("feed.npz"), {f"input{at}": value for at, value in enumerate(feed.values())})
         entries: list[dict[str, str]] = []

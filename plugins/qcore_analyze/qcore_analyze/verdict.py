@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import qcore
+from qcore.quant import Format, Rule
 from qcore_analyze.errors.sweeps import Measures
 
 #: The floor of a recipe that states none.
 _FLOOR = 20.0
 #: To keep a layer in float is worth suggesting from this gain in dB, and for at most this many operations.
 _WORTHWHILE, _MOST_NAMES = 1.0, 4
-_FLOAT = qcore.Format(quantize=False)
+_FLOAT = Format(quantize=False)
 
 
 def verdict(
@@ -78,7 +79,7 @@ def _keeping(
         labels = [label for name in names if (label := _label(loaded, graph[name]))]
         if not len(labels) == len(names) <= _MOST_NAMES:
             continue
-        plan = job.plan(qcore.Rule(tuple(names), weights=_FLOAT, activations=_FLOAT))
+        plan = job.plan(Rule(tuple(names), weights=_FLOAT, activations=_FLOAT))
         rounded = {port.value(graph) for port, _ in plan.items()}
         left = sum(noise for port, noise in effects.items() if port.value(graph) in rounded) / sum(effects.values())
         if (gain := -10 * math.log10(max(left, 1e-6))) >= best:

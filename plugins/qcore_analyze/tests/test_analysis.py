@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import conv2d, cosine_similarity
 
 import qcore
+from qcore.accuracy import FormatSearch
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 from qcore_analyze import analyze
 
@@ -195,7 +196,7 @@ def test_it_prints_the_words_of_quantize_and_one_share_for_a_layer(deep):
 
 
 def test_a_floor_that_the_guard_has_missed_is_not_advised_again(deep, monkeypatch):
-    monkeypatch.setattr(qcore.FormatSearch, "climb", lambda *arguments, **settings: None)
+    monkeypatch.setattr(FormatSearch, "climb", lambda *arguments, **settings: None)
     graph, feeds = deep(depth=40)
     verdict = analyze(graph, [joined(feeds)], min_sqnr=90).report["verdict"]
     assert not verdict["passed"]

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
-import qcore
 from qcore.cli import main
+from qcore.onnx import write_onnx
 
 NAME = "-=1+1\x1b[2J"
 
@@ -18,7 +18,7 @@ NAME = "-=1+1\x1b[2J"
 def files(deep, tmp_path, monkeypatch):
     graph, feeds = deep(1, depth=4, names=["layer0", NAME])
     monkeypatch.chdir(tmp_path)
-    qcore.write_onnx(graph, tmp_path / "model.onnx")
+    write_onnx(graph, tmp_path / "model.onnx")
     np.savez("data.npz", x=torch.cat([feed["x"] for feed in feeds]).numpy())
     return ["model.onnx", "--data", "data.npz", "--skip", "step-back"]
 

@@ -9,6 +9,7 @@ from itertools import accumulate
 
 import qcore
 from qcore import Graph, InputError, Operation, QuantConfig
+from qcore.errors import suggest
 
 #: How many layers deep a join is looked for. A residual block with squeeze-and-excite has five.
 _DEEPEST_UNIT = 6
@@ -71,7 +72,7 @@ def _holding(graph: Graph, blocks: list[Block], pattern: str) -> set[int]:
         labels += [(name, index) for layer in block.layers for name in layer.inputs if name in graph.constants]
     if found := {index for label, index in labels if label == pattern or fnmatchcase(label, pattern)}:
         return found
-    raise InputError(f'the pattern "{pattern}" matches no quantized layer{qcore.suggest(pattern, dict(labels))}')
+    raise InputError(f'the pattern "{pattern}" matches no quantized layer{suggest(pattern, dict(labels))}')
 
 
 def _downstream(operations: Iterable[Operation], sources: Iterable[str]) -> set[str]:

@@ -16,6 +16,7 @@ from torch import Tensor
 
 import qcore
 from qcore import InputError
+from qcore.graph import release
 
 #: Format 1 has the same layout. It comes from a release whose `_RESCALING` passes chose other factors.
 FORMAT = 2
@@ -72,7 +73,7 @@ class Checkpoint:
         """Keep a block's entry in the report, and the tensors that it changed, each under a tuple."""
         header = {"format": FORMAT, "origin": self.origin, "record": record, "keys": list(changed)}
         arrays: dict[str, Any] = {str(n): t.cpu().numpy() for n, t in enumerate(changed.values()) if t is not None}
-        with qcore.atomic_write(self._path(index)) as scratch:
+        with qcore.FilePlan().write(self._path(index)) as scratch:
             np.savez(scratch, header=np.array(json.dumps(header)), **arrays)
 
     def finished(self) -> Iterator[tuple[dict[str, Any], dict[Any, Any]]]:
@@ -122,7 +123,7 @@ def _digest(parts: Iterable[object]) -> str:
         if isinstance(part, Tensor):
             digest.update(repr((part.dtype, part.shape)).encode())
             digest.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-            qcore.release(part)
+            release(part)
         else:
             digest.update(repr(part.tolist() if isinstance(part, np.ndarray) else part).encode())
     return digest.hexdigest()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import qcore
 from qcore import Operation, Quantizer
+from qcore.graph import release
 
 #: Scales stay large enough for a bias to take no more codes than this, of the 2³¹ that int32 has.
 _BIAS_CODES = 2.0**29
@@ -39,7 +40,7 @@ def _equal_weights(job: qcore.Job) -> list[list[_Use]]:
                 if group is None:
                     groups.append(group := [])
                 group.append(_Use(operation, quantizer, weight, layout.data is None))
-                qcore.release(weight, group[0].weight)
+                release(weight, group[0].weight)
     return [group for groups in candidates.values() for group in groups]
 
 
@@ -70,7 +71,7 @@ class Ties:
             if not owner.is_table and None not in followers.values():
                 self._followers[owner.quantizer] = followers
                 self._sharers[owner.operation] += [use.operation for use in others]
-            qcore.release(*(use.weight for use in uses))
+            release(*(use.weight for use in uses))
 
     def reach(self, operations: Sequence[Operation]) -> list[Operation]:
         """Some operations, and those that change when their weights do."""

@@ -8,7 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qcore import LearnedQuantizer, Quantizer
+from qcore import Quantizer
+from qcore.calibration import LearnedQuantizer
 from qcore_blocktune.feedback import PAIR_LIMIT
 
 Rounding = Literal["adaround", "straight-through", "fixed"]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import qcore
+from qcore.data import without_padding
 
 Values = Mapping[str, Any]
 
@@ -37,7 +37,7 @@ def comparable(feed: Values, targets: Values, found: Values) -> Iterator[tuple[s
         # Where a selection came out differently, all of the signal is lost.
         given = found[name] if found[name].shape == target.shape else torch.zeros_like(target)
         has_tokens = target.ndim <= 3  # a row of an image is no token
-        target, given = (qcore.without_padding(feed, side.float()) for side in (target, given))
+        target, given = (without_padding(feed, side.float()) for side in (target, given))
         if not -_LARGEST_DATA < target.amin() <= target.amax() < _LARGEST_DATA:
             real = target.abs() < _LARGEST_DATA
             target, given = target.where(real, 0), given.where(real, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-import qcore
+from qcore.execute import ProcessGroup
 
 #: The Hessian is symmetric: in strips of this height only its upper half is summed.
 _STRIP = 384
@@ -33,7 +33,7 @@ class Moments:
             strip = slice(start, start + _STRIP)
             self._square[:, strip, start:].baddbmm_(shifted[:, :, strip].mT, shifted[:, :, start:])
 
-    def merge(self, team: qcore.ProcessGroup) -> None:
+    def merge(self, team: ProcessGroup) -> None:
         """Take in the rows of the other processes, once all sums are around the same origin."""
         if team.size == 1:
             return

@@ -13,6 +13,8 @@ from torch import Tensor
 
 import qcore
 from qcore import Operation, Quantizer
+from qcore.data import real_rows
+from qcore.execute import ProcessGroup
 from qcore_blocktune.blocks import Block
 from qcore_blocktune.layers import takes_correction
 from qcore_blocktune.linear import Linear, WeightView
@@ -73,7 +75,7 @@ def _shortcut(job: qcore.Job, info: Mapping[str, Any], block: Block, operation: 
     return ""
 
 
-def read(layers: Sequence[Layer], turn: Turn, rows: int, team: qcore.ProcessGroup) -> list[Reading]:
+def read(layers: Sequence[Layer], turn: Turn, rows: int, team: ProcessGroup) -> list[Reading]:
     """One sweep over the frontier, which must be cut before the layers."""
     alike, frontier = defaultdict(list), turn.frontier
     for layer in layers:
@@ -85,7 +87,7 @@ def read(layers: Sequence[Layer], turn: Turn, rows: int, team: qcore.ProcessGrou
         unseen = (index * team.size + team.rank) % _UNSEEN_EVERY == min(3, turn.feeds - 1)
         masks = frontier.masks(index)
         for reading in readings:
-            real = qcore.real_rows(masks, noisy[reading.first.data])
+            real = real_rows(masks, noisy[reading.first.data])
             reading.add(exact, noisy, real, turn.generator, unseen=unseen)
     for reading in readings:
         reading.merge(team)
@@ -151,7 +153,7 @@ class Reading:
         drawn = torch.randperm(len(pool), generator=generator)[: self._quota].sort().values
         return torch.unravel_index(pool[drawn], positions)
 
-    def merge(self, team: qcore.ProcessGroup) -> None:
+    def merge(self, team: ProcessGroup) -> None:
         """Take in what the other processes have read. Unless each has seen the layer's input, none uses it."""
         if not all(team.gather(self.moments is not None)):
             self.moments = None

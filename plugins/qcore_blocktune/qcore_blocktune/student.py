@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 import qcore
-from qcore import LearnedQuantizer, Operation, Port, Quantizer
+from qcore import Operation, Quantizer
+from qcore.calibration import LearnedQuantizer
+from qcore.data import real_rows, without_padding
+from qcore.quant import Port
 from qcore_blocktune.blocks import Block
 from qcore_blocktune.layers import Ties, takes_correction
 from qcore_blocktune.learned import LearnedGrid, LearnedRange, LearnedWeight, Rounding
@@ -76,8 +79,8 @@ class Student:
         def watch(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
             if operation in axes:
                 powers = outputs[0].movedim(axes[operation], -1).square()
-                if (real := qcore.real_rows(masks, powers)) is not None and real.shape[-1] == 1:
-                    powers = qcore.without_padding(masks, powers)
+                if (real := real_rows(masks, powers)) is not None and real.shape[-1] == 1:
+                    powers = without_padding(masks, powers)
                 unit = powers.reshape(-1, powers.shape[-1]).mean(0).sqrt().nan_to_num(0, 0)
                 self.shifts[operation] = torch.zeros_like(unit, requires_grad=True), unit
 

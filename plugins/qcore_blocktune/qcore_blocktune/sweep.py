@@ -18,6 +18,9 @@ import torch
 
 import qcore
 from qcore import InputError
+from qcore.accuracy import Fidelity
+from qcore.data import has_mask
+from qcore.execute import Frontier, Store
 from qcore_blocktune import state
 from qcore_blocktune.blocks import Block
 from qcore_blocktune.checkpoint import Checkpoint, check_folder
@@ -62,15 +65,15 @@ class SweepOptions:
                 raise InputError(f'"{name}" must be finite and {bound}, not {value}')
 
 
-class MaskedFrontier(qcore.Frontier):
+class MaskedFrontier(Frontier):
     """A frontier that still knows which positions of its feeds are padding."""
 
     def __init__(self, streams: Mapping[str, qcore.Executor], samples: qcore.Samples, **settings: Any) -> None:
         super().__init__(streams, samples, **settings)
-        self._masked = samples if qcore.has_mask(self.streams["float"].graph.inputs) else None
+        self._masked = samples if has_mask(self.streams["float"].graph.inputs) else None
 
     def masks(self, index: int) -> dict[str, Any]:
-        """A feed for `qcore.real_rows`. It is read only if the model takes a mask."""
+        """A feed for `real_rows`. It is read only if the model takes a mask."""
         return self._masked[index] if self._masked else {}
 
 
@@ -192,7 +195,7 @@ class Sweep:
     ) -> None:
         job, block = self.job, turn.block
         capture = partial(state.capture, job.config, self.ties.reach(block.operations))
-        with qcore.Store(self.options.cache_limit // 8, cache=self.options.cache) as targets:
+        with Store(self.options.cache_limit // 8, cache=self.options.cache) as targets:
             initial, before = capture(), self.loss(block, held, "quantized", targets)
             record |= tune(turn)
             self._apply(job.team.agree(state.portable(state.changes(initial, capture()))))
@@ -205,9 +208,9 @@ class Sweep:
         if self.checkpoint:
             self.checkpoint.save(index, record, state.portable(state.changes(initial, capture())))
 
-    def loss(self, block: Block, frontier: MaskedFrontier, stream: str, targets: qcore.Store) -> float:
+    def loss(self, block: Block, frontier: MaskedFrontier, stream: str, targets: Store) -> float:
         """The mean share of noise in a block's outputs as it would be deployed, on the inputs of one of the streams."""
-        own: dict[str, qcore.Fidelity] = defaultdict(partial(qcore.Fidelity, parts=False))
+        own: dict[str, Fidelity] = defaultdict(partial(Fidelity, parts=False))
         with torch.no_grad(), self.streams["quantized"].frozen() as quantized:
             for index in range(len(frontier)):
                 found = quantized.run(frontier.feed(stream, index, block.outputs), block.outputs)
@@ -222,7 +225,7 @@ class Sweep:
         return statistics.fmean(shares) if shares else 0.0
 
 
-def float_outputs(block: Block, frontier: qcore.Frontier, index: int, known: qcore.Store) -> dict[str, Any]:
+def float_outputs(block: Block, frontier: Frontier, index: int, known: Store) -> dict[str, Any]:
     """A block's targets for one feed, computed once."""
     if (index, block.outputs[0]) not in known:
         with torch.no_grad():

@@ -13,6 +13,7 @@ import torch
 
 import qcore
 from qcore import InputError
+from qcore.execute import Store
 from qcore_blocktune.blocks import Block, split_into_blocks
 from qcore_blocktune.descent import Descent, gentleness, shuffled
 from qcore_blocktune.layers import Ties
@@ -77,7 +78,7 @@ class Blocktune(SweepOptions):
         rates = {kind: rate * self.rate * gentle.get(kind, 1) for kind, rate in _RATES.items()}
         reaches = {tensor: rates[kind] for kind, tensors in student.parameters().items() for tensor in tensors}
         descent = Descent(student, reaches, turn.effort)
-        with qcore.Store(self.cache_limit // 4, cache=self.cache) as targets:
+        with Store(self.cache_limit // 4, cache=self.cache) as targets:
 
             def loss_of(index: int) -> torch.Tensor:
                 student.refresh()
@@ -115,6 +116,6 @@ def _own_errors(sweep: Sweep, blocks: Sequence[Block]) -> list[float]:
     with sweep.frontier(sweep.training.subset(_SURVEY_SAMPLES), 1 / 2, "float") as frontier:
         for block in blocks:
             frontier.advance(block.operations[0])
-            with qcore.Store(sweep.options.cache_limit // 2, cache=sweep.options.cache) as targets:
+            with Store(sweep.options.cache_limit // 2, cache=sweep.options.cache) as targets:
                 errors.append(sweep.loss(block, frontier, "float", targets))
     return errors

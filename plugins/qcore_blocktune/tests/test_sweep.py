@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder, assert_matches_runtime
 from qcore_blocktune import state, sweep
 from qcore_blocktune.blocks import split_into_blocks
@@ -278,7 +279,7 @@ def test_a_killed_run_resumes_with_the_same_result(resnet, tmp_path, capsys, mon
     from qcore_blocktune.training import Blocktune
 
     graph, feeds = resnet()
-    qcore.write_onnx(graph, tmp_path / "model.onnx")
+    write_onnx(graph, tmp_path / "model.onnx")
     np.save(tmp_path / "data.npy", torch.cat([feed["x"] for feed in feeds]).numpy())
 
     def command(output, more=""):

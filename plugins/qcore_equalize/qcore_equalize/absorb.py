@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcore import ChannelMoments, Job, Operation
+from qcore import Job, Operation
+from qcore.calibration import ChannelMoments
 from qcore_equalize.balance import safe_level
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import PINNED

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from qcore import Operation, Shapes
+from qcore import Operation
+from qcore.onnx import Shapes
 from qcore_equalize.labels import compact, ranked, varying
 
 Move = Callable[[Shapes, Operation, Tensor], Sequence[Tensor] | None]

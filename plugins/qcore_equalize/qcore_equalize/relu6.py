@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from qcore import Executor, Job, compare
+from qcore import Executor, Job
+from qcore.accuracy import compare
 from qcore_equalize.groups import Group
 
 

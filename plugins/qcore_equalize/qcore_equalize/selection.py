@@ -10,7 +10,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qcore import ChannelMoments, InputError, Job, Operation, Samples
+from qcore import InputError, Job, Operation, Samples
+from qcore.calibration import ChannelMoments
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import pooled
 from qcore_equalize.layers import Layer, editable_layers

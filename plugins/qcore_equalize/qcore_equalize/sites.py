@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcore import Job, LinearInput, Operation, QuantConfig
+from qcore import Job, Operation, QuantConfig
+from qcore.calibration import LinearInput
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import PINNED, pooled
 from qcore_equalize.layers import LINEAR, Layer

@@ -12,7 +12,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from qcore import ChannelMoments, Format, Job, LinearInput, Operation, QuantConfig, QuantSpec, Rule, Samples
+from qcore import Job, Operation, QuantConfig, QuantSpec, Samples
+from qcore.calibration import ChannelMoments, LinearInput
+from qcore.quant import Format, Rule
 from qcore_equalize.layers import editable_layers
 from qcore_equalize.migration import ordinary_peak, salience_factors, smoothing_factors
 from qcore_equalize.selection import chosen_layers, require_at_least, require_finite, require_share

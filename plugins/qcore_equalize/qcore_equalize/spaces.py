@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import torch
 
-from qcore import Job, Operation, Shapes
+from qcore import Job, Operation
+from qcore.onnx import Shapes
 from qcore_equalize.labels import PINNED, Ties
 from qcore_equalize.layers import LINEAR, WIDE_FLOATS
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qcore import Job, Operation, Shapes
+from qcore import Job, Operation
+from qcore.onnx import Shapes
 from qcore_equalize.groups import Group, Role, Tap
 from qcore_equalize.labels import PINNED, Ties, along, compact, pinned, ranked, varying
 from qcore_equalize.layers import WIDE_FLOATS, Layer

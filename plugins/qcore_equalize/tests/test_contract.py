@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qcore
+from qcore.graph import Body
 from qcore.testing import GraphBuilder, assert_keeps_function, run_pass
 
 PASSES = ["equalize", "absorb-bias", "split-channels", "smooth", "awq"]
@@ -107,7 +108,7 @@ def test_a_tied_weight_is_still_stored_once(name):
 def test_layers_inside_a_branch_may_read_the_channels(name):
     net = GraphBuilder()
     graph, hidden = net.graph, net.op("Relu", net.op("Gemm", net.input(2, 8), net.random(8, 16), net.random(16)))
-    branches = {key: qcore.Body({}, {key: qcore.ValueType(torch.float32)}) for key in ("then_branch", "else_branch")}
+    branches = {key: Body({}, {key: qcore.ValueType(torch.float32)}) for key in ("then_branch", "else_branch")}
     chosen = net.op("If", net.input(name="flag", dtype=torch.bool), **branches)
     for key, body in branches.items():
         graph.add("Gemm", [hidden, net.random(16, 4)], [key], into=body)

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-import qcore
 from qcore import Graph, InputError
+from qcore.data import load_function
 from qcore_fxfront import dropouts, failures
 from qcore_fxfront.capture import Dynamic, capture, private_copy
 from qcore_fxfront.programs import from_program, read_program
@@ -68,7 +68,7 @@ def _read(text: str) -> tuple[nn.Module | ExportedProgram, Any, Path]:
 
 
 def _build(reference: str) -> tuple[nn.Module | ExportedProgram, Any]:
-    function = qcore.load_function(reference)
+    function = load_function(reference)
     try:
         built = function()
     except Exception as error:  # the user's code can raise anything

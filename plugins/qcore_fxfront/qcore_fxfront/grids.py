@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcore import Graph, LearnedQuantizer, Port, QuantConfig, Quantizer, QuantSpec, Registry
+from qcore import Graph, QuantConfig, Quantizer, QuantSpec, Registry
+from qcore.calibration import LearnedQuantizer
+from qcore.quant import Port
 
 #: What `QuantSpec.pair_bound` allows two neighbouring codes to sum to.
 _PAIR_LIMIT = 128

@@ -17,8 +17,8 @@ from onnx_ir import DataType
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch import Tensor
 
-import qcore
 from qcore import Graph, InputError
+from qcore.onnx import from_onnx, to_onnx
 from qcore_fxfront import trees
 from qcore_fxfront.source import Binding
 
@@ -34,7 +34,7 @@ def write(graph: Graph, bindings: Mapping[str, Binding], about: dict[str, Any]) 
         if name not in bindings:
             proto.raw_data = bytes(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).tolist())
 
-    model = base64.b64encode(qcore.to_onnx(graph, write_tensor).SerializeToString()).decode()
+    model = base64.b64encode(to_onnx(graph, write_tensor).SerializeToString()).decode()
     layout = {"format": FORMAT, "model": model, "metadata": graph.metadata.get(trees.KEY, {}), "bindings": bindings}
     return torch.frombuffer(bytearray(json.dumps(layout | about).encode()), dtype=torch.uint8).clone()
 
@@ -56,6 +56,6 @@ def read(stored: Tensor, state: Mapping[str, Tensor]) -> tuple[Graph, dict[str, 
         tensor = on_cpu.setdefault(key, state[key].detach().cpu())
         return tensor.t() if transposed else tensor
 
-    graph = qcore.from_onnx(onnx.ModelProto.FromString(base64.b64decode(layout["model"])), read_tensor)
+    graph = from_onnx(onnx.ModelProto.FromString(base64.b64decode(layout["model"])), read_tensor)
     trees.note(graph, **layout["metadata"])
     return graph, layout

@@ -15,6 +15,8 @@ from torch import nn
 
 import qcore
 from qcore import Graph, InputError, Registry, Result
+from qcore.errors import suggest
+from qcore.pipeline import load_recipe
 from qcore_fxfront import dropouts, failures, training, trees
 from qcore_fxfront import relu6 as forms
 from qcore_fxfront.capture import Dynamic, capture, private_copy
@@ -52,9 +54,9 @@ def prepare(
         raise InputError(f"prepare takes an nn.Module, not a {type(module).__name__}")
     for name, value, choices in (("relu6", relu6, get_args(Relu6)), ("dynamic", dynamic, get_args(Dynamic))):
         if value not in choices:
-            raise InputError(f'{name} cannot be "{value}"{qcore.suggest(str(value), choices)}')
+            raise InputError(f'{name} cannot be "{value}"{suggest(str(value), choices)}')
     registry = registry or Registry()
-    chosen = qcore.load_recipe(recipe, registry)
+    chosen = load_recipe(recipe, registry)
     own = (tensor.device for tensor in itertools.chain(module.parameters(), module.buffers()))
     device = _usable(next(own, "cpu") if device is None else device)
     with own_autograd():

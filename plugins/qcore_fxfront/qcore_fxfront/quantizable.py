@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import qcore
 from qcore import Graph, InputError, Job, PassEntry, QuantConfig, Recipe, Registry, Result
+from qcore.errors import suggest
 from qcore_fxfront import failures, layouts, standalone, trees
 from qcore_fxfront.connected import Connected
 from qcore_fxfront.grids import Grids
@@ -90,7 +91,7 @@ class Quantizable(Connected):
     @mode.setter
     def mode(self, mode: Mode) -> None:
         if mode not in get_args(Mode):
-            raise InputError(f'there is no mode "{mode}"{qcore.suggest(str(mode), get_args(Mode))}')
+            raise InputError(f'there is no mode "{mode}"{suggest(str(mode), get_args(Mode))}')
         if mode != "calibrate":
             self._settle(required=mode == "quantized")
         elif self._mode != mode:

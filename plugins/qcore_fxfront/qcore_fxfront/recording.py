@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcore import Store
+from qcore.execute import Store
 
 
 class Recording:

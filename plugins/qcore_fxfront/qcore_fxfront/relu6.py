@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from qcore import Graph, Operation, Shapes
+from qcore import Graph, Operation
+from qcore.onnx import Shapes
 
 
 def _all(graph: Graph) -> list[Operation]:

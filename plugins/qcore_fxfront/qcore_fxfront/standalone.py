@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import qcore
 from qcore import Executor, Graph, InputError, Operation, QuantConfig, Quantizer, QuantSpec, Result, WeightInput
+from qcore.onnx import Shapes
 from qcore_fxfront import failures, trees
 from qcore_fxfront.source import generate
 
@@ -87,7 +88,7 @@ class _Inlining:
         elif correction is not None and layout.output_axis is not None:
             axis = layout.output_axis
             if axis >= 0:
-                axis -= qcore.Shapes(self.graph).rank(operation.outputs[0]) or 0
+                axis -= Shapes(self.graph).rank(operation.outputs[0]) or 0
             self._append(operation, 0, "Add", correction.reshape(-1, *[1] * (-1 - axis)))
 
 
@@ -153,7 +154,7 @@ def write(result: Result, path: Path, feed: Mapping[str, Tensor]) -> None:
     if branch := next((operation for operation in result.graph.operations if operation.bodies), None):
         raise InputError(f'a trace would keep only one path through the {branch.kind} "{branch.name}"; export ONNX')
     example, other = _examples(result.graph, feed)
-    with qcore.atomic_write(path, result.graph.sources) as scratch, torch.no_grad(), failures.quiet():
+    with qcore.FilePlan().write(path, result.graph.sources) as scratch, torch.no_grad(), failures.quiet():
         module = _module(result)
         try:
             loaded = _save(module, result.graph, example, scratch)

@@ -10,6 +10,7 @@ from PIL import Image
 
 import qcore
 from qcore.cli import main
+from qcore.data import load_function
 from qcore.testing import run_in_runtime, sqnr
 
 SCRIPT = """
@@ -43,7 +44,7 @@ def test_the_entry_point_imports_no_torch():
 
 def test_a_function_in_a_file_is_a_model(folder, images):
     assert main(["quantize", "model.py:build", "--data", "data.npy", "-o", "int8.onnx"]) == 0
-    expected = qcore.load_function("model.py:build")()(images[0])
+    expected = load_function("model.py:build")()(images[0])
     assert sqnr(expected, run_in_runtime("int8.onnx", {"input": images[0]})["output"]) > 25
     assert qcore.load("model.py:with_example").inputs["input"].shape == ("batch", 3, 20, 20)
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-import qcore
+from qcore.onnx import to_onnx
 from qcore.testing import run_in_runtime, sqnr
 from qcore_fxfront import prepare
 
@@ -29,7 +29,7 @@ def randomized(module):
 
 def check(module, example, other):
     quantizable, graph = prepare(randomized(module), torch.randn(example), fuse=False)
-    onnx.checker.check_model(qcore.to_onnx(graph), full_check=True)
+    onnx.checker.check_model(to_onnx(graph), full_check=True)
     x = torch.randn(other)
     expected = module(x.clone())
     for found in (quantizable(x), run_in_runtime(graph, {"x": x}).values()):

@@ -10,6 +10,7 @@ import torch
 from torch.nn import functional
 
 import qcore
+from qcore.onnx import Shapes
 from qcore_litert.fusion import joining
 from qcore_litert.lowering.interface import lower
 from qcore_litert.target import LiteRtTarget
@@ -37,7 +38,7 @@ class Prepare:
     def run(self, job: qcore.Job) -> None:
         if not isinstance(target := job.target, LiteRtTarget):
             raise qcore.InputError('the pass "prepare-litert" serves only the backend litert')
-        graph, shapes = job.graph, qcore.Shapes(job.graph)
+        graph, shapes = job.graph, Shapes(job.graph)
         for operation in graph.walk():
             if operation.kind in _ACTIVATIONS:
                 _join_activation(job, operation, shapes)
@@ -53,7 +54,7 @@ class Prepare:
             job.warnings += _drowned_parts(job)
 
 
-def _simplify(graph: qcore.Graph, operation: qcore.Operation, shapes: qcore.Shapes) -> None:
+def _simplify(graph: qcore.Graph, operation: qcore.Operation, shapes: Shapes) -> None:
     """Use the operators that have integer kernels."""
     second = graph.constant(operation, 1)
     if shapes.dtype(operation.outputs[0]) != torch.float32:
@@ -80,7 +81,7 @@ def _spell_out_hard_swish(job: qcore.Job) -> None:
             graph.replace(operation, "Mul", [*operation.inputs, *gate.outputs])
 
 
-def _join_activation(job: qcore.Job, gate: qcore.Operation, shapes: qcore.Shapes) -> None:
+def _join_activation(job: qcore.Job, gate: qcore.Operation, shapes: Shapes) -> None:
     """Exporters order the arithmetic in many ways, so a formula is recognized by its values."""
     graph, (function, kind, attributes) = job.graph, _ACTIVATIONS[gate.kind]
     executor, probe = job.executor(quantized=False), torch.linspace(-20, 20, 321)

@@ -9,10 +9,11 @@ from typing import Literal
 import torch
 
 import qcore
+from qcore.quant import Format, RequestedFormat, Rule
 from qcore_litert.file.program import Grid
 from qcore_litert.fusion import CLAMPS, bias_add, joining, output_quantizer
 
-Requests = Mapping[qcore.Operation, qcore.RequestedFormat]
+Requests = Mapping[qcore.Operation, RequestedFormat]
 
 #: The output grids that kernels insist on.
 FIXED_GRIDS = {
@@ -44,21 +45,21 @@ _LARGEST_MULTIPLIER = 128.0
 #: How far back a value is followed to see whether it comes from shapes alone.
 _SHAPE_DEPTH = 64
 
-_FLOAT = qcore.Format(quantize=False)
-_EIGHT = qcore.Format(bits=8)
+_FLOAT = Format(quantize=False)
+_EIGHT = Format(bits=8)
 #: A phone's CPU has fast kernels for these. Those for 16-bit activations are plain loops, far slower than float.
 _LADDER = {
-    "4-bit": qcore.Rule(weights=qcore.Format(bits=4), reason="4-bit weights"),
-    "8-bit": qcore.Rule(weights=_EIGHT, reason="8-bit weights"),
-    "dynamic": qcore.Rule(weights=_EIGHT, activations=qcore.Format(dynamic=True), reason="dynamic ranges"),
-    "weight-only": qcore.Rule(weights=_EIGHT, activations=_FLOAT, reason="float arithmetic"),
-    "float": qcore.Rule(weights=_FLOAT, activations=_FLOAT, reason="float"),
+    "4-bit": Rule(weights=Format(bits=4), reason="4-bit weights"),
+    "8-bit": Rule(weights=_EIGHT, reason="8-bit weights"),
+    "dynamic": Rule(weights=_EIGHT, activations=Format(dynamic=True), reason="dynamic ranges"),
+    "weight-only": Rule(weights=_EIGHT, activations=_FLOAT, reason="float arithmetic"),
+    "float": Rule(weights=_FLOAT, activations=_FLOAT, reason="float"),
 }
 #: A microcontroller or an NPU has only integers.
 _INTEGER_LADDER = {
     "4-bit": _LADDER["4-bit"],
     "8-bit": _LADDER["8-bit"],
-    "16-bit": qcore.Rule(weights=_EIGHT, activations=qcore.Format(bits=16), reason="16-bit activations"),
+    "16-bit": Rule(weights=_EIGHT, activations=Format(bits=16), reason="16-bit activations"),
 }
 
 

@@ -10,6 +10,7 @@ from torch import tensor
 
 import qcore
 from qcore.cli import main
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder, check_backend, run_in_runtime, sqnr
 
 
@@ -331,7 +332,7 @@ def test_a_run_for_another_backend_is_written_if_its_formats_fit(tmp_path):
 def test_the_ending_chooses_the_backend_for_both_commands(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     graph, feeds = classifier()
-    qcore.write_onnx(graph, tmp_path / "model.onnx")
+    write_onnx(graph, tmp_path / "model.onnx")
     np.save("data.npy", torch.cat([feed["pixels"] for feed in feeds]))
     assert main(["quantize", "model.onnx", "--data", "data.npy", "-o", "model.tflite"]) == 0
     assert "channels-last" in capsys.readouterr().out

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import qcore
+from qcore.accuracy import Scorecard
+from qcore.execute import Store
 from qcore_search.exported import Exported, exported
 
 Metric = Callable[[Callable[[Any], dict[str, Any]]], Any]
@@ -66,12 +68,12 @@ class JudgedBound(Bound):
 
     unit = " dB"
 
-    def __init__(self, job: qcore.Job, reference: qcore.Result, samples: qcore.Samples, store: qcore.Store) -> None:
+    def __init__(self, job: qcore.Job, reference: qcore.Result, samples: qcore.Samples, store: Store) -> None:
         if not job.judged():
             raise qcore.InputError("the model has no float output to take an SQNR of; give a metric instead")
         self._by_sqnr = not job.recipe.by_task
         self.name = "SQNR" if self._by_sqnr else "headroom"
-        self._empty: qcore.Scorecard = job.judge.scorecard()
+        self._empty: Scorecard = job.judge.scorecard()
         super().__init__((job.recipe.min_sqnr or 0) if self._by_sqnr else 0, list(self._empty.scores))
         self._samples, self._store = samples, store
         with exported(reference, self._values) as model:

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import qcore
+from qcore.accuracy import time_export
 from qcore.arguments import add_job_arguments, job_settings
+from qcore.data import load_function
 
 
 def _load_metric(reference: str, plan: qcore.FilePlan) -> Any:
     """The function, whose file is then one of the plan's inputs."""
-    metric, where = qcore.load_function(reference), reference.rpartition(":")[0]
+    metric, where = load_function(reference), reference.rpartition(":")[0]
     plan.add_inputs([getattr(sys.modules.get(where), "__file__", None) or where])
     return metric
 
@@ -115,7 +117,7 @@ class Search:
         export, found = result.export(arguments.output, plan=plan), result.report["details"]["search"]
         write_recipe(result.recipe, recipe)
         result.report["notes"] += export.notes
-        result.report |= qcore.time_export(result, export)
+        result.report |= time_export(result, export)
         if arguments.json:
             files = {"files": list(map(str, export.files)), "recipe_file": str(recipe), "bytes_after": export.size}
             print(json.dumps(files | found | result.report, indent=2))

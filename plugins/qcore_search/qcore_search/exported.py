@@ -14,6 +14,7 @@ import onnx
 import torch
 
 import qcore
+from qcore.onnx import Session
 
 
 class Exported:
@@ -21,13 +22,13 @@ class Exported:
 
     def __init__(self, result: qcore.Result, files: Sequence[Path], libraries: Iterable[str]) -> None:
         self._result, path = result, files[0]
-        self._session: qcore.Session | None = None
+        self._session: Session | None = None
         #: The same for equal files, which need not be measured twice.
         self.digest = tuple(map(_digest, files))
         native = result.backend.partition(":")[0] == "onnxruntime"
         try:
             # For another target, fused kernels would add faults, such as saturation, that it does not have.
-            session = qcore.Session(path, custom_ops=libraries, optimize=native, threads=torch.get_num_threads())
+            session = Session(path, custom_ops=libraries, optimize=native, threads=torch.get_num_threads())
         except qcore.InputError:
             if native:
                 raise

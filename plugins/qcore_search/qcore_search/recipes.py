@@ -17,5 +17,5 @@ def write_recipe(recipe: qcore.Recipe, path: str | os.PathLike[str]) -> None:
     # TOML has no null, and an option reads "none" as one.
     for options in content["passes"].values():
         options.update({key: "none" for key, value in options.items() if value is None})
-    with qcore.atomic_write(path) as scratch:
+    with qcore.FilePlan().write(path) as scratch:
         scratch.write_text(_HEADER + tomli_w.dumps(content), encoding="utf-8")

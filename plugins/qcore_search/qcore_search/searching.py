@@ -11,6 +11,10 @@ from numbers import Real
 from typing import Any
 
 import qcore
+from qcore.accuracy import FormatSearch
+from qcore.errors import suggest
+from qcore.execute import Store, full_precision
+from qcore.quant import Rule
 from qcore_search.bounds import Bound, BoundNotMet, JudgedBound, Measurement, Metric, MetricBound
 from qcore_search.sizes import fit_size, parse_size, reason
 from qcore_search.trials import Trials
@@ -25,7 +29,7 @@ _TRIALS, _SLACK = 7, 0.2
 _LEAST_GAIN = 0.3
 
 
-@qcore.full_precision()
+@full_precision()
 def search(
     model: Any,
     data: Any,
@@ -53,14 +57,14 @@ def search(
     _check_request(min_sqnr, metric, max_drop, minimize, max_size, bool(settings.get("judge")))
     most = None if max_size is None else parse_size(max_size)
     loaded = qcore.start(model, data, min_sqnr=min_sqnr, **settings)
-    steps = qcore.FormatSearch.ladder(loaded.target, formats, narrower=minimize == "size" or most is not None)
+    steps = FormatSearch.ladder(loaded.target, formats, narrower=minimize == "size" or most is not None)
     by_outputs = metric is None and most is None
     ranking, confirming = _split(loaded, needs_rest=by_outputs)
     trials = Trials(loaded, _starting_recipe(loaded.recipe, by_outputs and min_sqnr is None))
     if most is not None:
         trials, found = _ranked(loaded, trials, steps, ranking, "bytes")
         return _within_size(trials, found, most, ending, ranking.size)
-    with qcore.Store() as store:
+    with Store() as store:
         bound: Bound
         if metric is not None:
             bound = MetricBound(metric, float(max_drop or 0), trials.reference)
@@ -73,8 +77,8 @@ def search(
 
 
 def _ranked(
-    loaded: qcore.Job, trials: Trials, steps: dict[str, qcore.Rule], samples: qcore.Samples, objective: str
-) -> tuple[Trials, qcore.FormatSearch]:
+    loaded: qcore.Job, trials: Trials, steps: dict[str, Rule], samples: qcore.Samples, objective: str
+) -> tuple[Trials, FormatSearch]:
     found = trials.search(steps, samples, objective)
     if recipe := _settle_scaling(trials.job, found.noisy_inputs()):
         trials = Trials(loaded, recipe)
@@ -86,7 +90,7 @@ def _layer_changes(job: qcore.Job, changes: Mapping[str, str]) -> dict[str, str]
     return {layer.name: changes[layer.name] for layer in job.layers() if layer.name in changes}
 
 
-def _within_size(trials: Trials, found: qcore.FormatSearch, most: int, ending: str, ranked: int) -> qcore.Result:
+def _within_size(trials: Trials, found: FormatSearch, most: int, ending: str, ranked: int) -> qcore.Result:
     about = {"minimize": "error", "measure": "size", "bound": most, "ranking_samples": ranked}
     try:
         result, changes, size = fit_size(trials, found, most, ending)
@@ -98,7 +102,7 @@ def _within_size(trials: Trials, found: qcore.FormatSearch, most: int, ending: s
     return result
 
 
-def _climb(trials: Trials, found: qcore.FormatSearch, record: _Record) -> qcore.Result:
+def _climb(trials: Trials, found: FormatSearch, record: _Record) -> qcore.Result:
     tried = []
 
     def measure(choice: Any, *, exact: bool = False) -> float:
@@ -179,7 +183,7 @@ def _check_request(
     if number is not None and not (isinstance(number, Real) and math.isfinite(number)):
         raise qcore.InputError(f"the bound must be a finite number, not {number!r}")
     if minimize not in _OBJECTIVES:
-        raise qcore.InputError(f'"{minimize}" cannot be minimized{qcore.suggest(str(minimize), _OBJECTIVES)}')
+        raise qcore.InputError(f'"{minimize}" cannot be minimized{suggest(str(minimize), _OBJECTIVES)}')
 
 
 def _starting_recipe(recipe: qcore.Recipe, by_task: bool) -> qcore.Recipe:

@@ -7,6 +7,7 @@ import re
 from numbers import Real
 
 import qcore
+from qcore.accuracy import FormatSearch
 from qcore_search.bounds import BoundNotMet
 from qcore_search.exported import size_of
 from qcore_search.trials import Trials
@@ -26,9 +27,7 @@ def parse_size(size: str | float) -> int:
     return round(float(found[1]) * _UNITS[found[2] or ""])
 
 
-def fit_size(
-    trials: Trials, search: qcore.FormatSearch, most: int, ending: str
-) -> tuple[qcore.Result, dict[str, str], int]:
+def fit_size(trials: Trials, search: FormatSearch, most: int, ending: str) -> tuple[qcore.Result, dict[str, str], int]:
     """The result, the step of each operation that changed, and the size. Only the last choice is tuned."""
     extra = most - size_of(trials.quick(search, [], "calibrate"), ending)
     fitting, smallest = None, search.cheapest()

@@ -6,6 +6,8 @@ from copy import copy
 from dataclasses import replace
 
 import qcore
+from qcore.accuracy import FormatSearch
+from qcore.quant import Format, Rule
 
 #: What finishing a job adds to or takes from.
 _GROWING = ("pending", "history", "notes", "warnings", "details")
@@ -24,23 +26,23 @@ class Trials:
         self.reference = qcore.Result(job.graph.copy(), qcore.QuantConfig(), registry=job.registry)
         job.run_through("calibrate")
 
-    def search(self, steps: dict[str, qcore.Rule], samples: qcore.Samples, objective: str) -> qcore.FormatSearch:
+    def search(self, steps: dict[str, Rule], samples: qcore.Samples, objective: str) -> FormatSearch:
         """The layers that the user's own rules give a format are left alone."""
         job = self.job
         asked, plain = _formats(job), _formats(replace(job, recipe=replace(job.recipe, rules=())))
         fixed = [operation for operation in asked if asked[operation] != plain[operation]]
         corrected = [layer.name for layer in job.layers()] if set(_CORRECTING) & set(job.pending) else []
         card = replace(job, data=samples[:1]).judge.scores()
-        return qcore.FormatSearch(job, steps, samples, card, objective=objective, fixed=fixed, corrected=corrected)
+        return FormatSearch(job, steps, samples, card, objective=objective, fixed=fixed, corrected=corrected)
 
-    def quick(self, search: qcore.FormatSearch, rules: list[qcore.Rule], stage: str = "finalize") -> qcore.Result:
+    def quick(self, search: FormatSearch, rules: list[Rule], stage: str = "finalize") -> qcore.Result:
         """The job with more rules, run through a stage. Ranges that are known are not measured again."""
         job = self._copy()
         search.apply(job, rules)
         job.run_through(stage)
         return qcore.Result(job.graph, job.config, job.recipe, job.backend, registry=job.registry)
 
-    def exact(self, rules: list[qcore.Rule]) -> qcore.Result:
+    def exact(self, rules: list[Rule]) -> qcore.Result:
         """What `qcore.quantize` makes of the recipe with more rules."""
         return qcore.finish(self._start(self.job.recipe.with_rules(*rules)) if rules else self._copy())
 
@@ -57,7 +59,7 @@ class Trials:
         return started
 
 
-def _formats(job: qcore.Job) -> dict[qcore.Operation, tuple[qcore.Format, qcore.Format]]:
+def _formats(job: qcore.Job) -> dict[qcore.Operation, tuple[Format, Format]]:
     """What the rules ask, apart from how the ranges of activations are chosen."""
     requests = job.requested_formats().items()
     return {op: (requested.weights, replace(requested.activations, observer=None)) for op, requested in requests}

@@ -6,15 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-import qcore
 from qcore.cli import main
+from qcore.onnx import write_onnx
 
 
 @pytest.fixture
 def files(deep, tmp_path, monkeypatch):
     graph, feeds = deep(1, depth=4)
     monkeypatch.chdir(tmp_path)
-    qcore.write_onnx(graph, tmp_path / "model.onnx")
+    write_onnx(graph, tmp_path / "model.onnx")
     np.savez("data.npz", x=torch.cat([feed["x"] for feed in feeds]).numpy())
     return ["model.onnx", "--data", "data.npz"]
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import QdqWriter, write_onnx
 from qcore.testing import GraphBuilder, run_in_runtime, runtime_kernels, sqnr
 from qcore_search import BoundNotMet, search, write_recipe
 
@@ -120,10 +121,10 @@ def test_the_metric_gets_a_model_to_call_a_logarithmic_number_of_times(deep, tmp
 
 
 def test_the_bound_is_confirmed_on_samples_that_the_ranking_did_not_see(deep, monkeypatch):
-    from qcore.builtin.accuracy.search import noise
+    from qcore.accuracy.search import noise
     from qcore_search.exported import Exported
 
-    ranked, confirmed, output_noise, call = set(), set(), qcore.output_noise, Exported.__call__
+    ranked, confirmed, output_noise, call = set(), set(), noise.output_noise, Exported.__call__
 
     def ranking(executor, configs, feeds, outputs):
         ranked.update(float(sample.sum()) for feed in feeds for sample in feed["x"])
@@ -151,7 +152,7 @@ class Faulty:
         config = config.copy()
         if weight := config.input("layer0", 1):
             weight.codes = -weight.encode(graph.constant(graph["layer0"], 1))
-        qcore.write_onnx(qcore.QdqWriter(graph, config, self.target, registry).lower(), path)
+        write_onnx(QdqWriter(graph, config, self.target, registry).lower(), path)
         return []
 
 

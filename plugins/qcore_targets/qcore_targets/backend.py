@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import qcore
+from qcore.onnx import QdqReader, onnx_side_files, with_fixed_shapes, write_onnx
 from qcore_targets.checker import check_file
 from qcore_targets.chip import Chip
 from qcore_targets.inspection.partitions import describe_file
@@ -21,7 +22,7 @@ from qcore_targets.writer import ChipWriter
 def with_float_model(graph: qcore.Graph, path: Path, ending: str) -> list[Path]:
     """The paths of a vendor's table of scales, and of the float model that it is for."""
     model = path.with_name(f"{path.stem}.float.onnx")
-    return [path.with_name(path.stem + ending), model, *qcore.onnx_side_files(graph, model)]
+    return [path.with_name(path.stem + ending), model, *onnx_side_files(graph, model)]
 
 
 class QdqBackend:
@@ -46,18 +47,18 @@ class QdqBackend:
 
     def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
         positions = [path.with_name(f"{path.stem}.fix.json")] if self.chip.shifts else []
-        return [*qcore.onnx_side_files(graph, path), *positions]
+        return [*onnx_side_files(graph, path), *positions]
 
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
-        writer = self.writer(qcore.with_fixed_shapes(graph, only_chosen=True), config, self.target, registry)
+        writer = self.writer(with_fixed_shapes(graph, only_chosen=True), config, self.target, registry)
         file = writer.lower()
-        qcore.write_onnx(file, path)
+        write_onnx(file, path)
         # The config may have been edited, or placed for another backend.
         notes = [*writer.notes, *(f"The file breaks a rule: {rule}." for rule in check_file(self.chip, file)[0])]
         return notes + (write_positions(file, path) if self.chip.shifts and config.quantizers() else [])
 
     def verify(self, original: Path, quantized: Path, feeds: Feeds) -> dict[str, Any]:
-        file = qcore.QdqReader(quantized)
+        file = QdqReader(quantized)
         broken, notes = check_file(self.chip, file.graph)
         lifted = file.lift()
         listing = describe_file(lifted.graph, lifted.config, self.target)

@@ -9,6 +9,7 @@ from dataclasses import replace
 import torch
 
 import qcore
+from qcore.onnx import Lifted, QdqReader
 from qcore_targets import limits
 from qcore_targets.chip import BIAS_BITS, Chip
 from qcore_targets.formats import Formats
@@ -22,7 +23,7 @@ Faults = Iterator[tuple[str, str]]
 
 def check_file(chip: Chip, file: qcore.Graph) -> tuple[list[str], list[str]]:
     """A sentence for each rule that a file breaks, and remarks on what is allowed but slow."""
-    lifted = qcore.QdqReader(file).lift()
+    lifted = QdqReader(file).lift()
     graph, config = lifted.graph, lifted.config
     faults = [*lifted.faults, *_refused(chip, file), *_formats(chip, lifted)]
     layouts = qcore.Executor(graph).weights
@@ -50,7 +51,7 @@ def sentences(faults: Iterable[tuple[str, str]]) -> list[str]:
     return [f"{rule} (at {naming(list(where))})" for rule, where in names.items()]
 
 
-def _is_integer(lifted: qcore.Lifted, layer: qcore.Operation, layout: qcore.WeightInput) -> bool:
+def _is_integer(lifted: Lifted, layer: qcore.Operation, layout: qcore.WeightInput) -> bool:
     return bool(lifted.config.input(layer, layout.index) and lifted.config.input(layer, layout.data or 0))
 
 
@@ -63,7 +64,7 @@ def _refused(chip: Chip, file: qcore.Graph) -> Faults:
             yield operation.name, f"{chip.name} does not read {operation.kind}"
 
 
-def _formats(chip: Chip, lifted: qcore.Lifted) -> Faults:
+def _formats(chip: Chip, lifted: Lifted) -> Faults:
     graph, config = lifted.graph, lifted.config
     for port, quantizer in config.items():
         operation = graph[port.operation]
@@ -84,7 +85,7 @@ def _formats(chip: Chip, lifted: qcore.Lifted) -> Faults:
             yield port.operation, f"{chip.name} takes no blocks of {spec.block} in a weight of {list(weight.shape)}"
 
 
-def _other_limits(chip: Chip, lifted: qcore.Lifted) -> Faults:
+def _other_limits(chip: Chip, lifted: Lifted) -> Faults:
     """Operators without weights that lie between quantizers, and so are meant for the chip."""
     graph, config = lifted.graph, lifted.config
     for operation in graph.walk():
@@ -113,7 +114,7 @@ def _refusal(formats: Formats, quantizer: qcore.Quantizer) -> str | None:
     return None
 
 
-def _layer_rules(chip: Chip, lifted: qcore.Lifted, layer: qcore.Operation, layout: qcore.WeightInput) -> Iterator[str]:
+def _layer_rules(chip: Chip, lifted: Lifted, layer: qcore.Operation, layout: qcore.WeightInput) -> Iterator[str]:
     graph, config = lifted.graph, lifted.config
     if layer.kind not in chip.operators.layers:
         yield f"{chip.name} has no integer kernel for {layer.kind}"
@@ -157,7 +158,7 @@ def _bias_rule(
     return f"{chip.name} shifts a bias by at most {highest} bits" if shift.max().round() > highest else None
 
 
-def _grids(chip: Chip, lifted: qcore.Lifted) -> Faults:
+def _grids(chip: Chip, lifted: Lifted) -> Faults:
     """Operators that cannot change a value's grid, or that give only one."""
     graph, config = lifted.graph, lifted.config
     for operation in graph.walk():

@@ -5,30 +5,30 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-import qcore
+from qcore.quant import Costs, Format, Rule, Work
 from qcore_targets.chip import Chip
 
-_EIGHT, _FLOAT = qcore.Format(bits=8), qcore.Format(quantize=False)
+_EIGHT, _FLOAT = Format(bits=8), Format(quantize=False)
 #: A round figure for how much slower than the NPU the CPU beside it is. It makes leaving the chip the last resort.
 _HOST_SLOWDOWN = 100.0
 
 
-def ladder(chip: Chip) -> dict[str, qcore.Rule]:
+def ladder(chip: Chip) -> dict[str, Rule]:
     """Empty for a runtime that has float kernels of its own, where any step that it can express will do."""
     if not chip.operators.whole_graph:
         return {}
     steps = {}
     if 4 in chip.weights.allowed("bits"):
-        steps["4-bit"] = qcore.Rule(weights=qcore.Format(bits=4), reason="4-bit weights")
-    steps["8-bit"] = qcore.Rule(weights=_EIGHT, reason="8-bit weights")
+        steps["4-bit"] = Rule(weights=Format(bits=4), reason="4-bit weights")
+    steps["8-bit"] = Rule(weights=_EIGHT, reason="8-bit weights")
     if 16 in chip.activations.allowed("bits"):
-        wide = qcore.Format(bits=16, dynamic=False)
-        steps["16-bit"] = qcore.Rule(weights=_EIGHT, activations=wide, reason="16-bit activations")
-    return steps | {"float": qcore.Rule(weights=_FLOAT, activations=_FLOAT, reason="float")}
+        wide = Format(bits=16, dynamic=False)
+        steps["16-bit"] = Rule(weights=_EIGHT, activations=wide, reason="16-bit activations")
+    return steps | {"float": Rule(weights=_FLOAT, activations=_FLOAT, reason="float")}
 
 
 @dataclass(frozen=True)
-class ChipCosts(qcore.Costs):
+class ChipCosts(Costs):
     #: The factor on the time of all that is not integer.
     float_slowdown: float = 1.0
     #: What a conversion takes whatever its size.
@@ -38,7 +38,7 @@ class ChipCosts(qcore.Costs):
     def of(cls, chip: Chip) -> ChipCosts:
         return cls(float_slowdown=_HOST_SLOWDOWN if chip.operators.whole_graph else 1.0, call=chip.conversion_cost)
 
-    def time(self, work: qcore.Work, mode: Literal["integer", "dynamic", "weight-only", "float"]) -> float:
+    def time(self, work: Work, mode: Literal["integer", "dynamic", "weight-only", "float"]) -> float:
         return super().time(work, mode) * (1.0 if mode == "integer" else self.float_slowdown)
 
     def conversion(self, elements: float) -> float:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import torch
 
 import qcore
+from qcore.onnx import Shapes, write_onnx
 from qcore_targets.baking import bake
 from qcore_targets.running import Feeds, Worker, check_installed
 from qcore_targets.table import built_in
@@ -61,7 +62,7 @@ class Mnn:
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
             folder = Path(scratch)
-            qcore.write_onnx(_with_float_means(bake(graph, config, registry)), folder / "float.onnx")
+            write_onnx(_with_float_means(bake(graph, config, registry)), folder / "float.onnx")
             # In two steps: on its way from ONNX the converter parks large weights in a file, and then quantizes none.
             # It also renames tensors, so a copy without weights tells what each convolution's are called.
             commands = [
@@ -91,7 +92,7 @@ class Mnn:
 
 def _with_float_means(graph: qcore.Graph) -> qcore.Graph:
     """MNN would pool on its input's coarse grid, and round down. It computes a ReduceMean in float."""
-    shapes = qcore.Shapes(graph)
+    shapes = Shapes(graph)
     for operation in graph.walk():
         if operation.kind == "GlobalAveragePool" and (rank := shapes.rank(operation.inputs[0])):
             axes = list(range(2, rank))

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 import qcore
+from qcore.files import read_text
+from qcore.onnx import QdqReader, onnx_side_files, with_fixed_shapes, write_onnx
 from qcore_targets import limits, ncnn_model
 from qcore_targets.baking import bake
 from qcore_targets.checker import sentences
@@ -48,17 +50,17 @@ class Ncnn:
             for module in ("pnnx", "ncnn"):
                 check_installed(module, "writing a .param file")  # this is asked before any work
             return [path.with_suffix(ending) for ending in (".table", ".bin", ".float.param", ".float.bin")]
-        return [path.with_suffix(".table"), *qcore.onnx_side_files(graph, path)]
+        return [path.with_suffix(".table"), *onnx_side_files(graph, path)]
 
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
-        baked = qcore.with_fixed_shapes(bake(graph, config, registry), only_chosen=True)
+        baked = with_fixed_shapes(bake(graph, config, registry), only_chosen=True)
         table = path.with_suffix(".table")
         layers = [op for op in baked.walk() if op.kind in self.target.layers and baked.constant(op, 1) is not None]
         weights = [_weight(baked, config, layer) for layer in layers]
         wanted = {weight.name: weight.multipliers for weight in weights if weight.multipliers}
         if not _is_param(path):
             names = _rename(baked, wanted)
-            qcore.write_onnx(baked, path)
+            write_onnx(baked, path)
             write_table(table, {names[name]: multipliers for name, multipliers in wanted.items()})
             return [f"{path.name} is float. Its int8 scales are in {table.name}, under the names of its nodes."]
         source = path.with_name(f"{path.stem}.float.param")
@@ -73,11 +75,11 @@ class Ncnn:
 
     def verify(self, original: Path, quantized: Path, feeds: Feeds) -> dict[str, Any]:
         if _is_param(quantized):
-            layers = ncnn_model.parse_param(qcore.read_text(quantized, "model"), quantized)
+            layers = ncnn_model.parse_param(read_text(quantized, "model"), quantized)
             able = [layer for layer in layers if layer.type in ncnn_model.LAYERS]
             note = f"ncnn runs {sum(layer.is_int8 for layer in able)} of {len(able)} layers on int8 kernels."
             return {"broken_rules": [], "outputs": _run(original, quantized, feeds), "runtime": "ncnn", "notes": [note]}
-        graph, config = qcore.QdqReader(quantized).graph, qcore.QuantConfig()
+        graph, config = QdqReader(quantized).graph, qcore.QuantConfig()
         quantizing = [operation.name for operation in graph.walk() if operation.type == "DequantizeLinear"]
         if quantizing:
             return {"broken_rules": sentences((name, "ncnn takes a float model, not Q/DQ") for name in quantizing)}
@@ -153,7 +155,7 @@ def _rename(graph: qcore.Graph, layers: Mapping[str, object]) -> dict[str, str]:
 
 def _shapes(graph: qcore.Graph) -> str:
     shapes = []
-    for name, kind in qcore.with_fixed_shapes(graph).inputs.items():
+    for name, kind in with_fixed_shapes(graph).inputs.items():
         if kind.dtype not in _PNNX_TYPES or not kind.shape:
             raise qcore.InputError(f'pnnx takes no input like "{name}", which is {kind}')
         shapes.append(f"[{','.join(map(str, kind.shape))}]{_PNNX_TYPES[kind.dtype]}")

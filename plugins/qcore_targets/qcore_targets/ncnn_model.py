@@ -14,6 +14,8 @@ import numpy as np
 import torch
 
 import qcore
+from qcore.files import read_text
+from qcore.onnx import write_onnx
 from qcore_targets.ncnn_table import Multipliers
 from qcore_targets.running import require
 
@@ -70,14 +72,14 @@ def convert(graph: qcore.Graph, shapes: str, param: Path) -> None:
     """Write a float graph as `param` and the .bin beside it."""
     pnnx, ncnn = (require(module, "writing a .param file") for module in ("pnnx", "ncnn"))
     with tempfile.TemporaryDirectory(dir=param.parent) as folder:
-        qcore.write_onnx(graph, Path(folder, "model.onnx"))
+        write_onnx(graph, Path(folder, "model.onnx"))
         command = [pnnx.EXEC_PATH, "model.onnx", f"inputshape={shapes}", "fp16=0"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
         converted = Path(folder, "model.ncnn.param")
         if done.returncode or not converted.exists():
             raise qcore.InputError(f"pnnx cannot convert the model for ncnn: {' '.join(done.stderr.split())[-300:]}")
         # pnnx keeps what it cannot lower under its old name, and exits with 0.
-        layers = parse_param(qcore.read_text(converted, "model"), param)
+        layers = parse_param(read_text(converted, "model"), param)
         if strays := sorted({layer.type for layer in layers if ncnn.layer_to_index(layer.type) < 0}):
             raise qcore.InputError(f"ncnn has no layer for {', '.join(strays)}")
         converted.replace(param)
@@ -105,7 +107,7 @@ def _floats(values: Any) -> bytes:
 
 def store_as_int8(source: Path, weights: Sequence[Weight], param: Path) -> dict[str, Weight]:
     """Write a float model's int8 twin. Returns the layers that became int8, by their names in ncnn."""
-    text, data = qcore.read_text(source, "model"), source.with_suffix(".bin").read_bytes()
+    text, data = read_text(source, "model"), source.with_suffix(".bin").read_bytes()
     layers, stored, cursor = parse_param(text, source), {}, 0
     with param.with_suffix(".bin").open("wb") as file:
         for layer, weight, offset in _locate(layers, data, weights):

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import qcore
+from qcore.files import read_text
 
 _WEIGHT = "_param_0"
 #: A key is read into 256 bytes.
@@ -38,7 +38,7 @@ def write_table(path: Path, layers: Mapping[str, Multipliers]) -> None:
 def read_table(path: Path) -> tuple[dict[str, Multipliers], list[tuple[str, str]]]:
     """The layers that have both their lines, and each other key with the rule that it breaks."""
     rows, faults = {}, []
-    for key, *words in filter(None, map(str.split, qcore.read_text(path, "calibration table").splitlines())):
+    for key, *words in filter(None, map(str.split, read_text(path, "calibration table").splitlines())):
         try:
             numbers = [float(word) for word in words]
         except ValueError:

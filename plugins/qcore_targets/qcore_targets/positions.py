@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import qcore
+from qcore.onnx import QdqReader
 from qcore_targets.shifts import position
 
 
 def write_positions(file: qcore.Graph, path: Path) -> list[str]:
     """For each node, [bits, position] of each input and output, or null where it is float."""
-    lifted, nodes = qcore.QdqReader(file).lift(), {}
+    lifted, nodes = QdqReader(file).lift(), {}
     config = lifted.config
 
     def entry(quantizer: qcore.Quantizer | None) -> list[int] | None:

@@ -14,6 +14,7 @@ import onnx
 import torch
 
 import qcore
+from qcore.onnx import QdqReader, Session, with_fixed_shapes, write_onnx
 from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
 from qcore_targets.chip import Chip
@@ -42,7 +43,7 @@ class Qnn(QdqBackend):
         notes = super().write(graph, config, path, registry)
         if not self.encodings or not config.quantizers():
             return notes
-        baked = qcore.with_fixed_shapes(bake(graph, config, registry), only_chosen=True)
+        baked = with_fixed_shapes(bake(graph, config, registry), only_chosen=True)
         activations, parameters = activation_grids(graph, config), dict[str, qcore.Quantizer]()
         for port, quantizer in config.items():
             if port.value(graph) in graph.constants:
@@ -55,13 +56,13 @@ class Qnn(QdqBackend):
         }
         table, model, *_ = with_float_model(graph, path, ".encodings")
         table.write_text(json.dumps(content, indent=1, sort_keys=True) + "\n", encoding="utf-8")
-        qcore.write_onnx(baked, model)
+        write_onnx(baked, model)
         return [*notes, f"For the QNN and SNPE converters, use {model.name} with {table.name}."]
 
     def run(self, path: Path, feeds: Feeds) -> dict[str, Any]:
         if not is_installed("onnxruntime_qnn"):
             return super().run(path, feeds)
-        sessions: dict[tuple[Any, ...], qcore.Session] = {}
+        sessions: dict[tuple[Any, ...], Session] = {}
 
         def run_on_htp(feed: Mapping[str, Any]) -> dict[str, Any]:
             shapes = {name: tuple(value.shape) for name, value in feed.items()}
@@ -70,7 +71,7 @@ class Qnn(QdqBackend):
                 sessions[key] = _open_on_htp(path, shapes)
             return sessions[key].run(feed)
 
-        declared = {name: kind.shape for name, kind in qcore.QdqReader(path).graph.inputs.items()}
+        declared = {name: kind.shape for name, kind in QdqReader(path).graph.inputs.items()}
         with failures_of("QNN", path):
             outputs = sample_by_sample(lambda samples: list(map(run_on_htp, samples)), declared, feeds)
             notes = [note for session in sessions.values() for note in _assignment(session)]
@@ -97,7 +98,7 @@ def _encodings(quantizer: qcore.Quantizer) -> list[dict[str, Any]]:
     ]
 
 
-def _open_on_htp(path: Path, shapes: dict[str, tuple[int, ...]]) -> qcore.Session:
+def _open_on_htp(path: Path, shapes: dict[str, tuple[int, ...]]) -> Session:
     """The NPU takes only static shapes. Without one, as on x86, the backend emulates it."""
     runtime, provider = (require(module, "running on QNN") for module in ("onnxruntime", "onnxruntime_qnn"))
     if not any(device.ep_name == provider.EP_NAME for device in runtime.get_ep_devices()):
@@ -108,7 +109,7 @@ def _open_on_htp(path: Path, shapes: dict[str, tuple[int, ...]]) -> qcore.Sessio
     for given in (given for given in model.graph.input if given.name in shapes):
         for dimension, size in zip(given.type.tensor_type.shape.dim, shapes[given.name], strict=False):
             dimension.dim_value = size
-    return qcore.Session(
+    return Session(
         model,
         settings={"session.record_ep_graph_assignment_info": "1"},
         providers=(),
@@ -118,7 +119,7 @@ def _open_on_htp(path: Path, shapes: dict[str, tuple[int, ...]]) -> qcore.Sessio
     )
 
 
-def _assignment(session: qcore.Session) -> list[str]:
+def _assignment(session: Session) -> list[str]:
     on_npu, on_cpu = Counter[str](), Counter[str]()
     for part in session.native.get_provider_graph_assignment_info():
         kinds = (node.op_type for node in part.get_nodes() if node.op_type not in _CONVERSIONS)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import qcore
+from qcore.quant import RequestedFormat
 from qcore_targets.chip import Chip
 
 
@@ -33,7 +34,7 @@ def find_residuals(chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig) ->
 
 
 def fuse_residuals(
-    chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Mapping[qcore.Operation, qcore.RequestedFormat]
+    chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Mapping[qcore.Operation, RequestedFormat]
 ) -> None:
     for layer, adder, skip in list(find_residuals(chip, graph, config)):
         data = config.input(layer)

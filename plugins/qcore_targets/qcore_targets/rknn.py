@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import qcore
+from qcore.onnx import QdqReader
 from qcore_targets.backend import QdqBackend
 from qcore_targets.chip import Chip
 from qcore_targets.running import Feeds, Worker, is_installed, sample_by_sample
@@ -81,7 +82,7 @@ class Rknn(QdqBackend):
     def run(self, path: Path, feeds: Feeds) -> dict[str, Any]:
         if self.python is None and not is_installed("rknn"):
             return super().run(path, feeds)
-        file, logs = qcore.QdqReader(path).graph, []
+        file, logs = QdqReader(path).graph, []
 
         def simulate(samples: Feeds) -> list[dict[str, Any]]:
             request = {"model": str(path.absolute()), "platform": self.platform}

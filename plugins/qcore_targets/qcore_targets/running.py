@@ -19,6 +19,7 @@ import numpy as np
 import torch
 
 import qcore
+from qcore.onnx import Session
 
 Feeds = Iterable[Mapping[str, Any]]
 Outputs = list[dict[str, Any]]
@@ -77,7 +78,7 @@ def as_tensor(value: Any) -> Any:
 
 def run_as_written(path: Path, feeds: Feeds) -> Outputs:
     """ONNX Runtime with its optimizer off, whose own kernels and their faults would say nothing of another chip."""
-    session = qcore.Session(path, optimize=False)
+    session = Session(path, optimize=False)
     shapes = {given.name: given.shape for given in session.native.get_inputs()}
     return sample_by_sample(lambda samples: list(map(session.run, samples)), shapes, feeds)
 

@@ -13,6 +13,8 @@ from typing import Any
 import onnx
 
 import qcore
+from qcore.errors import suggest
+from qcore.files import read_toml
 from qcore_targets.chip import BIAS_BITS, Blocks, Chip, FixedGrid, Limit, Operators
 from qcore_targets.formats import FIELDS, Formats
 from qcore_targets.limits import quantities
@@ -28,7 +30,7 @@ def built_in(name: str) -> Chip:
 
 
 def read_chip(path: Path) -> Chip:
-    table = qcore.read_toml(path, "chip's table")
+    table = read_toml(path, "chip's table")
     try:
         return _chip(_extended({"name": path.stem} | table))
     except qcore.InputError as error:
@@ -40,7 +42,7 @@ def _extended(table: dict[str, Any]) -> dict[str, Any]:
     if "extends" not in table:
         return table
     parent = _choice(table.pop("extends"), _BUILT_IN, "extends")
-    base = qcore.read_toml(_BUILT_IN[parent], "chip's table")
+    base = read_toml(_BUILT_IN[parent], "chip's table")
     sections = {key for key, value in table.items() if isinstance(value, dict) and isinstance(base.get(key), dict)}
     return base | table | {key: base[key] | table[key] for key in sections}
 
@@ -108,7 +110,7 @@ def _typed(value: Any, kind: type, where: str) -> Any:
 def _choice(value: Any, choices: Collection[str], where: str) -> str:
     word: str = _typed(value, str, where).strip().lower()
     if word not in choices:
-        raise qcore.InputError(f'{where} cannot be "{value}"{qcore.suggest(value, choices)}')
+        raise qcore.InputError(f'{where} cannot be "{value}"{suggest(value, choices)}')
     return word
 
 
@@ -116,7 +118,7 @@ def _section(value: Any, where: str, keys: Collection[str] | None = None) -> Map
     section: Mapping[str, Any] = _typed(value, dict, where)
     for key in section:
         if keys is not None and key not in keys:
-            raise qcore.InputError(f'{where} has no key "{key}"{qcore.suggest(key, keys)}')
+            raise qcore.InputError(f'{where} has no key "{key}"{suggest(key, keys)}')
     return section
 
 
@@ -146,7 +148,7 @@ def _kinds(value: Any, where: str) -> frozenset[str]:
     kinds = _items(value, str, where)
     for kind in kinds:
         if "." not in kind and kind not in _onnx_operators():  # a dot follows a custom domain
-            raise qcore.InputError(f'{where} has "{kind}", no ONNX operator{qcore.suggest(kind, _onnx_operators())}')
+            raise qcore.InputError(f'{where} has "{kind}", no ONNX operator{suggest(kind, _onnx_operators())}')
     return frozenset(kinds)
 
 

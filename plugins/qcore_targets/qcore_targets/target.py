@@ -11,6 +11,7 @@ from typing import Literal, Self
 import torch
 
 import qcore
+from qcore.quant import Format, Port, RequestedFormat
 from qcore_targets import limits
 from qcore_targets.chip import BIAS_BITS, Chip
 from qcore_targets.ladder import ChipCosts, ladder
@@ -19,7 +20,7 @@ from qcore_targets.shifts import fit_shifts
 
 log = logging.getLogger(__name__)
 
-Wishes = Mapping[qcore.Operation, qcore.RequestedFormat]
+Wishes = Mapping[qcore.Operation, RequestedFormat]
 #: A quarter of int32: the bias may yet be corrected, and the sum is added to it.
 _BIAS_ROOM = 2.0**29
 
@@ -129,7 +130,7 @@ class ChipTarget(qcore.Target):
         return operation.kind not in ("Shape", "Size") and any(config.source(graph, name) for name in operation.inputs)
 
     def _adjust_output(
-        self, config: qcore.QuantConfig, port: qcore.Port, operation: qcore.Operation, quantizer: qcore.Quantizer
+        self, config: qcore.QuantConfig, port: Port, operation: qcore.Operation, quantizer: qcore.Quantizer
     ) -> None:
         grid, spec = self.chip.grids.get(operation.kind), quantizer.spec
         if self.chip.operators.inputs_only:
@@ -144,7 +145,7 @@ class ChipTarget(qcore.Target):
             quantizer.fixed_range = fixed
 
     def _adjust_stored(
-        self, config: qcore.QuantConfig, port: qcore.Port, operation: qcore.Operation, wish: qcore.RequestedFormat
+        self, config: qcore.QuantConfig, port: Port, operation: qcore.Operation, wish: RequestedFormat
     ) -> None:
         """The weight of a float kernel stays float, unless the runtime can decode it."""
         formats, quantizer = self.chip.weight_only, config.input(operation, port.position)
@@ -159,7 +160,7 @@ class ChipTarget(qcore.Target):
         if operation.kind == "Gather":
             config.reasons[operation.name] = refusal
 
-    def _fit_blocks(self, graph: qcore.Graph, config: qcore.QuantConfig, port: qcore.Port) -> None:
+    def _fit_blocks(self, graph: qcore.Graph, config: qcore.QuantConfig, port: Port) -> None:
         """Where the runtime cannot take a weight in these blocks: other blocks, else a scale a channel, else float."""
         blocks, formats, quantizer = (
             self.chip.blocks,
@@ -180,7 +181,7 @@ class ChipTarget(qcore.Target):
         else:
             config.set(port, None)
 
-    def _check_weight(self, layer: qcore.Operation, spec: qcore.QuantSpec, wish: qcore.Format) -> None:
+    def _check_weight(self, layer: qcore.Operation, spec: qcore.QuantSpec, wish: Format) -> None:
         if rule := self.chip.weights.refusal(spec):
             raise qcore.InputError(f"{self.name} takes the weights of an integer layer {rule}")
         if wish.granularity not in (None, spec.granularity):

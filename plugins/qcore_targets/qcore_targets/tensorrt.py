@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import qcore
+from qcore.onnx import write_onnx
 from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
 from qcore_targets.chip import Chip
@@ -54,7 +55,7 @@ class TensorRt(QdqBackend):
         lines += [f"{name}: {struct.pack('>f', quantizer.scale).hex()}" for name, quantizer in grids.items()]
         cache, model, *_ = with_float_model(graph, path, ".cache")
         cache.write_bytes("\n".join([*lines, ""]).encode())
-        qcore.write_onnx(bake(graph, config, registry), model)
+        write_onnx(bake(graph, config, registry), model)
         return [
             *notes,
             f"TensorRT 11 takes {path.name} alone, with the types that it has; build it strongly typed in TensorRT 10.",

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 import qcore
+from qcore.onnx import QdqWriter
 from qcore_targets.shifts import bias_shift
 
 _BIAS_TYPES = {8: torch.int8, 32: torch.int32}
 
 
-class ChipWriter(qcore.QdqWriter):
+class ChipWriter(QdqWriter):
     # ONNX Runtime checks these files, and with exact arithmetic it fails on an int8 constant that it meets twice.
     jealous = frozenset({"DequantizeLinear"})
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder
 
 
@@ -46,7 +47,7 @@ def verify(tmp_path, registry):
     """Export a result, and give the verdict of a backend on the file."""
 
     def run(result, feeds, backend=None, name="out.onnx"):
-        qcore.write_onnx(result.graph, original := tmp_path / "original.onnx")
+        write_onnx(result.graph, original := tmp_path / "original.onnx")
         result.export(tmp_path / name)
         checker = registry.get(qcore.BackendEntry, backend or result.backend).load()()
         with torch.no_grad():

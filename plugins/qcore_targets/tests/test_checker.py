@@ -7,6 +7,7 @@ import torch
 
 import qcore
 from qcore.cli import main
+from qcore.onnx import from_onnx, write_onnx
 from qcore_targets.checker import check_file
 from qcore_targets.table import built_in
 
@@ -96,7 +97,7 @@ def integer_operator(file):
 )
 def test_a_broken_rule_is_named(residual, plain, tmp_path, backend, edit, rule):
     qcore.quantize(*residual, plain, backend).export(tmp_path / "out.onnx")
-    file = qcore.from_onnx(onnx.load(tmp_path / "out.onnx"))
+    file = from_onnx(onnx.load(tmp_path / "out.onnx"))
     assert check_file(built_in(backend), file)[0] == []
     edit(file)
     assert rule in "\n".join(check_file(built_in(backend), file)[0])
@@ -110,7 +111,7 @@ def test_an_export_for_another_chip_says_what_it_breaks(residual, plain, tmp_pat
 
 def test_the_command_exits_by_the_rules(residual, tmp_path, capsys):
     graph, feeds = residual
-    qcore.write_onnx(graph, model := tmp_path / "model.onnx")
+    write_onnx(graph, model := tmp_path / "model.onnx")
     np.savez(data := tmp_path / "data.npz", x=torch.cat([feed["x"] for feed in feeds]))
     out = tmp_path / "out.onnx"
     assert main(["quantize", str(model), "--data", str(data), "-o", str(out), "--backend", "tensorrt"]) == 0

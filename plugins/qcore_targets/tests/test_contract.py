@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import QdqWriter, write_onnx
 from qcore.testing import GraphBuilder, check_backend, run_in_runtime, sqnr
 
 
@@ -96,7 +97,7 @@ class Faulty:
         config = config if self.fault == "edits" else config.copy()
         if self.fault in ("edits", "miswrites"):
             config.input("wide", 1).scale = config.input("wide", 1).scale * 2
-        qcore.write_onnx(qcore.QdqWriter(graph, config, self.target, registry).lower(), path)
+        write_onnx(QdqWriter(graph, config, self.target, registry).lower(), path)
         return []
 
 

@@ -10,6 +10,7 @@ import torch
 
 import qcore
 from qcore.cli import main
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder
 from qcore_targets.inspection.picture import draw
 from qcore_targets.inspection.survey import inspect
@@ -47,7 +48,7 @@ def names(report):
 @pytest.fixture
 def saved(tmp_path):
     def save(graph, feeds):
-        qcore.write_onnx(graph, tmp_path / "model.onnx")
+        write_onnx(graph, tmp_path / "model.onnx")
         np.savez(tmp_path / "data.npz", x=torch.cat([feed["x"] for feed in feeds]).numpy())
         return str(tmp_path / "model.onnx"), str(tmp_path / "data.npz")
 

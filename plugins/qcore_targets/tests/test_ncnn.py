@@ -3,6 +3,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import from_onnx
 from qcore.testing import GraphBuilder, sqnr
 from qcore_targets.ncnn import Ncnn
 
@@ -22,7 +23,7 @@ def test_the_table_has_the_multipliers_that_ncnn2table_would_give_the_weights(ne
     graph, feeds = network
     qcore.quantize(graph, feeds, plain, "ncnn", keep_float=["kept"]).export(tmp_path / "out.onnx")
     rows = {key: list(map(float, rest)) for key, *rest in map(str.split, (tmp_path / "out.table").open())}
-    model = qcore.from_onnx(onnx.load(tmp_path / "out.onnx"))
+    model = from_onnx(onnx.load(tmp_path / "out.onnx"))
     names = [key for key in rows if "_param_" not in key]
     assert [len(rows[f"{name}_param_0"]) for name in names] == [5, 5, 8, 2, 10]
     assert rows[names[0]] == pytest.approx([127 / max(float(feed["x"].abs().max()) for feed in feeds)])

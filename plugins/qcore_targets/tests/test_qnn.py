@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import from_onnx
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 
 
@@ -14,7 +15,7 @@ def test_the_encodings_on_the_float_model_give_the_simulated_outputs(residual, t
     result = qcore.quantize(graph, feeds, recipe, "qnn")
     result.export(tmp_path / "out.onnx")
     model, table = (
-        qcore.from_onnx(onnx.load(tmp_path / "out.float.onnx")),
+        from_onnx(onnx.load(tmp_path / "out.float.onnx")),
         json.loads((tmp_path / "out.encodings").read_text()),
     )
 
@@ -46,7 +47,7 @@ def test_sixteen_bits_get_the_fixed_grids_and_an_int32_bias_that_fits(verify, tm
     grids = [(float(q.scale), int(q.zero_point)) for q in map(result.config.output, ("sigmoid", "tanh"))]
     assert grids == [(1 / 65536, 0), (1 / 32768, 32768)]
     assert verify(result, feeds)["broken_rules"] == []
-    file = qcore.from_onnx(onnx.load(tmp_path / "out.onnx"))
+    file = from_onnx(onnx.load(tmp_path / "out.onnx"))
     assert file.constant(file.producer(file["conv"].inputs[2]), 0).dtype == torch.int32
     expected, found = (run_in_runtime(model, feeds[0], optimize=False) for model in (graph, tmp_path / "out.onnx"))
     assert sqnr(list(expected.values()), list(found.values())) > 70

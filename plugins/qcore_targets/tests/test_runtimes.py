@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import QdqReader, Shapes
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 
 
@@ -133,8 +134,8 @@ def test_a_float16_model_stays_float16_for_tensorrt(plain, verify, tmp_path, edg
     assert verdict["broken_rules"] == []
     assert sqnr([run_in_runtime(graph, feed)[y] for feed in feeds], [out[y] for out in verdict["outputs"]]) > 25
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
-    file = qcore.QdqReader(tmp_path / "out.onnx").graph
-    shapes = qcore.Shapes(file)
+    file = QdqReader(tmp_path / "out.onnx").graph
+    shapes = Shapes(file)
     types = {op.kind: shapes.dtype(op.outputs[0]) for op in file.walk() if op.kind not in ("Cast", "QuantizeLinear")}
     assert types == dict.fromkeys(["DequantizeLinear", "Conv", "Resize"], torch.float16) | dict.fromkeys(
         ["Pow", "Sqrt"], torch.float32

@@ -5,12 +5,13 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import from_onnx
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 
 
 def exported(result, path):
     result.export(path)
-    return qcore.from_onnx(onnx.load(path))
+    return from_onnx(onnx.load(path))
 
 
 def test_a_convolution_is_symmetric_int8_with_a_float_bias(tmp_path):
@@ -67,7 +68,7 @@ def test_the_cache_has_the_scales_of_the_float_models_tensors(residual, plain, t
     scales = {name: struct.unpack(">f", bytes.fromhex(bits))[0] for name, bits in (x.split(": ") for x in lines)}
     assert header == "TRT-100300-EntropyCalibration2"
     assert set(scales.values()) == {float(file.constant(op, 1)) for op in file.walk() if op.type == "QuantizeLinear"}
-    model = qcore.from_onnx(onnx.load(tmp_path / "out.float.onnx"))
+    model = from_onnx(onnx.load(tmp_path / "out.float.onnx"))
     for name, scale in scales.items():
         peak = max(qcore.Executor(graph).run(feed, [name])[name].abs().max() for feed in feeds)
         assert name in model.inputs or model.producer(name)

@@ -22,7 +22,8 @@ from torch.export import Dim, ExportedProgram
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderDecoderCache
 
 import qcore
-from qcore import Graph, InputError, first_line
+from qcore import Graph, InputError
+from qcore.errors import first_line
 from qcore_transformers.pretrained import Pretrained, quiet, task_of
 
 Tensors = dict[str, Tensor]

@@ -14,19 +14,9 @@ import torch
 from torch import Tensor
 
 import qcore
-from qcore import (
-    Format,
-    Graph,
-    InputError,
-    Operation,
-    QuantConfig,
-    Quantizer,
-    QuantSpec,
-    Recipe,
-    Registry,
-    RequestedFormat,
-    Rule,
-)
+from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, QuantSpec, Recipe, Registry
+from qcore.graph import release
+from qcore.quant import Format, RequestedFormat, Rule
 from qcore_transformers import hub, origin
 from qcore_transformers.bits import interleave
 from qcore_transformers.capture import first_call
@@ -186,7 +176,7 @@ def _tensors(
             parts = {"weight": parameter.value(graph)}
         for part, tensor in parts.items():
             yield name if part == "weight" else name.removesuffix("weight") + part, _narrowed(tensor, dtype)
-        qcore.release(parameter.value(graph))
+        release(parameter.value(graph))
     if unused := origin.unused_parameters(graph):
         state = origin.model_of(graph, _USER).module().state_dict()
         yield from ((name, _narrowed(state[name], dtype)) for name in unused)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcore import Body, Graph, Operation, QuantConfig, Session, ValueType
+from qcore import Graph, Operation, QuantConfig, ValueType
+from qcore.graph import Body
+from qcore.onnx import Session
 from qcore_transformers.capture import ENCODED, PAST, PRESENT
 
 _HIDDEN, _HAS_PAST = "last_hidden_state", "use_cache_branch"

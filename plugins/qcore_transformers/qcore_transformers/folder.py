@@ -12,6 +12,7 @@ from torch import Tensor
 
 import qcore
 from qcore import Graph, InputError, QuantConfig, Registry
+from qcore.onnx import Session
 from qcore_transformers import hub, origin
 from qcore_transformers.capture import PAST
 from qcore_transformers.cutting import decoder_of, encoder_of, first_step, restricted
@@ -53,12 +54,12 @@ class OnnxFolder:
         """A call of a file, to be timed."""
         if path.name in (_ENCODER, _DECODER):
             raise InputError("the model is in two files")
-        return qcore.Session(path).run
+        return Session(path).run
 
     def verify(self, graph: Graph, quantized: Path, samples: Iterable[Mapping[str, Tensor]]) -> dict[str, Any]:
         names = (_ENCODER, _DECODER) if (quantized / _ENCODER).exists() else (_MODEL,)
         if missing := [name for name in names if not (quantized / name).is_file()]:
             raise InputError(f'"{quantized}" has no {missing[0]}; for a folder of another kind, give its --backend')
-        sessions = [qcore.Session(quantized / name) for name in names]
+        sessions = [Session(quantized / name) for name in names]
         run = sessions[0].run if len(sessions) == 1 else partial(first_step, sessions[0], sessions[1])
         return {"runtime": "onnxruntime", "outputs": map(run, samples)}

@@ -13,8 +13,9 @@ import huggingface_hub
 from huggingface_hub import errors
 from tqdm import tqdm
 
-import qcore
-from qcore import InputError, first_line
+from qcore import InputError
+from qcore.errors import first_line
+from qcore.files import read_text
 
 #: What goes with the weights: configs, the tokenizer, chat templates, code, and sentence-transformers' modules.
 _SIDE_FILES = (
@@ -92,7 +93,7 @@ def copy_side_files(folder: Path, destination: Path) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(qcore.read_text(path, "model's file"))
+        content = json.loads(read_text(path, "model's file"))
     except json.JSONDecodeError as error:
         raise InputError(f'"{path}" is not valid JSON: {error}') from error
     if not isinstance(content, dict):

@@ -11,7 +11,8 @@ import soundfile
 import soxr
 from PIL import Image, ImageOps
 
-from qcore import InputError, first_line
+from qcore import InputError
+from qcore.errors import first_line
 from qcore_transformers.text import evenly
 
 #: Little audio is cut into shorter clips, so that some are left to check on, but not into shorter ones than this.

@@ -13,7 +13,8 @@ import torch
 import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from qcore import InputError, first_line
+from qcore import InputError
+from qcore.errors import first_line
 from qcore_transformers import hub
 from qcore_transformers.weights import map_weights
 

@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import qcore
-from qcore import InputError, first_line
+from qcore import InputError
+from qcore.data import spread
+from qcore.errors import first_line
+from qcore.files import read_text
 
 T = TypeVar("T")
 #: Plain text, or the messages of a chat.
@@ -23,14 +25,14 @@ FEWEST_TOKENS = _FEWEST_WINDOWS * _SHORTEST_WINDOW
 
 def evenly(items: Sequence[T], count: int) -> list[T]:
     """At most `count` items, from all over."""
-    return [items[index] for index in qcore.spread(len(items), count)]
+    return [items[index] for index in spread(len(items), count)]
 
 
 def read_documents(files: Sequence[Path], *, by_line: bool) -> list[Document]:
     """Each line of a .jsonl file is a document, and each .txt file or, with `by_line`, each of its lines."""
     documents: list[Document] = []
     for file in files:
-        text = qcore.read_text(file, "text")
+        text = read_text(file, "text")
         if "\0" in text:
             raise InputError(f'"{file}" holds binary data, not text')
         if file.suffix.casefold() == ".jsonl":

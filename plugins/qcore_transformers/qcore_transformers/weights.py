@@ -12,8 +12,9 @@ import safetensors
 import torch
 from torch import Tensor
 
-import qcore
-from qcore import InputError, first_line
+from qcore import InputError
+from qcore.errors import first_line
+from qcore.graph import map_file
 
 _ALIGNMENT = 64
 
@@ -29,7 +30,7 @@ def map_weights(files: Sequence[Path]) -> dict[str, Tensor]:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 places[name] = slice(file.tell(), file.tell() + tensor.nbytes), tensor.dtype, tensor.shape
                 file.write(tensor.numpy().data)
-        content = qcore.map_file(scratch)  # the mapping outlives the file's name
+        content = map_file(scratch)  # the mapping outlives the file's name
     return {name: content[place].view(dtype).reshape(shape) for name, (place, dtype, shape) in places.items()}
 
 

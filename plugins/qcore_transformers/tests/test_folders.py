@@ -8,6 +8,7 @@ import torch
 import qcore
 from qcore import InputError
 from qcore.cli import main
+from qcore.onnx import Session
 from qcore.testing import sqnr
 from qcore_transformers import compressed
 
@@ -78,7 +79,7 @@ def test_genai_is_told_the_decoders_own_inputs(zoo, tmp_path):
     qcore.quantize(zoo.graph("llama"), recipe="w8", backend="onnx-folder").export(tmp_path / "out")
     about = json.loads((tmp_path / "out/genai_config.json").read_text())["model"]
     decoder = about["decoder"]
-    inputs = qcore.Session(tmp_path / "out" / decoder["filename"]).native.get_inputs()
+    inputs = Session(tmp_path / "out" / decoder["filename"]).native.get_inputs()
     layers = range(decoder["num_hidden_layers"])
     told = {name.replace("%d", str(layer)) for name in decoder["inputs"].values() for layer in layers}
     assert told == {given.name for given in inputs}
@@ -93,7 +94,7 @@ def test_an_encoder_decoder_is_cut_in_two_and_reuses_its_cache_as_optimum_calls_
     assert qcore.verify(graph, folder, samples, min_sqnr=25)["passed"]
 
     qcore.quantize(graph, recipe="float", backend="onnx-folder").export(folder)
-    encoder, decoder = (qcore.Session(folder / f"{part}.onnx") for part in ("encoder_model", "decoder_model_merged"))
+    encoder, decoder = (Session(folder / f"{part}.onnx") for part in ("encoder_model", "decoder_model_merged"))
     source = {key: value for key, value in samples[0].items() if not key.startswith(("past", "decoder"))}
     tokens = torch.tensor([[1, 20, 30, 40]])
     feed = {"encoder_hidden_states": encoder.run(source)["last_hidden_state"]}

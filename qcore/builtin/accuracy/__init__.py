@@ -22,9 +22,9 @@ def qcore_metrics() -> list[MetricEntry]:
         "spectrum": "spectrum:Spectrum",
         "none": "sqnr:Unjudged",
     }
-    return [MetricEntry(name, f"{__name__}.metrics.{cls}") for name, cls in classes.items()]
+    return [MetricEntry(name, f"qcore.accuracy.metrics.{cls}") for name, cls in classes.items()]
 
 
 @hookimpl
 def qcore_services() -> list[ServiceEntry]:
-    return [ServiceEntry("judge", f"{__name__}.judge:OutputJudge")]
+    return [ServiceEntry("judge", "qcore.accuracy.judge:OutputJudge")]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from qcore.builtin.accuracy.budget import enough_samples
-from qcore.builtin.accuracy.judge import OutputJudge
-from qcore.builtin.accuracy.search.reformat import drop_stale_corrections, reformat, repeat_passes
+from qcore.accuracy.budget import enough_samples
+from qcore.accuracy.judge import OutputJudge
+from qcore.accuracy.search.reformat import drop_stale_corrections, reformat, repeat_passes
 from qcore.pipeline.job import Job
 from qcore.quant.config import QuantConfig
 

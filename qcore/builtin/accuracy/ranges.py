@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcore.builtin.accuracy.padding import without_padding
-from qcore.builtin.accuracy.probe import Probe, tapped
+from qcore.accuracy.probe import Probe, tapped
 from qcore.builtin.calibrate.calibrate import Calibrate
-from qcore.builtin.calibrate.histogram import Histogram
 from qcore.builtin.calibrate.observers import MeanSquaredError
+from qcore.calibration.histogram import Histogram
+from qcore.data.padding import without_padding
 from qcore.errors import check_counts
 from qcore.execute.samples import Feed
 from qcore.graph.operation import Operation

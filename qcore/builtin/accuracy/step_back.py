@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 from dataclasses import dataclass, replace
 
-from qcore.builtin.accuracy.budget import FEWEST_CHECKED, enough_samples
-from qcore.builtin.accuracy.judge import OutputJudge
+from qcore.accuracy.budget import FEWEST_CHECKED, enough_samples
+from qcore.accuracy.judge import OutputJudge
+from qcore.accuracy.scorecard import Scorecard
+from qcore.accuracy.search.search import FormatSearch
+from qcore.accuracy.search.tradeoff import Choice
 from qcore.builtin.accuracy.mending import refit_ranges, scale_channels, undo_harmful_passes
-from qcore.builtin.accuracy.scorecard import Scorecard
-from qcore.builtin.accuracy.search.search import FormatSearch
-from qcore.builtin.accuracy.search.tradeoff import Choice
 from qcore.errors import check_counts
 from qcore.pipeline.job import Job
 from qcore.pipeline.recipe import Recipe

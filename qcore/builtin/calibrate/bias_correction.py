@@ -9,10 +9,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from qcore.builtin.accuracy.discrete import RANDOM, downstream
-from qcore.builtin.accuracy.padding import has_mask, real_rows
-from qcore.builtin.frontier.frontier import Frontier
+from qcore.accuracy.discrete import RANDOM, downstream
+from qcore.data.padding import has_mask, real_rows
 from qcore.errors import check_counts
+from qcore.execute.frontier import Frontier
 from qcore.execute.samples import Feed
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job

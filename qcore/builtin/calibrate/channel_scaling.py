@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from qcore.builtin.calibrate.migration import LinearInput
 from qcore.builtin.simplify.affine import owns_weight
+from qcore.calibration.migration import LinearInput
 from qcore.errors import check_counts
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from qcore.builtin.calibrate.histogram import Histogram, finite_extremes
+from qcore.calibration.histogram import Histogram, finite_extremes
 from qcore.errors import InputError
 from qcore.quant.quantizer import fake_quantize, span
 from qcore.quant.spec import QuantSpec

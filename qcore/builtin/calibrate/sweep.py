@@ -9,10 +9,10 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from qcore.builtin.accuracy.judge import OutputJudge
-from qcore.builtin.accuracy.padding import has_mask, without_padding
+from qcore.accuracy.judge import OutputJudge
 from qcore.builtin.calibrate.observers import MeanSquaredError
 from qcore.builtin.calibrate.voting import Diffs, Isotone
+from qcore.data.padding import has_mask, without_padding
 from qcore.errors import InputError
 from qcore.execute.samples import spread
 from qcore.graph.graph import Graph

@@ -10,8 +10,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from qcore.builtin.calibrate.histogram import MASK, finite_extremes
 from qcore.builtin.calibrate.observers import MinMax
+from qcore.calibration.histogram import MASK, finite_extremes
 from qcore.errors import InputError
 from qcore.quant.formats import SMALLEST_SCALE
 from qcore.quant.quantizer import span

@@ -20,4 +20,4 @@ def qcore_frontends() -> list[FrontendEntry]:
 
 @hookimpl
 def qcore_services() -> list[ServiceEntry]:
-    return [ServiceEntry("opset-conversion", f"{__name__}.opset:convert_opset")]
+    return [ServiceEntry("opset-conversion", "qcore.onnx.opset:convert_opset")]

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from qcore.builtin.onnxruntime.costs import RuntimeCosts
-from qcore.builtin.onnxruntime.session import Session
 from qcore.builtin.onnxruntime.writer import RuntimeWriter
 from qcore.errors import InputError, listing
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.writing import onnx_side_files, write_onnx
+from qcore.onnx.session import Session
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
 from qcore.quant.formats import NumberFormat

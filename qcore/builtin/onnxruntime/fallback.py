@@ -12,12 +12,12 @@ import torch
 from onnx import ModelProto
 from torch import Tensor
 
-from qcore.builtin.onnxruntime.session import Session, as_arrays, has_runtime, import_runtime
 from qcore.errors import InputError, first_line, is_out_of_memory
 from qcore.graph.graph import CUSTOM_OPS, Graph
 from qcore.graph.operation import Operation, ValueType
 from qcore.graph.tensors import ONNX_TYPES, to_torch
 from qcore.graph.writing import node_proto, to_onnx
+from qcore.onnx.session import Session, as_arrays, has_runtime, import_runtime
 
 log = logging.getLogger(__name__)
 

@@ -9,13 +9,13 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from qcore.builtin.onnx.qdq import QdqWriter, Use
-from qcore.builtin.onnx.shapes import Shapes
 from qcore.builtin.onnxruntime import packing
 from qcore.errors import InputError, listing
 from qcore.execute.operators import find_weights
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Body, Operation
+from qcore.onnx.qdq import QdqWriter, Use
+from qcore.onnx.shapes import Shapes
 from qcore.plugin.entries import WeightInput
 from qcore.quant.quantizer import SMALLEST_PEAK, Quantizer
 from qcore.quant.spec import QuantSpec

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -148,11 +148,6 @@ class FilePlan(Outputs):
     def _refuse_input(self, path: Path) -> None:
         if _identity(path) in self._inputs:
             raise InputError(f'the output "{path}" is an input of this run, which is never changed; choose another')
-
-
-def atomic_write(path: PathLike, inputs: Iterable[Path] = (), *, folder: bool = False) -> AbstractContextManager[Path]:
-    """Yield a path of the same name in a scratch folder, as `FilePlan.write` does, for a run with one output."""
-    return FilePlan().write(path, inputs, folder=folder)
 
 
 def _check_writable(path: Path, real: Path, folder: bool) -> None:

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 from qcore.builtin.place.placement import add_borders
 from qcore.errors import listing
-from qcore.graph.graph import Graph
 from qcore.pipeline.job import Job
 from qcore.plugin.entries import OperatorEntry
-from qcore.quant.config import QuantConfig
+from qcore.quant.inheriting import inherit_ranges
 
 
 @dataclass(frozen=True)
@@ -67,19 +66,3 @@ def _unreached_weights(job: Job) -> str | None:
     kinds, names = listing(sorted({op.kind for op in holders})), listing((op.name for op in holders), 3)
     share = unreached / sum(sizes.values())
     return f"{share:.1%} of the weights stay in float, in operators that qcore does not know ({kinds}): {names}"
-
-
-def inherit_ranges(graph: Graph, old: QuantConfig, new: QuantConfig) -> None:
-    """Give new quantizers the scales of old ones in the same format, or else what was observed of their value."""
-    placed = {port: q for port, q in old.items() if port.operation in graph and q.scale is not None}
-    ranges = {(port.value(graph), q.spec, q.observer, q.fixed_range): q for port, q in placed.items()}
-    observed = {(port.value(graph), q.observer): q.observed for port, q in placed.items()}
-    for port, quantizer in new.items():
-        value = port.value(graph)
-        if value in graph.constants:  # a weight's codes belong to one layer
-            known = placed[port] if port in placed and placed[port].spec == quantizer.spec else None
-        else:
-            known = ranges.get((value, quantizer.spec, quantizer.observer, quantizer.fixed_range))
-        if known and quantizer.scale is None:
-            quantizer.scale, quantizer.zero_point, quantizer.codes = known.scale, known.zero_point, known.codes
-        quantizer.observed = quantizer.observed or observed.get((value, quantizer.observer))

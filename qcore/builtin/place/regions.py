@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 import torch
 
-from qcore.builtin.accuracy.discrete import downstream
-from qcore.builtin.accuracy.screening import ALWAYS_ZERO
+from qcore.accuracy.discrete import downstream
+from qcore.accuracy.screening import ALWAYS_ZERO
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
 from qcore.plugin.entries import WeightInput

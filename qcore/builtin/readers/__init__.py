@@ -27,10 +27,10 @@ import os
 import re
 from functools import partial
 
-from qcore.builtin.readers.folders import ARRAYS, AUDIO, CSV, IMAGES, PARQUET, SAFETENSORS, TENSORS, count_files
-from qcore.builtin.usercode import is_reference
+from qcore.folders import ARRAYS, AUDIO, CSV, IMAGES, PARQUET, SAFETENSORS, TENSORS, count_files
 from qcore.plugin.entries import ReaderEntry
 from qcore.plugin.hookspecs import hookimpl
+from qcore.plugin.usercode import is_reference
 
 
 def _is_function(source: object) -> float:

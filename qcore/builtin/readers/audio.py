@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from qcore.builtin.damage import reading, require
-from qcore.builtin.readers.arrays import in_memory
-from qcore.builtin.readers.blocks import Origin
-from qcore.builtin.readers.folders import AUDIO
-from qcore.builtin.readers.intake import Intake
+from qcore.damage import reading, require
+from qcore.data.arrays import in_memory
+from qcore.data.blocks import Origin
+from qcore.data.intake import Intake
 from qcore.errors import InputError
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples, spread
+from qcore.folders import AUDIO
 from qcore.graph.operation import ValueType
 
 Waveform = np.ndarray[Any, Any]

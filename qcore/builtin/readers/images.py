@@ -15,15 +15,15 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from qcore.builtin.damage import damaged
-from qcore.builtin.readers.arrays import Array
-from qcore.builtin.readers.blocks import Origin
-from qcore.builtin.readers.folders import IMAGES
-from qcore.builtin.readers.intake import Intake
-from qcore.builtin.readers.shapes import Dims
+from qcore.damage import damaged
+from qcore.data.arrays import Array
+from qcore.data.blocks import Origin
+from qcore.data.intake import Intake
+from qcore.data.shapes import Dims
 from qcore.errors import InputError, first_line, listing, suggest
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples, spread
+from qcore.folders import IMAGES
 from qcore.graph.operation import ValueType
 
 log = logging.getLogger(__name__)
@@ -99,7 +99,7 @@ def _read_images(intake: Intake, files: list[Path], options: ImageOptions, root:
     name, kind = intake.only_input("images")
     if find_spec("PIL") is None:
         raise InputError('reading images needs Pillow; install it with "pip install pillow"')
-    from qcore.builtin.readers.pixels import decode, missing_decoders
+    from qcore.data.pixels import decode, missing_decoders
 
     missing = missing_decoders()
     undecodable = Counter(missing[file.suffix.lower()] for file in files if file.suffix.lower() in missing)

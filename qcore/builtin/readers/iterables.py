@@ -13,14 +13,14 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, RandomSampler
 
-from qcore.builtin.readers.batches import reassemble
-from qcore.builtin.readers.blocks import Origin
-from qcore.builtin.readers.intake import Intake
-from qcore.builtin.readers.naming import flatten
-from qcore.builtin.usercode import describe, load_function, source_file
+from qcore.data.batches import reassemble
+from qcore.data.blocks import Origin
+from qcore.data.intake import Intake
+from qcore.data.naming import flatten
 from qcore.errors import InputError
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples, spread
+from qcore.plugin.usercode import describe, load_function, source_file
 
 #: An iterable of unknown length that goes on for longer than this is taken to be endless.
 MOST_ITEMS = 100_000

@@ -22,16 +22,16 @@ from typing import IO, Any
 import numpy as np
 
 from qcore import limits
-from qcore.builtin.damage import reading
-from qcore.builtin.readers.arrays import Array, copied
-from qcore.builtin.readers.blocks import Origin
-from qcore.builtin.readers.folders import ARRAYS, IMAGES, by_folder, count_files
 from qcore.builtin.readers.images import ImageReader
-from qcore.builtin.readers.intake import Intake
-from qcore.builtin.readers.naming import Key, file_keys
+from qcore.damage import reading
+from qcore.data.arrays import Array, copied
+from qcore.data.blocks import Origin
+from qcore.data.intake import Intake
+from qcore.data.naming import Key, file_keys
 from qcore.errors import InputError
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples
+from qcore.folders import ARRAYS, IMAGES, by_folder, count_files
 
 _KIND = "an .npz or .npy file of numbers (pickled objects are never loaded)"
 #: The most that is mapped at once of an array in Fortran order.

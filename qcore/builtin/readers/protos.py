@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from qcore.builtin.damage import reading
-from qcore.builtin.readers.arrays import Array, in_memory
-from qcore.builtin.readers.blocks import Origin
-from qcore.builtin.readers.folders import TENSORS, by_folder
-from qcore.builtin.readers.intake import Intake
-from qcore.builtin.readers.naming import Key
+from qcore.damage import reading
+from qcore.data.arrays import Array, in_memory
+from qcore.data.blocks import Origin
+from qcore.data.intake import Intake
+from qcore.data.naming import Key
 from qcore.errors import InputError
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples
+from qcore.folders import TENSORS, by_folder
 
 
 @dataclass(frozen=True)

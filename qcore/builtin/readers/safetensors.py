@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qcore.builtin.damage import reading, require
-from qcore.builtin.readers.arrays import Array, copied, in_memory
-from qcore.builtin.readers.blocks import Form, Origin
-from qcore.builtin.readers.folders import SAFETENSORS
-from qcore.builtin.readers.intake import Intake
-from qcore.builtin.readers.naming import file_keys
+from qcore.damage import reading, require
+from qcore.data.arrays import Array, copied, in_memory
+from qcore.data.blocks import Form, Origin
+from qcore.data.intake import Intake
+from qcore.data.naming import file_keys
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples
+from qcore.folders import SAFETENSORS
 
 _KIND = "a safetensors file"
 

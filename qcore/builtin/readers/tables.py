@@ -15,16 +15,16 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from qcore.builtin.damage import reading, require
-from qcore.builtin.readers.arrays import in_memory
-from qcore.builtin.readers.blocks import Origin
-from qcore.builtin.readers.conversion import is_text
-from qcore.builtin.readers.folders import CSV, PARQUET
-from qcore.builtin.readers.intake import Intake
-from qcore.builtin.readers.naming import Key
+from qcore.damage import reading, require
+from qcore.data.arrays import in_memory
+from qcore.data.blocks import Origin
+from qcore.data.conversion import is_text
+from qcore.data.intake import Intake
+from qcore.data.naming import Key
 from qcore.errors import InputError, listing, suggest
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples
+from qcore.folders import CSV, PARQUET
 from qcore.graph.operation import ValueType
 
 _ROWS = 256

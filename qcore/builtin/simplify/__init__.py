@@ -17,4 +17,4 @@ def qcore_passes() -> list[PassEntry]:
 
 @hookimpl
 def qcore_services() -> list[ServiceEntry]:
-    return [ServiceEntry("end-at", f"{__name__}.outputs:end_at")]
+    return [ServiceEntry("end-at", "qcore.onnx.ending:end_at")]

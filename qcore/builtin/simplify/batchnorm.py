@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from qcore.builtin.onnx.shapes import Shapes
 from qcore.builtin.simplify.affine import absorb, fold_affine, fold_arithmetic, output_channels
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
+from qcore.onnx.shapes import Shapes
 
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job

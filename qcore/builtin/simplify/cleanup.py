@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from qcore.builtin.onnx.shapes import Shapes
 from qcore.builtin.simplify.constants import Folder
 from qcore.builtin.simplify.fused import expand_fused
 from qcore.builtin.simplify.rewrites import activations, idle, layers, movement, selection, slicing
 from qcore.builtin.simplify.rewrites.duplicates import merge_duplicates
 from qcore.builtin.simplify.rewrites.rewriter import Rewrite, Rewriter, Table
+from qcore.onnx.shapes import Shapes
 
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from qcore.builtin.accuracy import discrete
-from qcore.builtin.onnx.shapes import Shapes
+from qcore.accuracy import discrete
 from qcore.builtin.place.regions import Sets
 from qcore.errors import InputError
 from qcore.execute.executor import Executor
@@ -20,6 +19,7 @@ from qcore.execute.operators import find_weights
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.tensors import ONNX_TYPES
+from qcore.onnx.shapes import Shapes
 
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job

@@ -1,26 +1,16 @@
-"""Choosing the sizes that a model leaves open, for files that need every one.
-
-They are only noted. Until the file is written the graph stays open, so that samples of any size serve, in batches.
-"""
+"""The pass that chooses the sizes that a model leaves open."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from qcore.builtin.onnx.shapes import Shapes
-from qcore.builtin.readers.shapes import Dims, batch_axis, batch_symbol, fits
 from qcore.errors import InputError
 from qcore.execute.reading import read_samples
-from qcore.graph.graph import Graph
+from qcore.onnx.fixed_shapes import choose_shapes, is_open
 
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job
-
-#: The key in `Graph.metadata` of each input's shape.
-_FIXED = "fixed_shapes"
-_IMAGE_CHANNELS = (1, 3, 4)
 
 
 @dataclass(frozen=True)
@@ -36,90 +26,15 @@ class FixShapes:
 
     def run(self, job: Job) -> None:
         graph = job.graph
-        example = _largest_sample(job) or graph.metadata.get(_FIXED, {})
-        declared = {name: _declared(graph, name, example) for name in graph.inputs}
-        if self.input_shape:
-            declared = _with_given(declared, self.input_shape)
-        graph.metadata[_FIXED] = shapes = _completed(declared, example)
-        opened = [f'"{name}" {shapes[name]}' for name, kind in graph.inputs.items() if _is_open(kind.shape)]
+        shapes = choose_shapes(graph, _largest_sample(job), self.input_shape)
+        opened = [f'"{name}" {shapes[name]}' for name, kind in graph.inputs.items() if is_open(kind.shape)]
         if opened:
             job.notes.append(f"Open sizes were fixed: {', '.join(opened)}; --input-shape chooses others.")
 
 
-def with_fixed_shapes(graph: Graph, *, only_chosen: bool = False) -> Graph:
-    """A copy whose inputs have the shapes that the pass "fix-shapes" chose.
-
-    Without that pass only a batch may be open, which becomes 1; or with `only_chosen` the shapes stay as they are.
-    """
-    chosen = graph.metadata.get(_FIXED, {})
-    if only_chosen and not chosen:
-        return graph.copy()
-    shapes = _completed({name: _declared(graph, name, chosen) for name in graph.inputs}, chosen)
-    fixed = graph.copy()
-    fixed.inputs = {name: replace(kind, shape=tuple(shapes[name])) for name, kind in graph.inputs.items()}
-    inferred = Shapes(fixed)
-    fixed.outputs = {name: replace(k, shape=inferred.static(name) or k.shape) for name, k in graph.outputs.items()}
-    return fixed
-
-
-def _is_open(dims: Dims | None) -> bool:
-    return dims is None or not all(isinstance(dim, int) for dim in dims)
-
-
-def _declared(graph: Graph, name: str, example: Mapping[str, list[int]]) -> Dims | None:
-    shape = graph.inputs[name].shape
-    return (None,) * len(example[name]) if shape is None and name in example else shape
-
-
 def _largest_sample(job: Job) -> dict[str, list[int]]:
-    if job.data is None or not any(_is_open(kind.shape) for kind in job.graph.inputs.values()):
+    if job.data is None or not any(is_open(kind.shape) for kind in job.graph.inputs.values()):
         return {}
     singles = read_samples(job.data, job.graph, batch_size=1, registry=job.registry)
     largest = max(singles, key=lambda feed: sum(value.nbytes for value in feed.values()))
     return {name: list(value.shape) for name, value in largest.items()}
-
-
-def _laid_over(dims: Dims | None, given: tuple[int, ...]) -> Dims | None:
-    """An input's shape with the given sizes in their places, if they fit it."""
-    if dims is None:
-        return given
-    sizes: Dims = given
-    if len(given) == 2 and len(dims) == 4:
-        channels_last = dims[3] in _IMAGE_CHANNELS and dims[1] not in _IMAGE_CHANNELS
-        sizes = (dims[0], *given, dims[3]) if channels_last else (*dims[:2], *given)
-    elif len(given) == len(dims) - 1:
-        sizes = (dims[0], *given)
-    return sizes if fits(sizes, dims) else None  # type: ignore[arg-type]
-
-
-def _with_given(declared: Mapping[str, Dims | None], given: tuple[int, ...]) -> dict[str, Dims | None]:
-    """The first input that the sizes fit takes them, as does every input with its shape or one of its symbols."""
-    for dims in sorted(declared.values(), key=_is_open, reverse=True):
-        if (sizes := _laid_over(dims, given)) is None:
-            continue
-        symbols = {dim: size for dim, size in zip(dims or (), sizes, strict=False) if isinstance(dim, str)}
-        return {
-            name: sizes if other == dims else other and [symbols.get(str(dim), dim) for dim in other]
-            for name, other in declared.items()
-        }
-    inputs = ", ".join(f'"{name}" {list(dims or ())}' for name, dims in declared.items())
-    raise InputError(f"the input shape {list(given)} fits none of the model's inputs: {inputs}")
-
-
-def _completed(declared: Mapping[str, Dims | None], example: Mapping[str, list[int]]) -> dict[str, list[int]]:
-    symbol = batch_symbol({name: dims for name, dims in declared.items() if dims})
-    shapes = {}
-    for name, dims in declared.items():
-        sizes = list(dims or ())
-        if name in example:
-            sizes = [dim if isinstance(dim, int) else size for dim, size in zip(sizes, example[name], strict=True)]
-        elif sizes and not isinstance(sizes[batch := batch_axis(sizes, symbol)], int):
-            sizes[batch] = 1
-        if dims is None or _is_open(sizes):
-            shown = "its shape" if dims is None else f"part of its shape {list(dims)}"
-            raise InputError(
-                f'the file needs every size, but the input "{name}" leaves {shown} open; '
-                "give --input-shape, or samples with --data"
-            )
-        shapes[name] = [size for size in sizes if isinstance(size, int)]
-    return shapes

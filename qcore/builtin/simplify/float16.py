@@ -9,11 +9,11 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from qcore.builtin.onnx.halves import WIDENED
-from qcore.builtin.onnx.shapes import Shapes
 from qcore.graph.graph import Graph
 from qcore.graph.operation import ValueType
 from qcore.graph.tensors import ONNX_TYPES
+from qcore.onnx.halves import WIDENED
+from qcore.onnx.shapes import Shapes
 
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job

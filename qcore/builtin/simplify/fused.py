@@ -14,11 +14,11 @@ import torch
 from onnx import TensorProto
 from torch import Tensor
 
-from qcore.builtin.onnx.shapes import Shapes
 from qcore.builtin.simplify.rewrites.activations import gelu, tanh_gelu
 from qcore.builtin.simplify.rewrites.rewriter import integers
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
+from qcore.onnx.shapes import Shapes
 
 #: The attributes of an activation, in the order in which a fused operator lists them.
 _PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}

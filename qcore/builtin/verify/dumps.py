@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qcore.builtin.accuracy.fidelity import decibels
+from qcore.accuracy.fidelity import decibels
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.errors import InputError, first_line, listing
 from qcore.files import files_in

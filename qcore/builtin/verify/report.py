@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 
-from qcore.builtin.accuracy.scorecard import Scorecard
-from qcore.builtin.accuracy.screening import screen
-from qcore.builtin.onnxruntime.session import Session
+from qcore.accuracy.scorecard import Scorecard
+from qcore.accuracy.screening import screen
 from qcore.builtin.onnxruntime.verify.inspection import inspect_file
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.verify.dumps import compare_dumps, describe_gap
@@ -24,7 +23,8 @@ from qcore.execute.executor import Executor
 from qcore.execute.precision import full_precision
 from qcore.execute.reading import read_samples
 from qcore.files import files_in
-from qcore.graph.graph import CUSTOM_OPS, MODEL_FILES, Graph
+from qcore.graph.graph import CUSTOM_OPS
+from qcore.onnx.session import Session
 from qcore.pipeline import saved, stages
 from qcore.pipeline.backend import backend_for, load_backend
 from qcore.pipeline.job import Job
@@ -139,7 +139,7 @@ class _Original:
         self.job, self._file, self._scratch = job, file, scratch
         #: What computes its outputs: ONNX Runtime where that also runs the quantized file.
         self.runner: Session | Executor = job.executor(quantized=False)
-        self.size = float_size(job.graph)
+        self.size = job.graph.source_bytes or job.graph.weight_bytes()
 
     @cached_property
     def file(self) -> Path:
@@ -165,13 +165,6 @@ def _ask_backend(backend: Any, original: _Original, quantized: Path) -> Mapping[
 def takes_graph(backend: Any) -> bool:
     """Whether a backend's `verify` wants the float model as a `Graph`, and not as an ONNX file."""
     return next(iter(inspect.signature(backend.verify).parameters)) == "graph"
-
-
-def float_size(graph: Graph) -> int:
-    """The bytes of the files that a float model was read from, or of its weights if those are more."""
-    files: int = sum(size for _, size in graph.metadata.get(MODEL_FILES, ()))
-    weights = {(tensor.data_ptr(), tensor.nbytes) for tensor in graph.constants.values()}  # a tied one counts once
-    return max(files, sum(size for _, size in weights))
 
 
 def _model_files(path: Path) -> list[Path]:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 
 STATIC = {"extends": "int8", "activations": {"bits": 8}}
@@ -31,7 +32,7 @@ def language_model(flattened=False, cache=False):
 
 def test_logits_that_are_only_their_offset_fail_at_a_high_sqnr(tmp_path):
     (graph, data), broken = language_model(), language_model(flattened=True)[0]
-    qcore.write_onnx(broken, tmp_path / "broken.onnx")
+    write_onnx(broken, tmp_path / "broken.onnx")
     report = qcore.verify(graph, tmp_path / "broken.onnx", [data])
     assert report["outputs"][0]["sqnr_db"] > 25
     assert "KL divergence" in report["failures"][0]

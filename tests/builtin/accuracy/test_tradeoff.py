@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from qcore.builtin.accuracy.search.tradeoff import Link, Option, Tradeoff
+from qcore.accuracy.search.tradeoff import Link, Option, Tradeoff
 
 
 def random_tradeoff(seed):

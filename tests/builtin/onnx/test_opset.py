@@ -3,11 +3,11 @@ import pytest
 import torch
 from onnx import parser
 
-from qcore.builtin.onnx.opset import convert_opset, upwards
 from qcore.errors import InputError
 from qcore.graph.operation import ValueType
 from qcore.graph.reading import from_onnx
 from qcore.graph.writing import to_onnx
+from qcore.onnx.opset import convert_opset, upwards
 from qcore.testing import GraphBuilder, run_in_runtime
 
 X = torch.randn(2, 4, 5, 6, generator=torch.Generator().manual_seed(0))

@@ -1,9 +1,9 @@
 import pytest
 from onnx import parser
 
-from qcore.builtin.onnx.shapes import Shapes
-from qcore.builtin.onnx.sizes import product
 from qcore.graph.reading import from_onnx
+from qcore.onnx.shapes import Shapes
+from qcore.onnx.sizes import product
 
 
 def shapes_of(inputs, body):

@@ -17,6 +17,7 @@ from qcore.builtin.onnxruntime.fallback import Fallback
 from qcore.builtin.operators import KERNELS
 from qcore.execute.control import CONTROL
 from qcore.graph.tensors import to_numpy, to_torch
+from qcore.onnx import from_onnx
 
 DOCS = Path(__file__).parents[3] / "docs"
 OPERATORS = sorted({*KERNELS, *CONTROL})
@@ -91,7 +92,7 @@ def _no_fallback(monkeypatch):
 def failure(case):
     """Why a case fails, or None."""
     try:
-        executor = qcore.Executor(qcore.from_onnx(case.model))
+        executor = qcore.Executor(from_onnx(case.model))
         for inputs, outputs in case.data_sets:
             feed = {item.name: value.copy() for item, value in zip(case.model.graph.input, arrays(inputs), strict=True)}
             results = executor.run(feed)
@@ -137,7 +138,7 @@ def calls(cases, operator):
     """Each passing case as a function of its inputs, those inputs, which of them are float data, and its outputs."""
     for case in cases[operator]:
         if not excluded(case):
-            executor, graph = qcore.Executor(qcore.from_onnx(case.model)), case.model.graph
+            executor, graph = qcore.Executor(from_onnx(case.model)), case.model.graph
             for name, kind in executor.graph.inputs.items():  # or it would narrow gradcheck's doubles
                 executor.graph.inputs[name] = qcore.ValueType(None, kind.shape)
             names, node = [item.name for item in graph.input], graph.node[-1]

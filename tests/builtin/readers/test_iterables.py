@@ -5,7 +5,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from qcore.builtin.readers import arrays, iterables
+from qcore.builtin.readers import iterables
+from qcore.data import arrays
 from qcore.errors import InputError
 from qcore.execute.reading import read_samples
 from qcore.graph.operation import ValueType

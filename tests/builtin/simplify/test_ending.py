@@ -9,6 +9,7 @@ import torch
 
 import qcore
 from qcore.cli import main
+from qcore.onnx import to_onnx
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 
 
@@ -57,7 +58,7 @@ def test_an_unknown_value_is_refused_with_the_nearest_name():
 def test_verify_ends_the_original_at_the_same_values(tmp_path, capsys):
     graph, feeds, heads = detector()
     model, data, output = (str(tmp_path / name) for name in ("model.onnx", "data.npz", "out.onnx"))
-    onnx.save(qcore.to_onnx(graph), model)
+    onnx.save(to_onnx(graph), model)
     np.savez(data, x=torch.cat([feed["x"] for feed in feeds]).numpy())
     flags = ["--data", data, "--outputs", ",".join(heads)]
     assert main(["quantize", model, "-o", output, *flags]) == 0

@@ -6,6 +6,7 @@ import torch
 
 import qcore
 from qcore.cli import main
+from qcore.onnx import with_fixed_shapes, write_onnx
 from qcore.testing import GraphBuilder
 
 
@@ -16,7 +17,7 @@ class Static:
     target = qcore.Target("static", passes=("fix-shapes",))
 
     def write(self, graph, config, path, registry):
-        qcore.write_onnx(qcore.with_fixed_shapes(graph), path)
+        write_onnx(with_fixed_shapes(graph), path)
         return []
 
 
@@ -31,7 +32,7 @@ def fixed(graph, data=None, shape=None):
         graph, data, "float", "static", registry=registry, images=qcore.ImageOptions(input_shape=shape)
     )
     assert result.graph.inputs == graph.inputs
-    return {name: kind.shape for name, kind in qcore.with_fixed_shapes(result.graph).inputs.items()}
+    return {name: kind.shape for name, kind in with_fixed_shapes(result.graph).inputs.items()}
 
 
 @pytest.mark.parametrize("shape", [(20, 30), (3, 20, 30), (1, 3, 20, 30)])
@@ -67,7 +68,7 @@ def test_an_input_shape_that_fits_no_input_is_refused():
 
 def test_the_input_shape_leaves_arrays_as_they_are_and_says_so(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    qcore.write_onnx(model(x=("batch", "time")), tmp_path / "m.onnx")
+    write_onnx(model(x=("batch", "time")), tmp_path / "m.onnx")
     np.save("x.npy", np.random.default_rng(0).normal(size=(4, 9)))
     assert main(["quantize", "m.onnx", "--data", "x.npy", "--input-shape", "1,16", "-o", "out.onnx"]) == 0
     assert "these samples keep their own sizes" in capsys.readouterr().out

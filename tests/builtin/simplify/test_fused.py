@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import qcore
+from qcore.onnx import Session
 from qcore.testing import GraphBuilder, assert_keeps_function, run_in_runtime, sqnr
 
 MICROSOFT = "com.microsoft"
@@ -109,7 +110,7 @@ def test_a_model_that_the_runtime_saved_is_as_small_and_as_accurate_as_its_origi
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.optimized_model_filepath = str(saved)
 
-    qcore.Session(graph, configure=save)
+    Session(graph, configure=save)
     assert {"FusedConv", "FusedGemm"} <= {operation.type for operation in qcore.load(saved).walk()}
     (name,), figures = graph.outputs, []
     for model in (graph, saved):

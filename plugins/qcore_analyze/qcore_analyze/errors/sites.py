@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import qcore
+from qcore.quant import Port
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,13 +28,13 @@ class Site:
         return (self.operation, *self.fused)[-1]
 
     @property
-    def weight_ports(self) -> list[qcore.Port]:
-        return [qcore.Port(self.operation.name, "input", index) for index in self.weights]
+    def weight_ports(self) -> list[Port]:
+        return [Port(self.operation.name, "input", index) for index in self.weights]
 
     @property
-    def activation_ports(self) -> list[qcore.Port]:
-        ports = [qcore.Port(self.operation.name, "input", index) for index in self.inputs]
-        return [*ports, qcore.Port(self.tail.name, "output", 0)] if self.output else ports
+    def activation_ports(self) -> list[Port]:
+        ports = [Port(self.operation.name, "input", index) for index in self.inputs]
+        return [*ports, Port(self.tail.name, "output", 0)] if self.output else ports
 
     @property
     def shown_input(self) -> int | None:

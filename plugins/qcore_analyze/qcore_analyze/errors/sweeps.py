@@ -12,6 +12,9 @@ import torch
 from torch import Tensor
 
 import qcore
+from qcore.accuracy import Fidelity, output_noise
+from qcore.data import without_padding
+from qcore.quant import Port
 from qcore_analyze.errors.grids import clipping_limits
 from qcore_analyze.errors.sites import Site, find_sites
 from qcore_analyze.errors.sums import Distribution
@@ -25,12 +28,12 @@ class Measures:
 
     site: Site
     #: At its output: all the error so far, and that which its weights and its activations add to exact inputs.
-    built_up: qcore.Fidelity = field(default_factory=partial(qcore.Fidelity, parts=False))
-    weights: qcore.Fidelity = field(default_factory=partial(qcore.Fidelity, parts=False))
-    activations: qcore.Fidelity = field(default_factory=partial(qcore.Fidelity, parts=False))
+    built_up: Fidelity = field(default_factory=partial(Fidelity, parts=False))
+    weights: Fidelity = field(default_factory=partial(Fidelity, parts=False))
+    activations: Fidelity = field(default_factory=partial(Fidelity, parts=False))
     values: Distribution = field(default_factory=Distribution)
     #: The noise that each of its quantizers puts into the model's outputs, as a share of their signal.
-    effects: dict[qcore.Port, float] = field(default_factory=dict)
+    effects: dict[Port, float] = field(default_factory=dict)
 
     @property
     def effect(self) -> float:
@@ -48,7 +51,7 @@ def measure(job: qcore.Job, watch: Watch | None = None) -> dict[str, Measures]:
             for feed in job.progress(samples, "following the error"):
                 _built_up(exact, quantized, found, feed)
     if job.config.quantizers():
-        (noise,) = qcore.output_noise(exact, [job.config], samples, job.judge.scores())
+        (noise,) = output_noise(exact, [job.config], samples, job.judge.scores())
         for measures in found.values():
             ports = (*measures.site.weight_ports, *measures.site.activation_ports)
             measures.effects = {port: noise.get(port, 0.0) for port in ports}
@@ -68,12 +71,12 @@ def _finished(executor: qcore.Executor, site: Site, value: Tensor) -> Tensor:
 
 
 def _shown(feed: Mapping[str, Any], site: Site, inputs: list[Any], output: Tensor) -> Tensor:
-    return qcore.without_padding(feed, output if site.shown_input is None else inputs[site.shown_input])
+    return without_padding(feed, output if site.shown_input is None else inputs[site.shown_input])
 
 
-def _compare(fidelity: qcore.Fidelity, feed: Mapping[str, Any], reference: Tensor, found: Tensor) -> None:
+def _compare(fidelity: Fidelity, feed: Mapping[str, Any], reference: Tensor, found: Tensor) -> None:
     if reference.shape == found.shape:  # behind NMS or the like, the two need not hold the same things
-        fidelity.add(qcore.without_padding(feed, reference), qcore.without_padding(feed, found))
+        fidelity.add(without_padding(feed, reference), without_padding(feed, found))
 
 
 def _alone(

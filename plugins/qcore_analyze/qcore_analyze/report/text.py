@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import qcore
+from qcore.accuracy import describe_outputs
 
 _MOST_LAYERS = 10
 _COLUMNS = {"effect_db": "Effect", "sqnr_db": "So far", "local_weights_db": "Weights", "local_activations_db": "Activ."}
@@ -13,7 +13,7 @@ _COLUMNS = {"effect_db": "Effect", "sqnr_db": "So far", "local_weights_db": "Wei
 
 def summarize(report: Mapping[str, Any]) -> list[str]:
     verdict = report["verdict"]
-    lines = [verdict["headline"], *qcore.describe_outputs(report["outputs"]), *verdict["findings"]]
+    lines = [verdict["headline"], *describe_outputs(report["outputs"]), *verdict["findings"]]
     if verdict["flags"]:
         lines += [f"{'For more, try' if verdict['passed'] else 'Try next'}: {verdict['flags']}", verdict["advice"]]
     if worst := [layer for layer in report["layers"][:_MOST_LAYERS] if layer["effect_db"] is not None]:

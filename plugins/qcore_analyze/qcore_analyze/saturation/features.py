@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 import qcore
+from qcore.errors import suggest
 from qcore_analyze.saturation.spectrum import Covariance, Saturation
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ class Settings:
         if not isinstance(threshold, Real) or not 0 < float(threshold) <= 1:
             raise qcore.InputError(f"the threshold is a share above 0 and up to 1, such as 0.99, not {threshold!r}")
         if self.reduction not in REDUCTIONS:
-            hint = qcore.suggest(str(self.reduction), REDUCTIONS)
+            hint = suggest(str(self.reduction), REDUCTIONS)
             raise qcore.InputError(f'there is no reduction "{self.reduction}"{hint}')
         check_count("max_width", self.max_width)
         if self.timesteps not in _TIMESTEPS:

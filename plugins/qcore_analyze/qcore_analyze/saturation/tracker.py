@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.hooks import RemovableHandle
 
 import qcore
+from qcore.errors import suggest
 from qcore_analyze.saturation.features import Features, Notices, Settings, check_count
 from qcore_analyze.saturation.outputs import CONVOLUTIONS, take_samples
 from qcore_analyze.saturation.spectrum import Saturation
@@ -87,7 +88,7 @@ class SaturationTracker:
         if not isinstance(module, nn.Module):
             raise qcore.InputError(f"the tracker takes an nn.Module, not a {type(module).__name__}")
         if method not in _METHODS:
-            raise qcore.InputError(f'there is no method "{method}"{qcore.suggest(str(method), _METHODS)}')
+            raise qcore.InputError(f'there is no method "{method}"{suggest(str(method), _METHODS)}')
         check_count("interval", interval)
         if max_samples is not None:
             check_count("max_samples", max_samples)
@@ -203,7 +204,7 @@ def _choose(module: nn.Module, layers: LayerFilter | None) -> dict[nn.Module, st
         chosen = set()
         for pattern in [layers] if isinstance(layers, str) else layers:
             if not (hits := [name for name in names.values() if name == pattern or fnmatchcase(name, pattern)]):
-                hint = qcore.suggest(pattern, names.values())
+                hint = suggest(pattern, names.values())
                 raise qcore.InputError(f'the pattern "{pattern}" matches no layer{hint}')
             chosen.update(hits)
         names = {layer: name for layer, name in names.items() if name in chosen}

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
-import qcore
 from qcore import InputError
+from qcore.data import load_function
 from qcore_fxfront import failures, trees
 from qcore_fxfront.capture.calls import Call, by_position, parameters, takes
 
@@ -74,7 +74,7 @@ def _first_item(data: Any, module: nn.Module) -> Any:
             return _from_files(path, module)
         if ":" not in str(data):
             raise InputError(f'the data "{path}" does not exist')
-        return _first_item(qcore.load_function(str(data))(), module)
+        return _first_item(load_function(str(data))(), module)
     several = isinstance(data, tuple) and len(by_position(module)) > 1 and all(map(_is_array, data))
     if several or isinstance(data, Mapping) or _is_array(data):
         return _first_samples(_with_arrays(data))

@@ -16,8 +16,8 @@ import torch
 from onnx_ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from torch.export import ExportedProgram
 
-import qcore
 from qcore import Graph, InputError
+from qcore.onnx import from_onnx
 from qcore_fxfront import failures
 from qcore_fxfront.lowering.layers import LAYER
 from qcore_fxfront.lowering.translations import TRANSLATIONS
@@ -58,7 +58,7 @@ def as_graph(model: ir.Model, origin: Callable[[ir.Node], Origin]) -> tuple[Grap
         origins[f"node {index}"] = origin(node)
         node.name = f"node {index}"
         node.metadata_props.clear()
-    return qcore.from_onnx(ir.to_proto(model)), origins
+    return from_onnx(ir.to_proto(model)), origins
 
 
 def _translated(program: ExportedProgram) -> ir.Model:

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from qcore import Body, Graph, Operation, ValueType
+from qcore import Graph, Operation, ValueType
+from qcore.graph import Body
 from qcore_fxfront.dropouts import DETACH
 from qcore_fxfront.lowering.exporter import Origin
 

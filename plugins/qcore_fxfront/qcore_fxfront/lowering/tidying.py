@@ -6,7 +6,8 @@ import torch
 from onnx_ir.tensor_adapters import from_torch_dtype
 
 import qcore
-from qcore import Executor, Graph, Operation, Shapes
+from qcore import Executor, Graph, Operation
+from qcore.onnx import Shapes
 
 _NORMS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization")
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from qcore import Body, Graph, InputError, Operation
+from qcore import Graph, InputError, Operation
+from qcore.graph import Body
 from qcore_fxfront import trees
 from qcore_fxfront.source.expressions import expression
 from qcore_fxfront.source.layers import Layer, as_layer, call

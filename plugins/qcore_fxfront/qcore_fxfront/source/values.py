@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from qcore import Graph, Operation, Shapes
+from qcore import Graph, Operation
+from qcore.onnx import Shapes
 from qcore_fxfront.source.statements import Statements
 from qcore_fxfront.source.words import literal
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import qcore
+from qcore.onnx import with_fixed_shapes
 from qcore_litert.file.flatbuffer import TYPES
 from qcore_litert.file.program import Grid, Program, Tensor
 from qcore_litert.fusion import joining
@@ -53,7 +54,7 @@ def lower(
     graph: qcore.Graph, config: qcore.QuantConfig, target: LiteRtTarget, registry: qcore.Registry
 ) -> tuple[Program, Interface]:
     """Raise one error that lists all that LiteRT cannot take."""
-    graph = qcore.with_fixed_shapes(graph)
+    graph = with_fixed_shapes(graph)
     if graph.opset < target.min_opset:  # it was quantized for another backend
         graph = registry.service("opset-conversion")(graph, target.min_opset)
     interface = Interface()

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import torch
 
 import qcore
+from qcore.graph import Body
 from qcore_litert.file.flatbuffer import TYPES
 from qcore_litert.file.program import HIGHEST_RANK, Grid, Program, Tensor, Unsupported, constant
 from qcore_litert.fusion import bias_add, output_quantizer
@@ -39,7 +40,7 @@ class Walk:
     def value(self, name: str) -> Value:
         return self.values[name] if name in self.values else Value.plain(constant(self.examples[name]))
 
-    def lower(self, body: qcore.Body) -> None:
+    def lower(self, body: Body) -> None:
         for operation in body.operations:
             try:
                 if operation.kind == "If":
@@ -165,12 +166,12 @@ class Walk:
         self.program.add("IF", inputs, outputs, thenSubgraphIndex=then, elseSubgraphIndex=otherwise)
         self.values.update(zip(operation.outputs, map(Value.plain, outputs), strict=True))
 
-    def _pass_on(self, branch: qcore.Body, operation: qcore.Operation) -> None:
+    def _pass_on(self, branch: Body, operation: qcore.Operation) -> None:
         if not all(name in self.examples for name in branch.outputs):
             raise Unsupported("")
         self.examples.update(zip(operation.outputs, (self.examples[name] for name in branch.outputs), strict=True))
 
-    def _branch(self, body: qcore.Body, read: Sequence[str]) -> Program:
+    def _branch(self, body: Body, read: Sequence[str]) -> Program:
         outer = self.program, self.values
         self.program, self.values = Program(), {}
         try:

@@ -43,7 +43,7 @@ class Inspect:
         if arguments.output:
             headline, _, details = html.escape(str(inspection)).partition("\n")
             page = _PAGE.format(headline=headline, details=details, picture=draw(inspection.report))
-            with qcore.atomic_write(arguments.output) as scratch:
+            with qcore.FilePlan().write(arguments.output) as scratch:
                 scratch.write_text(page, encoding="utf-8")
         print(json.dumps(inspection.report, indent=2) if arguments.json else inspection)
         return 0

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import qcore
+from qcore.onnx import with_fixed_shapes
 from qcore_targets.inspection.partitions import Partitioning
 from qcore_targets.inspection.remedies import Flags, Remedies, find_remedies, for_chip
 from qcore_targets.inspection.summary import open_shapes
@@ -66,7 +67,7 @@ def _made_up_sample(graph: qcore.Graph, settings: dict[str, Any]) -> dict[str, t
     """Placement asks only for the types and shapes of values, so any numbers will do."""
     if given := getattr(settings.get("images"), "input_shape", None):
         bare = {"extends": "none", "passes": {"fix-shapes": {"input_shape": given}}}
-        graph = qcore.with_fixed_shapes(qcore.quantize(graph, recipe=bare, registry=settings.get("registry")).graph)
+        graph = with_fixed_shapes(qcore.quantize(graph, recipe=bare, registry=settings.get("registry")).graph)
     generator, sample = torch.Generator().manual_seed(0), {}
     for name, kind in graph.inputs.items():
         if kind.dtype is None or kind.shape is None:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import qcore
-from qcore import Format, Graph, InputError, QuantConfig, Recipe, Registry, Rule
+from qcore import Graph, InputError, QuantConfig, Recipe, Registry
+from qcore.quant import Format, Rule
 from qcore_transformers import origin
 from qcore_transformers.capture import feed_for
 from qcore_transformers.llama import mixes, running

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import qcore
-from qcore import Graph, Operation, QuantConfig, QuantSpec, RequestedFormat
+from qcore import Graph, Operation, QuantConfig, QuantSpec
+from qcore.quant import RequestedFormat
 from qcore_transformers import origin
 from qcore_transformers.llama import mixes
 from qcore_transformers.llama.families import HEAD, TABLE, Architecture, block_of, role

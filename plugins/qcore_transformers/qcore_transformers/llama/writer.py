@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import qcore
 from qcore import Graph, InputError, QuantConfig, Quantizer
+from qcore.graph import release
 from qcore_transformers import origin
 from qcore_transformers.llama.families import HEAD, TABLE, Architecture, role
 from qcore_transformers.llama.formats import BlockFormat
@@ -66,7 +66,7 @@ def write_gguf(graph: Graph, config: QuantConfig, path: Path, mix: str) -> None:
         file.write_ti_data_to_file()
         for name, entry in entries.items():
             file.write_tensor_data(entry.content().contiguous().numpy())
-            qcore.release(*([tensors[name].value(graph)] if name in tensors else []))
+            release(*([tensors[name].value(graph)] if name in tensors else []))
     finally:
         file.close()
 

@@ -9,11 +9,11 @@ from pathlib import Path
 from onnx import ModelProto
 
 from qcore.builtin.onnx.frontend.functions import inline_functions
-from qcore.builtin.onnx.frontend.parsing import parse_model
-from qcore.builtin.onnx.frontend.refusals import check_float_weights, check_model
-from qcore.builtin.onnx.frontend.weights import WeightReader
 from qcore.graph.graph import Graph
 from qcore.graph.reading import from_onnx
+from qcore.onnx.parsing import parse_model
+from qcore.onnx.refusals import check_float_weights, check_model
+from qcore.onnx.weights import WeightReader
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from collections import Counter
 from functools import partial
 from typing import Any, get_args
 
-from qcore.builtin.onnxruntime.session import Session, as_arrays
+from qcore.accuracy.timing import measure
 from qcore.builtin.onnxruntime.verify import hazards, speed
 from qcore.builtin.onnxruntime.verify.kernels import Mode, find_layers
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
-from qcore.builtin.verify.timing import measure
 from qcore.errors import InputError, listing
 from qcore.execute.samples import Samples
+from qcore.onnx.session import Session, as_arrays
 
 
 def inspect_file(file: QuantizedFile, reference: Session, session: Session, singles: Samples) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from typing import Any, Literal
 import onnx
 import torch
 
-from qcore.builtin.onnxruntime.session import import_runtime
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.graph.operation import Operation
 from qcore.graph.reading import nested_graphs
 from qcore.graph.tensors import Nibbles
+from qcore.onnx.session import import_runtime
 from qcore.quant.quantizer import Quantizer
 
 Mode = Literal["integer", "fallback", "weight-only", "float"]

@@ -11,11 +11,11 @@ import onnx
 import torch
 from torch import Tensor
 
-from qcore.builtin.onnx.quantized import QdqReader
-from qcore.builtin.onnxruntime.session import Libraries, Session
 from qcore.errors import InputError, listing
 from qcore.graph.graph import CUSTOM_OPS, Graph
 from qcore.graph.tensors import to_torch
+from qcore.onnx.quantized import QdqReader
+from qcore.onnx.session import Libraries, Session
 from qcore.plugin.registry import Registry
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from qcore.builtin.onnx.sizes import Size, Sizes, product
+from qcore.onnx.sizes import Size, Sizes, product
 
 
 @dataclass(eq=False)

@@ -6,10 +6,10 @@ import math
 
 import torch
 
-from qcore.builtin.onnx.shapes import BROADCASTING
 from qcore.builtin.simplify.rewrites.rewriter import REACH, VIEWS, Rewriter, Table
 from qcore.graph.operation import Operation
 from qcore.graph.tensors import TORCH_TYPES
+from qcore.onnx.shapes import BROADCASTING
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
 _NEUTRAL_BOUND = {"Max": -math.inf, "Min": math.inf}

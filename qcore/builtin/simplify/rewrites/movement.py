@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from qcore.builtin.onnx.sizes import Sizes
 from qcore.builtin.simplify.rewrites.axes import Axis, Movement, arrangement, flat, shape_of
 from qcore.builtin.simplify.rewrites.rewriter import REACH, VIEWS, Rewriter, Table, integers, reshape_target
 from qcore.graph.operation import Operation
+from qcore.onnx.sizes import Sizes
 
 #: An operator, with its permutation, target shape or axes.
 Step = tuple[str, list[int]]

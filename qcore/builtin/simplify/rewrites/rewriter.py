@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcore.builtin.onnx.shapes import Shapes
-from qcore.builtin.onnx.sizes import Sizes
 from qcore.builtin.simplify.constants import RANDOM
 from qcore.errors import InputError
 from qcore.execute.executor import Executor
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
+from qcore.onnx.shapes import Shapes
+from qcore.onnx.sizes import Sizes
 
 #: Operators that give their input another shape and leave its elements in order.
 VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from qcore.builtin.onnx.shapes import BROADCASTING
 from qcore.builtin.simplify.rewrites.rewriter import REACH, Rewriter, Table
 from qcore.graph.operation import Operation
+from qcore.onnx.shapes import BROADCASTING
 
 _ELEMENTWISE = frozenset(
     {*BROADCASTING, "Cast", "Clip", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Neg", "Reciprocal"}

@@ -1,0 +1,54 @@
+"""How much an error anywhere in a model moves its outputs, from one backward pass.
+
+To first order an error δ moves the outputs by Jδ. For a random vector r of unit variance the mean of (rᵀJδ)² is |Jδ|²,
+and one backward pass gives rᵀJ at every layer at once (Hutchinson 1989).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcore.accuracy.fidelity import Fidelity
+from qcore.accuracy.scorecard import Scorecard
+from qcore.data.padding import batch_size, without_padding
+from qcore.execute.executor import Executor, Watch
+
+
+def tapped(output: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
+    """What a watch puts in place of an operation's output, to be given the gradient of that output alone."""
+    view = output.view_as(output) if output.requires_grad else output.detach().requires_grad_()
+    view.register_hook(receive)
+    return view
+
+
+class Probe:
+    """Sends random vectors back through the float model. Over all `feeds`, squared effects sum to a share of noise."""
+
+    def __init__(self, executor: Executor, outputs: Mapping[str, Fidelity] | Scorecard, feeds: int) -> None:
+        self.executor, self.feeds, self._outputs = executor, feeds, outputs
+        self._generator = torch.Generator().manual_seed(0)
+
+    def run(self, feed: Mapping[str, Any], watch: Watch) -> None:
+        names = list(self._outputs.scores if isinstance(self._outputs, Scorecard) else self._outputs)
+        with torch.inference_mode(False), torch.enable_grad():
+            residuals = self._residuals(feed, self.executor.run(feed, names, watch=watch))
+            sums = [(part * self._signs(part)).nan_to_num(0, 0, 0).sum() for part in residuals]
+            if sums := [total for total in sums if total.requires_grad]:
+                torch.stack(sums).sum().backward()
+
+    def _residuals(self, feed: Mapping[str, Any], values: Mapping[str, Any]) -> list[Tensor]:
+        outputs = self._outputs
+        if not isinstance(outputs, Scorecard):
+            real = {name: without_padding(feed, value) for name, value in values.items() if value.requires_grad}
+            return [value * outputs[name].importance(value).sqrt() for name, value in real.items()]
+        fixed = {name: value.detach() if isinstance(value, Tensor) else value for name, value in values.items()}
+        weight = math.sqrt(outputs.unit / (self.feeds * batch_size(feed)))
+        return [residuals * weight for residuals in outputs.residuals(feed, fixed, values)]
+
+    def _signs(self, like: Tensor) -> Tensor:
+        return torch.randint(2, like.shape, generator=self._generator).to(like) * 2 - 1

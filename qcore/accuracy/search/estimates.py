@@ -1,0 +1,174 @@
+"""From a graph to a `Tradeoff`: each operation's options, and what ties it to its neighbours."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+from torch import Tensor
+
+from qcore.accuracy.search.noise import Noise
+from qcore.accuracy.search.steps import KEEP
+from qcore.accuracy.search.tradeoff import Link, Option, Tradeoff
+from qcore.graph.operation import Operation
+from qcore.pipeline.job import Job
+from qcore.quant.config import Port, QuantConfig
+from qcore.quant.rules import Rule
+from qcore.quant.spec import QuantSpec
+
+#: The weights of time and of size in the cost. The lesser one decides between options that are alike in the other.
+OBJECTIVES = {"time": (1.0, 0.05), "size": (0.02, 1.0), "both": (1.0, 0.5), "bytes": (0.0, 1.0)}
+
+
+def _widens(step: Rule) -> bool:
+    return (step.activations.bits or 8) > 8
+
+
+class Estimates:
+    """Costs are shares of what the recipe's own model costs."""
+
+    def __init__(
+        self, job: Job, steps: Mapping[str, Rule], noise: Noise, objective: str, fixed: Collection[Operation]
+    ) -> None:
+        self._job, self._steps, self._noise = job, steps, noise
+        self._work, self._info, self._weights = job.work(), job.value_info(), job.executor(quantized=False).weights
+        graph, config = job.graph, job.config
+        #: For an activation that runs inside a kernel, the operation that it belongs to.
+        self._heads = {member: head for head in self._work for member in config.fused(graph, head)}
+        self._static = {op for op in self._work if config.mode(graph, op) == "integer" and op not in self._heads}
+        operations = [op for op in self._work if op in self._static or self._weights(op)]
+        self._fixed = {op for op in operations if op in fixed or config.mode(graph, op) == "float"}
+        #: The operations that take each step together, by the name of the first.
+        self.units = {unit[0].name: unit for unit in self._units(operations)}
+        time = sum(self._time(operation, config) for operation in self._work if operation not in self._heads)
+        #: The bytes of all weights.
+        self.size = sum(self._size(unit, config) for unit in self.units.values())
+        of_time, of_size = OBJECTIVES[objective]
+        self._per_time, self._per_byte = of_time / (time or 1), of_size / (self.size or 1)
+
+    def _units(self, operations: list[Operation]) -> list[list[Operation]]:
+        """Each operation alone, but a table goes with the layer that has the same weight, which is stored once."""
+        tables = [op for op in operations if self._weights(op) and self._weights(op)[0].data is None]
+        units = {operation: [operation] for operation in operations}
+        for table in tables:
+            rows = self._weight(table)
+            twins = (op for op in units if op not in tables and self._weights(op) and self._weight(op).ndim == 2)
+            if head := next(
+                (op for op in twins if rows.equal(self._weight(op)) or rows.equal(self._weight(op).T)), None
+            ):
+                units[head] += units.pop(table)
+        return list(units.values())
+
+    def _weight(self, operation: Operation) -> Tensor:
+        return self._job.graph.constants[operation.inputs[self._weights(operation)[0].index]]
+
+    def tradeoff(self) -> Tradeoff:
+        """Each unit's first option is the recipe's."""
+        options = {name: list(self._options(unit)) for name, unit in self.units.items()}
+        return Tradeoff(options, [*self._grids(), *self._conversions()])
+
+    def _options(self, unit: list[Operation]) -> Iterator[Option]:
+        job, first = self._job, unit[0]
+        yield Option(KEEP, first in self._static, self._cost(unit, job.config), sum(map(self._noise.own, unit)))
+        if not self._fixed.isdisjoint(unit):
+            return
+        # Estimates are rough, so a change must be worth at least the calls of the two conversions around it.
+        change = 2 * job.target.costs.conversion(0) * self._per_time + 1e-9
+        seen = {self._signature(unit, job.config)}
+        for name, plan in self._noise.plans.items():
+            if self._signature(unit, plan) not in seen and self._takes(first, self._steps[name], plan):
+                seen.add(self._signature(unit, plan))
+                inside = plan.mode(job.graph, first) == "integer" and not _widens(self._steps[name])
+                noise = sum(self._noise.own(operation, name) for operation in unit)
+                yield Option(name, inside, self._cost(unit, plan) + change, noise)
+
+    def _takes(self, operation: Operation, step: Rule, plan: QuantConfig) -> bool:
+        """Whether the step does to this operation what it says."""
+        mode = plan.mode(self._job.graph, operation)
+        if step.type and operation.kind not in step.type:
+            return False
+        weight = next((plan.input(operation, layout.index) for layout in self._weights(operation)), None)
+        if weight and step.weights.kind and str(step.weights.kind) != weight.spec.format.name:
+            return False
+        if _widens(step):
+            return mode == "integer"
+        if not self._weights(operation):  # other steps would change it only because its neighbours do
+            return step.activations.quantize is False
+        if step.activations.dynamic:
+            return mode == "dynamic"
+        return mode != "integer" or operation in self._static
+
+    @staticmethod
+    def _signature(unit: list[Operation], config: QuantConfig) -> tuple[QuantSpec | None, ...]:
+        quantizers = (config.input(operation, index) for operation in unit for index in range(len(operation.inputs)))
+        return tuple(quantizer.spec if quantizer else None for quantizer in quantizers)
+
+    def _cost(self, unit: list[Operation], config: QuantConfig) -> float:
+        time = sum(self._time(operation, config) for operation in unit)
+        return time * self._per_time + self._size(unit, config) * self._per_byte
+
+    def _time(self, operation: Operation, config: QuantConfig) -> float:
+        target, work, data = self._job.target, self._work[operation], config.input(operation)
+        costs, mode = target.costs, config.mode(self._job.graph, operation)
+        if data and mode == "integer" and data.spec.bits > 8:
+            if target.whole_graph:
+                return 2 * costs.time(work, mode)
+            # A CPU runtime has no 16-bit kernels: it converts, and computes in float.
+            return costs.time(work, "float") + costs.conversion(work.inputs) + costs.conversion(work.outputs)
+        if data and data.spec.granularity == "row":
+            return costs.time(work, mode) + 2 * costs.conversion(work.inputs) + costs.conversion(work.outputs)
+        return costs.time(work, mode)
+
+    def _size(self, unit: list[Operation], config: QuantConfig) -> float:
+        size, operation = 0.0, unit[0]
+        for layout in self._weights(operation):
+            weight = self._job.graph.constants[operation.inputs[layout.index]]
+            if quantizer := config.input(operation, layout.index):
+                spec = quantizer.spec
+                scales = weight.shape[spec.axis] * spec.groups if spec.granularity == "channel" else 0
+                size += weight.numel() * spec.format.bits_per_weight(spec) / 8 + 4 * scales
+            else:
+                size += weight.nbytes
+        return size
+
+    def _holders(self, ports: list[Port]) -> tuple[str, ...]:
+        """The operations that cannot be integer without a quantizer at these ports."""
+        found: dict[str, None] = {}
+        for port in ports:
+            operation = self._head(self._job.graph[port.operation])
+            if operation in self._static and (
+                port.side == "input" or operation.kind not in self._job.target.float_output
+            ):
+                found[operation.name] = None
+        return tuple(found)
+
+    def _head(self, operation: Operation) -> Operation:
+        return self._heads.get(operation, operation)
+
+    def _shared(self) -> Iterator[list[Port]]:
+        """The ports of each static quantizer that is not a weight's."""
+        for quantizer, ports in self._job.config.quantizers().items():
+            layouts = self._weights(self._job.graph[ports[0].operation]) if ports[0].side == "input" else []
+            if not quantizer.spec.dynamic and all(layout.index != ports[0].position for layout in layouts):
+                yield ports
+
+    def _grids(self) -> Iterator[Link]:
+        graph, moving = self._job.graph, self._job.target.same_grid
+        for ports in self._shared():
+            # What only moves values that are on the grid already rounds nothing.
+            rounding = (port for port in ports if port.side == "input" or graph[port.operation].kind not in moving)
+            if holders := self._holders(ports):
+                yield Link(holders, noise=sum(self._noise.present[port] for port in rounding))
+
+    def _conversions(self) -> Iterator[Link]:
+        graph, values = self._job.graph, defaultdict(list)
+        for port in (port for ports in self._shared() for port in ports):
+            values[port.value(graph)].append(port)
+        for value, ports in values.items():
+            if value in graph.constants or value not in self._info or not (holders := self._holders(ports)):
+                continue
+            producer = graph.producer(value)
+            around = [self._head(operation) for operation in (producer, *graph.consumers(value)) if operation]
+            enclosed = producer and not graph.is_output(value) and self._static.issuperset(around)
+            cost = self._job.target.costs.conversion(self._info[value].elements) * self._per_time
+            yield Link(holders, cost=cost, unless=tuple(operation.name for operation in around) if enclosed else ())

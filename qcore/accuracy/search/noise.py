@@ -1,0 +1,100 @@
+"""The noise that each quantizer adds to the outputs, and that other formats would, from one sweep."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+import torch
+
+from qcore.accuracy.scorecard import Scorecard
+from qcore.accuracy.search.reformat import repeat_passes
+from qcore.accuracy.sensitivity import output_noise
+from qcore.errors import InputError
+from qcore.execute.samples import Samples
+from qcore.graph.operation import Operation
+from qcore.pipeline.job import Job
+from qcore.plugin.entries import PassEntry
+from qcore.quant.config import Port, QuantConfig
+from qcore.quant.quantizer import Quantizer
+from qcore.quant.rules import Rule
+
+#: The first opset with integers of 4 and of 16 bits.
+_OPSET_OF_OTHER_WIDTHS = 21
+
+
+class Noise:
+    """Shares of the outputs' signal. `plans` holds, by step, the config in which every layer that can has taken it."""
+
+    def __init__(
+        self, job: Job, steps: Mapping[str, Rule], samples: Samples, card: Scorecard, corrected: Collection[str]
+    ) -> None:
+        self._job, self._weights = job, job.executor(quantized=False).weights
+        self.plans = {name: plan for name, rule in steps.items() if (plan := _plan(job, rule)) is not None}
+        others = self._alternatives()
+        configs = [job.config.copy(), *others.values()]
+        for config in configs:  # the sweep only asks which layers have one
+            config.corrections = dict.fromkeys(corrected, torch.zeros(()))
+        present, *rest = job.team.agree(output_noise(job.executor(quantized=False), configs, samples, card))
+        self.present: dict[Port, float] = defaultdict(float, present)
+        self._measured = {
+            (port, quantizer.spec): noise.get(port, 0.0)
+            for config, noise in zip(others.values(), rest, strict=True)
+            for port, quantizer in config.items()
+        }
+
+    def _alternatives(self) -> dict[str, QuantConfig]:
+        """By step, the quantizers whose noise does not follow from that of the present ones, ready to be measured."""
+        job, seen, found = self._job, set(), defaultdict[str, QuantConfig](QuantConfig)
+        for name, plan in self.plans.items():
+            for port, quantizer in plan.items():
+                wanted = quantizer.spec.dynamic or port in self._weight_ports(job.graph[port.operation])
+                if wanted and self._derived(port, quantizer) is None and (port, quantizer.spec) not in seen:
+                    seen.add((port, quantizer.spec))
+                    found[name].set(port, quantizer)
+        calibrating = [name for name in job.history if job.registry.get(PassEntry, name).stage == "calibrate"]
+        for config in found.values():
+            trial = replace(job, config=config, history=[], notes=[], details={})
+            repeat_passes(trial, calibrating, {job.graph[port.operation] for port, _ in config.items()})
+        return found
+
+    def _weight_ports(self, operation: Operation) -> list[Port]:
+        return [Port(operation.name, "input", layout.index) for layout in self._weights(operation)]
+
+    def _derived(self, port: Port, quantizer: Quantizer) -> float | None:
+        """The factor on the present noise, for the same format or the same but wider. Each bit halves the step."""
+        present, spec = self._job.config.input(port.operation, port.position), quantizer.spec
+        if present is None:
+            return None
+        if spec.dynamic or not spec.format.uniform:
+            return 1.0 if spec == present.spec else None
+        alike = (spec.format, spec.granularity, spec.block) == (
+            present.spec.format,
+            present.spec.granularity,
+            present.spec.block,
+        )
+        return 4.0 ** (present.spec.bits - spec.bits) if alike and spec.bits >= present.spec.bits else None
+
+    def own(self, operation: Operation, step: str | None = None) -> float:
+        """The noise of a layer's weights and dynamic ranges, which no other shares: after a step, or as it is."""
+        config, noise = self._job.config if step is None else self.plans[step], 0.0
+        for index in range(len(operation.inputs)):
+            port, quantizer = Port(operation.name, "input", index), config.input(operation, index)
+            if quantizer and (quantizer.spec.dynamic or port in self._weight_ports(operation)):
+                factor = self._derived(port, quantizer)
+                noise += self._measured[port, quantizer.spec] if factor is None else self.present[port] * factor
+        return noise
+
+
+def _plan(job: Job, rule: Rule) -> QuantConfig | None:
+    """None where the backend cannot express the step."""
+    too_old = (job.target.max_opset or _OPSET_OF_OTHER_WIDTHS) < _OPSET_OF_OTHER_WIDTHS
+    if too_old and {rule.weights.bits, rule.activations.bits} & {4, 16}:
+        return None
+    try:
+        if rule.activations.dynamic:  # or the backend would warn of layers that only this trial leaves in float
+            job.target.require(rule.activations.spec(job.target.activations), "activations")
+        return job.plan(rule)
+    except InputError:
+        return None

@@ -1,0 +1,123 @@
+"""What each quantizer costs at the outputs, for all of them in one forward and one backward sweep."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcore.accuracy.fidelity import Fidelity
+from qcore.accuracy.probe import Probe, tapped
+from qcore.accuracy.scorecard import Scorecard
+from qcore.data.padding import real_rows
+from qcore.execute.executor import Executor
+from qcore.graph.operation import Operation
+from qcore.quant.config import Port, QuantConfig
+
+#: The fewest rows whose mean error stands for what bias correction takes out.
+_LEAST_ROWS = 8
+#: Tokens further apart than this are taken as draws of their own, so that a few long samples give a steady estimate.
+_TOKENS_IN_A_DRAW = 64
+#: An error at an operation's output, that output, its gradient if it has one, and its real rows if it has padding.
+_Error = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+
+
+def output_noise(
+    executor: Executor,
+    configs: Sequence[QuantConfig],
+    feeds: Sequence[Mapping[str, Any]],
+    outputs: Mapping[str, Fidelity] | Scorecard,
+) -> list[dict[Port, float]]:
+    """For each config and port, the noise that its quantizer alone adds to the outputs, as a share of their signal.
+
+    `executor` is the float one, and `outputs` were measured on the same feeds. With a `Scorecard`, any such feeds do,
+    and noise is weighed by its metrics: its `unit` is the noise that just meets the floor. Where no gradient reaches an
+    operation, the share of noise in its own output stands in.
+    """
+    sweep = _Sweep(Probe(executor, outputs, len(feeds)), configs)
+    for feed in feeds:
+        sweep.feed = feed
+        sweep.probe.run(feed, sweep.watch)
+        while sweep.waiting:
+            sweep.waiting.popitem()[1](None)
+    for (number, port), parts in sweep.postponed.items():
+        sweep.noise[number][port] += sum(sweep.effect(*part) for part in sweep.centred(port, parts))
+    return [dict(noise) for noise in sweep.noise]
+
+
+class _Sweep:
+    def __init__(self, probe: Probe, configs: Sequence[QuantConfig]) -> None:
+        self.probe, self.configs, self.executor = probe, configs, probe.executor
+        self.noise: list[dict[Port, float]] = [defaultdict(float) for _ in configs]
+        self.feed: Mapping[str, Any] = {}
+        self.waiting: dict[object, Callable[[Tensor | None], None]] = {}
+        #: By config and port, the errors of corrected layers that have too few rows in one feed.
+        self.postponed: dict[tuple[int, Port], list[_Error]] = defaultdict(list)
+        self.reads_tokens = any(
+            kind.dtype in (torch.int32, torch.int64) for kind in self.executor.graph.inputs.values()
+        )
+        self.quantized = {port.operation for config in configs for port, _ in config.items()}
+
+    def watch(self, operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
+        for index, output in enumerate(outputs if operation.name in self.quantized else ()):
+            if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
+                key = object()
+                self.waiting[key] = partial(self.score, operation, inputs, index, output.detach())
+                outputs[index] = tapped(output, partial(self.arrive, key))
+
+    def arrive(self, key: object, gradient: Tensor) -> None:
+        self.waiting.pop(key)(gradient)
+
+    def score(self, operation: Operation, inputs: list[Any], index: int, output: Tensor, grad: Tensor | None) -> None:
+        graph = self.executor.graph
+        with torch.no_grad():
+            for number, config in enumerate(self.configs):
+                for port, changed in self.alternatives(config, operation, inputs, index, output):
+                    parts = [((changed - output).nan_to_num_(0, 0, 0), output, grad, real_rows(self.feed, output))]
+                    if operation.name in config.corrections and port.value(graph) in graph.constants:
+                        if output.numel() < _LEAST_ROWS * output.shape[self.channel_axis(port)]:
+                            self.postponed[number, port] += parts
+                            continue
+                        parts = self.centred(port, parts)
+                    self.noise[number][port] += self.effect(*parts[0])
+
+    def effect(self, error: Tensor, output: Tensor, grad: Tensor | None, real: Tensor | None) -> float:
+        if grad is None or not grad.isfinite().all():
+            return float(error.square().sum() / (output.square().sum() + 1e-30)) / self.probe.feeds
+        products = torch.atleast_2d(error * grad)  # samples do not mix, so each is a draw of its own
+        if products.ndim == 3 and self.reads_tokens:
+            return sum(float(part.sum((1, 2)).square().sum()) for part in products.split(_TOKENS_IN_A_DRAW, 1))
+        return float(products.sum(list(range(1, products.ndim))).square().sum())
+
+    def alternatives(
+        self, config: QuantConfig, operation: Operation, inputs: list[Any], index: int, output: Tensor
+    ) -> Iterator[tuple[Port, Tensor]]:
+        """The output as each quantizer alone would leave it."""
+        for position, name in enumerate(operation.inputs):
+            quantizer = config.input(operation, position)
+            if quantizer and quantizer is not config.source(self.executor.graph, name) and not operation.bodies:
+                changed = [quantizer(value) if at == position else value for at, value in enumerate(inputs)]
+                yield Port(operation.name, "input", position), self.executor.apply(operation, changed)[index]
+        if quantizer := config.output(operation, index):
+            yield Port(operation.name, "output", index), quantizer(output)
+
+    def channel_axis(self, port: Port) -> int:
+        return self.executor.weights(self.executor.graph[port.operation])[0].output_axis or 0
+
+    def centred(self, port: Port, parts: list[_Error]) -> list[_Error]:
+        """A weight's errors, without the mean that bias correction takes out."""
+        axis = self.channel_axis(port)
+        reals = [error.new_ones(()) if real is None else real for error, _, _, real in parts]
+        weights = [real.expand_as(part[0]).movedim(axis, -1) for part, real in zip(parts, reals, strict=True)]
+        errors = [part[0].movedim(axis, -1) for part in parts]
+        if (rows := sum(float(weight[..., 0].sum()) for weight in weights)) < _LEAST_ROWS:
+            return parts
+        sums = (
+            (error * weight)[None].sum(list(range(error.ndim))) for error, weight in zip(errors, weights, strict=True)
+        )
+        mean = sum(sums) / rows
+        return [((error - mean).movedim(-1, axis), *part[1:]) for error, part in zip(errors, parts, strict=True)]

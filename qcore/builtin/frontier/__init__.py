@@ -1,1 +1,0 @@
-"""Values that wait between the blocks of a graph, in memory or on disk."""

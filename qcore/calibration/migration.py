@@ -1,0 +1,139 @@
+"""Moving difficulty from the input of linear layers into their weights.
+
+The input is divided by a factor for each channel and the weights are multiplied by it. Rounding errors are taken as
+independent, so the noise at the output is a sum over channels and no candidate costs a matrix product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from qcore.calibration.channels import ChannelMoments, RowDraw, observe_inputs
+from qcore.data.padding import real_rows
+from qcore.execute.samples import Feed, Samples, spread
+from qcore.graph.graph import Graph
+from qcore.graph.operation import Operation
+from qcore.pipeline.job import Job
+from qcore.quant.quantizer import Quantizer
+from qcore.quant.spec import QuantSpec
+
+#: The formats of a layer's weight and of its input; None is float.
+Formats = tuple[QuantSpec | None, QuantSpec | None]
+
+#: The size of a draw from an input's rows, and of one from a weight's outputs.
+_ROWS, _COLUMNS = 128, 128
+#: Keeps the ratio of two noises finite where nothing is rounded.
+_LEAST_NOISE = 1e-30
+
+
+class LinearInput:
+    """The value that Gemm and MatMul layers multiply by their constant matrices, with channels on its last axis."""
+
+    def __init__(self, graph: Graph, layers: Sequence[Operation], *, dynamic: bool = False) -> None:
+        """A `dynamic` range is taken at run time, over the padding too. Only then do the extremes include that."""
+        self.graph, self.layers, self._dynamic = graph, layers, dynamic
+        shape = (len(self.weight(layers[0])),)
+        #: The moments of all its rows, and of half of them.
+        self.whole, self.half = ChannelMoments(shape), ChannelMoments(shape)
+        self._drawn, self._batches = RowDraw(_ROWS), 0
+
+    @staticmethod
+    def measure(job: Job, feeds: Samples, inputs: Iterable[LinearInput]) -> None:
+        """Gather the statistics of all these inputs in one sweep."""
+        observe_inputs(job, feeds, {found.layers[0]: found.observe for found in inputs})
+
+    def observe(self, value: Tensor, feed: Feed | None = None) -> None:
+        rows, real = value.reshape(-1, value.shape[-1]), real_rows(feed or {}, value)
+        if real is not None and real.shape[-1] == 1:
+            if self._dynamic:
+                self.whole.low = self.whole.low.minimum(rows.amin(0).cpu())
+                self.whole.high = self.whole.high.maximum(rows.amax(0).cpu())
+            rows = rows[real.expand(*value.shape[:-1], 1).flatten()]
+        self.whole.observe(rows)
+        self._drawn.observe(rows)
+        middle = (len(rows) + 1) // 2
+        if len(half := rows[middle:] if self._batches % 2 else rows[:middle]):
+            self.half.observe(half)
+        self._batches += 1
+
+    def weight(self, layer: Operation) -> Tensor:
+        """As [inputs, outputs]."""
+        return _by_input(layer, self.graph.constants[layer.inputs[1]])
+
+    def best(self, candidates: Sequence[Tensor], formats: Sequence[Formats], *, centred: bool) -> tuple[int, float]:
+        """Which factors leave the least noise in the layers' outputs, and how many dB less than without any.
+
+        `formats` has an entry for each layer. `centred` says that a bias will take the mean of the weights' error.
+        """
+        noises = self.noises([torch.ones(self.whole.shape), *candidates], formats, centred=centred) + _LEAST_NOISE
+        index = int(noises[1:].argmin())
+        return index, 10 * float((noises[0] / noises[1 + index]).log10())
+
+    def noises(self, candidates: Sequence[Tensor], formats: Sequence[Formats], *, centred: bool) -> Tensor:
+        """For each candidate, the power of the error in one row of all the outputs."""
+        power = (self.whole.variance if centred else self.whole.mean_square).float()
+        total = torch.zeros(len(candidates), dtype=torch.float64)
+        specs = {spec for _, spec in formats if spec}
+        rounded = {spec: torch.stack([self._input_noise(factors, spec) for factors in candidates]) for spec in specs}
+        for layer, (weight_spec, input_spec) in zip(self.layers, formats, strict=True):
+            weight = _drawn_outputs(self.weight(layer), weight_spec)
+            if input_spec:
+                total += rounded[input_spec] @ weight.square().sum(1)
+            if weight_spec:
+                total += torch.stack([_weight_noise(weight, factors, weight_spec) for factors in candidates]) @ power
+        return total
+
+    def _input_noise(self, factors: Tensor, spec: QuantSpec) -> Tensor:
+        """For each channel, the mean square of the error that rounding the divided input leaves in the undivided."""
+        rows, quantizer = self._drawn.rows / factors, Quantizer(spec)
+        if spec.granularity != "row":
+            # The few rows would understate a range that is taken over a whole batch.
+            extremes = torch.stack([self.whole.low, self.whole.high]).float() / factors
+            rows = torch.cat([extremes, rows])
+            quantizer.fit(extremes)
+        return _squared_errors(quantizer, rows)[-len(self._drawn.rows) :].mean(0) * factors.square()
+
+    def divide(self, factors: Tensor, suffix: str) -> None:
+        """Put a Mul before the layers, named after the first of them, and undo it in their weights."""
+        graph, first = self.graph, self.layers[0]
+        factors = factors.to(self.weight(first))
+        divided = graph.add("Mul", [first.inputs[0], 1 / factors], name=f"{first.name}_{suffix}", before=first)
+        for layer in self.layers:
+            graph.set_constant(layer, 1, _by_input(layer, self.weight(layer) * factors[:, None]).contiguous())
+            graph.set_input(layer, 0, divided.outputs[0])
+
+
+def _by_input(layer: Operation, weight: Tensor) -> Tensor:
+    return weight.t() if layer.attributes.get("transB") else weight
+
+
+def _drawn_outputs(weight: Tensor, spec: QuantSpec | None) -> Tensor:
+    """Of outputs with scales of their own: those with the largest weights, and a draw that stands for the others."""
+    weight = weight.cpu().float()
+    if weight.shape[1] <= 2 * _COLUMNS or (spec and spec.granularity == "tensor"):
+        return weight
+    falling = weight.abs().amax(0).argsort(descending=True, stable=True)
+    largest, others = falling[:_COLUMNS], falling[_COLUMNS:]
+    drawn = weight[:, others[spread(len(others), _COLUMNS)]] * math.sqrt(len(others) / _COLUMNS)
+    return torch.cat([weight[:, largest], drawn], 1)
+
+
+def _weight_noise(weight: Tensor, factors: Tensor, spec: QuantSpec) -> Tensor:
+    """For each input channel, the summed square of the error that rounding leaves in its weights."""
+    scaled, spec = weight * factors[:, None], replace(spec, axis=0 if spec.granularity == "block" else 1)
+    return _squared_errors(Quantizer(spec).fit(scaled), scaled).sum(1) / factors.square()
+
+
+def _squared_errors(quantizer: Quantizer, values: Tensor) -> Tensor:
+    """On an even grid, a twelfth of the step squared.
+
+    A coarse step that rounds most values to zero errs by less than that, but always the same way, which harms more.
+    """
+    if quantizer.spec.format.uniform and quantizer.scale is not None:
+        return (quantizer.grid(values)[0].square() / 12).expand_as(values)
+    return (quantizer(values) - values).square_()

@@ -1,0 +1,24 @@
+"""ONNX files and graphs: shapes, opsets, the Q/DQ form, and sessions in ONNX Runtime."""
+
+from qcore.graph.reading import from_onnx
+from qcore.graph.writing import onnx_side_files, to_onnx, write_onnx
+from qcore.onnx.fixed_shapes import with_fixed_shapes
+from qcore.onnx.opset import convert_opset
+from qcore.onnx.qdq import QdqWriter
+from qcore.onnx.quantized import Lifted, QdqReader
+from qcore.onnx.session import Session
+from qcore.onnx.shapes import Shapes
+
+__all__ = [
+    "Lifted",
+    "QdqReader",
+    "QdqWriter",
+    "Session",
+    "Shapes",
+    "convert_opset",
+    "from_onnx",
+    "onnx_side_files",
+    "to_onnx",
+    "with_fixed_shapes",
+    "write_onnx",
+]
