@@ -57,7 +57,7 @@ class Quantize:
         from qcore.builtin.outputs.plan import FilePlan
         from qcore.pipeline import saved, stages
         from qcore.pipeline.backend import backend_for
-        from qcore.pipeline.report import summarize
+        from qcore.pipeline.report import describe_gain, summarize
 
         if _under_torchrun():  # only the first process has a plan, and all must choose alike
             arguments.backend = arguments.backend or backend_for(arguments.output, registry)
@@ -69,7 +69,7 @@ class Quantize:
             plan.add_output(arguments.save)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             job = stages.start(**self._settings(arguments, registry), plan=plan)
-            before = job.graph.source_bytes
+            before, left_out = job.graph.source_bytes, job.graph.left_out
             result = stages.finish(job)
         if arguments.save:
             result.save(arguments.save)
@@ -77,9 +77,11 @@ class Quantize:
         report = result.report | time_export(result, export) | {"notes": [*result.report["notes"], *export.notes]}
         if arguments.json:
             sizes = {"files": list(map(str, export.files)), "bytes_before": before, "bytes_after": export.size}
-            print(json.dumps(sizes | report, indent=2))
+            print(json.dumps(sizes | {"left_out": left_out} | report, indent=2))
         else:
-            print(f"Wrote {output}: {_size(before)} -> {_size(export.size)}, {before / export.size:.2f}x smaller")
+            part = f", without {' and '.join(left_out)}" if left_out else ""
+            gain = describe_gain(before / export.size, "smaller", "larger")
+            print(f"Wrote {output}{part}: {_size(before)} -> {_size(export.size)}, {gain}")
             if export.companions:
                 extra = _size(sum(file.stat().st_size for file in export.companions))
                 print(f"Beside it, and not deployed: {', '.join(file.name for file in export.companions)} ({extra})")

@@ -52,6 +52,8 @@ class Graph(Body):
         self.source_bytes = 0
         #: The files that travel with the model, such as its tokenizer, by relative name. A saved run holds them.
         self.attachments: dict[str, bytes] = {}
+        #: The parts of the user's model that this graph lacks, as phrases for the summary: "the vision tower".
+        self.left_out: list[str] = []
         #: Each `ReaderEntry` that the frontend brought along, such as the model's own tokenizer.
         self.readers: tuple[Any, ...] = ()
         #: Declared types that ONNX cannot infer: those of the outputs of custom operators.
@@ -275,6 +277,7 @@ class Graph(Body):
         twin.constants, twin.opsets = dict(self.constants), dict(self.opsets)
         twin.metadata, twin.declared = dict(self.metadata), dict(self.declared)
         twin.attachments, twin.source_bytes = dict(self.attachments), self.source_bytes
+        twin.left_out = list(self.left_out)
         twin.sources, twin.readers, twin.envelope = self.sources, self.readers, self.envelope
         pending: list[tuple[Body, Body]] = [(self, twin)]
         while pending:

@@ -76,6 +76,7 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
         # Opening a run must never load a library that the file names.
         "metadata": {key: value for key, value in graph.metadata.items() if key != CUSTOM_OPS},
         "source_bytes": graph.source_bytes,
+        "left_out": graph.left_out,
         "attachments": list(graph.attachments),
         "integer_bias": config.integer_bias,
         "bias_bits": config.bias_bits,
@@ -159,6 +160,7 @@ def _unpack(archive: zipfile.ZipFile, manifest: dict[str, Any], registry: Regist
     graph.metadata = {key: value for key, value in manifest["metadata"].items() if key != CUSTOM_OPS}
     files = sum(size for _, size in graph.metadata.get(MODEL_FILES, ()))
     graph.source_bytes = manifest.get("source_bytes", max(files, graph.weight_bytes()))
+    graph.left_out = manifest.get("left_out", [])
     for index, name in enumerate(manifest.get("attachments", ())):  # since format 3
         graph.attachments[str(relative_name(name))] = archive.read(f"attachments/{index}")
     config = QuantConfig(integer_bias=manifest["integer_bias"], bias_bits=manifest["bias_bits"])
