@@ -9,6 +9,7 @@ _MODULES = {
     "builtin.verify.report": "verify",
     "errors": "InputError",
     "execute.executor": "Executor",
+    "execute.layer": "Layer",
     "execute.reading": "ReadRequest read_samples",
     "execute.samples": "Samples",
     "graph.graph": "Graph",

@@ -3,6 +3,7 @@ from qcore.builtin.readers.images import ImageOptions as ImageOptions
 from qcore.builtin.verify.report import verify as verify
 from qcore.errors import InputError as InputError
 from qcore.execute.executor import Executor as Executor
+from qcore.execute.layer import Layer as Layer
 from qcore.execute.reading import ReadRequest as ReadRequest
 from qcore.execute.reading import read_samples as read_samples
 from qcore.execute.samples import Samples as Samples

@@ -2,6 +2,7 @@
 
 from qcore.calibration.channels import ChannelMoments
 from qcore.calibration.learned import LearnedQuantizer
-from qcore.calibration.migration import LinearInput
+from qcore.calibration.migration import InputScaling
+from qcore.calibration.rows import input_rows
 
-__all__ = ["ChannelMoments", "LearnedQuantizer", "LinearInput"]
+__all__ = ["ChannelMoments", "InputScaling", "LearnedQuantizer", "input_rows"]

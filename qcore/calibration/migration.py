@@ -15,9 +15,8 @@ from torch import Tensor
 
 from qcore.calibration.channels import ChannelMoments, RowDraw, observe_inputs
 from qcore.data.padding import real_rows
+from qcore.execute.layer import Layer
 from qcore.execute.samples import Feed, Samples, spread
-from qcore.graph.graph import Graph
-from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 from qcore.quant.quantizer import Quantizer
 from qcore.quant.spec import QuantSpec
@@ -31,21 +30,21 @@ _ROWS, _COLUMNS = 128, 128
 _LEAST_NOISE = 1e-30
 
 
-class LinearInput:
-    """The value that Gemm and MatMul layers multiply by their constant matrices, with channels on its last axis."""
+class InputScaling:
+    """The search for a factor on each channel of an input that dense layers share, and the Mul that applies it."""
 
-    def __init__(self, graph: Graph, layers: Sequence[Operation], *, dynamic: bool = False) -> None:
+    def __init__(self, layers: Sequence[Layer], *, dynamic: bool = False) -> None:
         """A `dynamic` range is taken at run time, over the padding too. Only then do the extremes include that."""
-        self.graph, self.layers, self._dynamic = graph, layers, dynamic
-        shape = (len(self.weight(layers[0])),)
+        self.layers, self._dynamic = layers, dynamic
+        shape = (layers[0].input_channels,)
         #: The moments of all its rows, and of half of them.
         self.whole, self.half = ChannelMoments(shape), ChannelMoments(shape)
         self._drawn, self._batches = RowDraw(_ROWS), 0
 
     @staticmethod
-    def measure(job: Job, feeds: Samples, inputs: Iterable[LinearInput]) -> None:
+    def measure(job: Job, feeds: Samples, inputs: Iterable[InputScaling]) -> None:
         """Gather the statistics of all these inputs in one sweep."""
-        observe_inputs(job, feeds, {found.layers[0]: found.observe for found in inputs})
+        observe_inputs(job, feeds, {found.layers[0].operation: found.observe for found in inputs})
 
     def observe(self, value: Tensor, feed: Feed | None = None) -> None:
         rows, real = value.reshape(-1, value.shape[-1]), real_rows(feed or {}, value)
@@ -60,10 +59,6 @@ class LinearInput:
         if len(half := rows[middle:] if self._batches % 2 else rows[:middle]):
             self.half.observe(half)
         self._batches += 1
-
-    def weight(self, layer: Operation) -> Tensor:
-        """As [inputs, outputs]."""
-        return _by_input(layer, self.graph.constants[layer.inputs[1]])
 
     def best(self, candidates: Sequence[Tensor], formats: Sequence[Formats], *, centred: bool) -> tuple[int, float]:
         """Which factors leave the least noise in the layers' outputs, and how many dB less than without any.
@@ -81,7 +76,7 @@ class LinearInput:
         specs = {spec for _, spec in formats if spec}
         rounded = {spec: torch.stack([self._input_noise(factors, spec) for factors in candidates]) for spec in specs}
         for layer, (weight_spec, input_spec) in zip(self.layers, formats, strict=True):
-            weight = _drawn_outputs(self.weight(layer), weight_spec)
+            weight = _drawn_outputs(layer.matrix[0], weight_spec)
             if input_spec:
                 total += rounded[input_spec] @ weight.square().sum(1)
             if weight_spec:
@@ -100,16 +95,12 @@ class LinearInput:
 
     def divide(self, factors: Tensor, suffix: str) -> None:
         """Put a Mul before the layers, named after the first of them, and undo it in their weights."""
-        graph, first = self.graph, self.layers[0]
-        factors = factors.to(self.weight(first))
-        divided = graph.add("Mul", [first.inputs[0], 1 / factors], name=f"{first.name}_{suffix}", before=first)
+        first = self.layers[0]
+        graph, factors = first.graph, factors.to(first.weight)
+        divided = graph.add("Mul", [first.input, 1 / factors], name=f"{first.name}_{suffix}", before=first.operation)
         for layer in self.layers:
-            graph.set_constant(layer, 1, _by_input(layer, self.weight(layer) * factors[:, None]).contiguous())
-            graph.set_input(layer, 0, divided.outputs[0])
-
-
-def _by_input(layer: Operation, weight: Tensor) -> Tensor:
-    return weight.t() if layer.attributes.get("transB") else weight
+            layer.set_weight((layer.weight * layer.per_input(factors)).contiguous())
+            graph.set_input(layer.operation, 0, divided.outputs[0])
 
 
 def _drawn_outputs(weight: Tensor, spec: QuantSpec | None) -> Tensor:

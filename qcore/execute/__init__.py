@@ -4,5 +4,6 @@ from qcore.execute.frontier import Frontier
 from qcore.execute.precision import full_precision
 from qcore.execute.processes import ProcessGroup
 from qcore.execute.store import Store
+from qcore.execute.windows import Window
 
-__all__ = ["Frontier", "ProcessGroup", "Store", "full_precision"]
+__all__ = ["Frontier", "ProcessGroup", "Store", "Window", "full_precision"]

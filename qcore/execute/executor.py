@@ -15,6 +15,7 @@ from torch import Tensor
 
 from qcore.errors import InputError, first_line, is_out_of_memory, listing, suggest
 from qcore.execute.control import CONTROL
+from qcore.execute.layer import Layer
 from qcore.execute.operators import find_kernel, find_weights
 from qcore.graph import paging
 from qcore.graph.graph import APPROXIMATED, Graph
@@ -88,6 +89,16 @@ class Executor:
         if operation not in self._layouts:
             self._layouts[operation] = find_weights(self.registry, self.graph, operation)
         return self._layouts[operation]
+
+    def layers(self, operations: Iterable[Operation] | None = None) -> list[Layer]:
+        """A `Layer` for each weight of these operations, or of all at any depth. In float they have no quantizers."""
+        operations = self.graph.walk() if operations is None else operations
+        config = self.config or QuantConfig()
+        return [
+            Layer(self.graph, operation, layout, config)
+            for operation in operations
+            for layout in self.weights(operation)
+        ]
 
     def run(
         self, feed: Mapping[str, Any], outputs: Iterable[str] | None = None, *, watch: Watch | None = None
@@ -177,9 +188,10 @@ class Executor:
         if watch:
             watch(operation, inputs, outputs)
         paging.release(*inputs)
-        for index, output in enumerate(outputs if self.config else ()):
-            if self.config and (quantizer := self.config.output(operation, index)):
-                outputs[index] = quantizer(output)
+        if self.config:
+            for index, output in enumerate(outputs):
+                if quantizer := self.config.output(operation, index):
+                    outputs[index] = quantizer(output)
         return outputs
 
     def _simulate(self, config: QuantConfig, operation: Operation, given: list[Any], fed: Collection[str]) -> list[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
+from qcore.execute.layouts import present
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.plugin.entries import OperatorEntry, WeightInput, resolve
@@ -35,6 +36,4 @@ def find_weights(registry: Registry, graph: Graph, operation: Operation) -> list
     """The inputs that the operator takes as weights, and that are float constants here."""
     entry = registry.find(OperatorEntry, operation.kind)
     declared = resolve(entry.weights) if entry else ()
-    layouts = declared(operation, graph) if callable(declared) else declared
-    found = [(layout, graph.constant(operation, layout.index)) for layout in layouts]
-    return [layout for layout, w in found if w is not None and w.is_floating_point() and w.ndim and w.numel()]
+    return present(graph, operation, declared(operation, graph) if callable(declared) else declared)

@@ -3,7 +3,7 @@ import torch
 
 import qcore
 from qcore import Quantizer, QuantSpec
-from qcore.calibration import ChannelMoments, LinearInput
+from qcore.calibration import ChannelMoments, InputScaling
 from qcore.calibration.channels import RowDraw
 from qcore.testing import GraphBuilder
 
@@ -31,7 +31,7 @@ def test_the_estimated_noise_is_that_of_the_real_product(weights, inputs):
     real = float((sides[0] @ sides[1] - rows @ weight).square().sum(1).mean())
     net = GraphBuilder()
     graph = net.build(net.op("MatMul", net.input("batch", 64), weight))
-    found = LinearInput(graph, graph.operations)
+    found = InputScaling(qcore.Executor(graph).layers())
     found.observe(rows)
     assert float(found.noises([factors], [(weights, inputs)], centred=False)) == pytest.approx(real, rel=0.2)
 
@@ -61,7 +61,7 @@ def test_padding_counts_only_in_a_range_that_is_taken_at_run_time(dynamic):
     real = torch.arange(6) < torch.tensor([[2], [5]])
     values = random(2, 6, 8).where(real[..., None], 100.0)
     job = qcore.start(graph, [{x: values, mask: real.long()}], recipe="float")
-    found = LinearInput(job.graph, [job.graph["layer"]], dynamic=dynamic)
-    LinearInput.measure(job, job.samples, [found])
+    found = InputScaling(job.executor().layers(), dynamic=dynamic)
+    InputScaling.measure(job, job.samples, [found])
     torch.testing.assert_close(found.whole.mean.float(), values[real].mean(0))
     assert torch.equal(found.whole.high.float(), (values.flatten(0, 1) if dynamic else values[real]).amax(0))

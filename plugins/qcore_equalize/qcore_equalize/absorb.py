@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcore import Job, Operation
+from qcore import Job, Layer, Operation
 from qcore.calibration import ChannelMoments
 from qcore_equalize.balance import safe_level
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import PINNED
-from qcore_equalize.layers import Layer, editable_layers
+from qcore_equalize.layers import editable_layers
 from qcore_equalize.movement import REDUCTIONS, VIEWS
 from qcore_equalize.selection import groups_between_layers, measure_inputs, require_at_least
 
@@ -43,7 +43,7 @@ class AbsorbBias:
 
     def run(self, job: Job) -> None:
         layers, feeds = editable_layers(job), job.samples.subset(self.samples)
-        groups = [group for group in groups_between_layers(job, layers, self.layers) if _can_shift(group)]
+        groups = [group for group in groups_between_layers(job, layers, self.layers) if _can_shift(group, layers)]
         log.info("found %d groups that can pass a bias on", len(groups))
         watched = {group: _watched(group) for group in groups}
         moments = measure_inputs(job, feeds, {op: labels for ops in watched.values() for op, labels in ops.items()})
@@ -52,7 +52,7 @@ class AbsorbBias:
         levels = {group: level for group, level in levels.items() if level.any()}
         # Biases move last: a MatMul that gets its first has another output than its group knows.
         for layer, shift in [shift for group, level in levels.items() for shift in _lower(group, layers, level)]:
-            layer.add_bias(shift.expand(layer.outputs))
+            _add_bias(layer, shift.expand(layer.output_channels).to(layer.weight))
         job.graph.prune()
         channels = sum(int(level.count_nonzero()) for level in levels.values())
         job.details["absorb-bias"] = {"groups": len(levels), "channels": channels}
@@ -73,22 +73,17 @@ def _watched(group: Group) -> dict[Operation, Tensor]:
     return {operation: group.values[operation.inputs[0]] for operation in operations}
 
 
-def _can_shift(group: Group) -> bool:
+def _can_shift(group: Group, layers: dict[Operation, Layer]) -> bool:
     graph = group.graph
     if group.operations("gain") or not any(operation.kind in _CUTS for operation in group.crossed):
         return False
-    for layer in group.operations("consumer"):
+    for consumer in group.operations("consumer"):
         # Zeros of padding, or between a ConvTranspose's strides, would not get the level back.
-        if layer.kind == "ConvTranspose" or _pads(layer, tuple(graph.constants[layer.inputs[1]].shape[2:])):
+        if consumer.kind == "ConvTranspose" or layers[consumer].is_padded:
             return False
-        if layer.input(2) and graph.constant(layer, 2) is None:
+        if consumer.input(2) and graph.constant(consumer, 2) is None:
             return False
     return all(_passes_a_shift(group, operation) for operation in group.crossed)
-
-
-def _pads(operation: Operation, kernel: tuple[int, ...]) -> bool:
-    same = operation.attributes.get("auto_pad", "").startswith("SAME") and max(kernel, default=1) > 1
-    return same or any(operation.attributes.get("pads", ()))
 
 
 def _passes_a_shift(group: Group, operation: Operation) -> bool:
@@ -116,5 +111,26 @@ def _lower(group: Group, layers: dict[Operation, Layer], level: Tensor) -> list[
         shifts.append((layers[operation], -level[group.values[operation.outputs[0]]].flatten()))
     for operation in group.operations("consumer"):
         layer, read = layers[operation], level[group.values[operation.inputs[0]]]
-        shifts.append((layer, layer.response(read.flatten().expand(layer.inputs))))
+        shifts.append((layer, _response(layer, read.flatten().expand(layer.input_channels))))
     return shifts
+
+
+def _response(layer: Layer, level: Tensor) -> Tensor:
+    """What each output channel gains, away from any padding, when each input channel rises by `level`."""
+    products = layer.weight * layer.per_input(level.to(layer.weight))
+    return products.movedim(layer.channel_axis, 0).flatten(1).sum(1) * layer.gain
+
+
+def _add_bias(layer: Layer, shift: Tensor) -> None:
+    graph, operation = layer.graph, layer.operation
+    if operation.kind != "MatMul":
+        bias, beta = graph.constant(operation, 2), operation.attributes.pop("beta", 1.0)
+        graph.set_constant(operation, 2, shift if bias is None else bias * beta + shift)
+        return
+    result = operation.outputs[0]
+    add = graph.sole_consumer(result, "Add")
+    if add and (bias := graph.constant(add, index := 1 - add.inputs.index(result))) is not None:
+        graph.set_constant(add, index, bias + shift)
+        return
+    graph.rewire(operation, outputs=[product := graph.unique_name(f"{result}_product")])
+    graph.add("Add", [product, shift], [result], name=f"{operation.name}_bias", after=operation)

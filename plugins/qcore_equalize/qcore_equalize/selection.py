@@ -10,11 +10,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from qcore import InputError, Job, Operation, Samples
+from qcore import InputError, Job, Layer, Operation, Samples
 from qcore.calibration import ChannelMoments
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import pooled
-from qcore_equalize.layers import Layer, editable_layers
+from qcore_equalize.layers import editable_layers
 from qcore_equalize.tracing import find_groups
 
 

@@ -9,17 +9,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcore import Job, Operation, QuantConfig
-from qcore.calibration import LinearInput
+from qcore import Job, Layer, Operation, QuantConfig
+from qcore.calibration import InputScaling
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import PINNED, pooled
-from qcore_equalize.layers import LINEAR, Layer
 from qcore_equalize.tracing import find_groups
 
 
 @dataclass(frozen=True, eq=False)
 class Site:
-    input: LinearInput
+    input: InputScaling
     #: Channels with the same label need the same factor, as those of attention heads that share their values do.
     labels: Tensor
     #: The group that the factors fold into, or None where they need a Mul.
@@ -43,19 +42,19 @@ def find_sites(job: Job, layers: dict[Operation, Layer], chosen: Iterable[Operat
     """The sites of the chosen layers, in running order."""
     readers = defaultdict(list)
     for operation in chosen:
-        if operation.kind in LINEAR and layers[operation].input_axis == -1:
+        if layers[operation].is_dense:
             readers[operation.inputs[0], job.graph.owner(operation)].append(operation)
     groups = find_groups(job, layers, through_relu6=False) if readers else []
     owners = {operation: group for group in groups for operation in group.operations("consumer")}
     sites = []
     for (value, _), found in readers.items():
-        group, width = owners.get(found[0]), layers[found[0]].inputs
+        group, width = owners.get(found[0]), layers[found[0]].input_channels
         reader = plan.input(found[0], 0)
-        linear = LinearInput(job.graph, found, dynamic=bool(reader and reader.spec.dynamic))
+        scaling = InputScaling([layers[operation] for operation in found], dynamic=bool(reader and reader.spec.dynamic))
         if group and _can_fold(group, value, set(found), plan):
-            sites.append(Site(linear, group.values[value].flatten().expand(width), group))
+            sites.append(Site(scaling, group.values[value].flatten().expand(width), group))
         elif not plan.source(job.graph, value):  # a Mul comes too late for a value that its producer has rounded
-            sites.append(Site(linear, torch.arange(width)))
+            sites.append(Site(scaling, torch.arange(width)))
     return sites
 
 

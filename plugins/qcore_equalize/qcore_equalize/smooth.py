@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qcore import Job, Operation, QuantConfig, QuantSpec, Samples
-from qcore.calibration import ChannelMoments, LinearInput
+from qcore.calibration import ChannelMoments, InputScaling
 from qcore.quant import Format, Rule
 from qcore_equalize.layers import editable_layers
 from qcore_equalize.migration import ordinary_peak, salience_factors, smoothing_factors
@@ -63,11 +63,11 @@ class _Migration:
         formats = {op: _planned(plan, op) if job.recipe.quantizes else self.assumed for op in layers}
         sites = find_sites(job, layers, [op for op in layers if op in wanted and self.helps(formats[op])], plan)
         log.info("found %d inputs of linear layers, %d that need a Mul", len(sites), sum(not s.group for s in sites))
-        LinearInput.measure(job, self._feeds(job, sites), [site.input for site in sites])
+        InputScaling.measure(job, self._feeds(job, sites), [site.input for site in sites])
         corrected, done = "bias-correction" in job.pending, []
         for site in job.progress([site for site in sites if site.input.whole.count], "searching factors"):
-            require_finite(site.input.layers[0], site.input.whole)
-            if record := self._migrate(site, [formats[layer] for layer in site.input.layers], corrected):
+            require_finite(site.input.layers[0].operation, site.input.whole)
+            if record := self._migrate(site, [formats[layer.operation] for layer in site.input.layers], corrected):
                 done.append(record)
         job.graph.prune()
         job.details[self.name] = done
@@ -75,7 +75,7 @@ class _Migration:
     def _feeds(self, job: Job, sites: list[Site]) -> Samples:
         """As many as give a typical site its `rows`."""
         samples, info = job.samples, job.value_info()
-        widths = {site.input.layers[0].inputs[0]: len(site.labels) for site in sites}
+        widths = {site.input.layers[0].input: len(site.labels) for site in sites}
         counts = sorted(info[value].elements / width for value, width in widths.items() if value in info)
         enough = math.ceil(self.rows / max(counts[len(counts) // 2], 1)) if counts else self.samples
         return samples.subset(min(self.samples, enough))
@@ -122,7 +122,7 @@ class Smooth(_Migration):
 
     def family(self, site: Site, moments: ChannelMoments) -> Callable[[float], Tensor]:
         found = site.input
-        weights = torch.stack([found.weight(layer).abs().amax(1) for layer in found.layers]).amax(0).cpu().float()
+        weights = torch.stack([layer.matrix[0].abs().amax(1) for layer in found.layers]).amax(0).cpu().float()
         peaks = moments.peak.clamp(min=ordinary_peak(found.half.peak, found.whole.peak)).float()
         return partial(smoothing_factors, site.shared(peaks, "amax"), site.shared(weights, "amax"))
 

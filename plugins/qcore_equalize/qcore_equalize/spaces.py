@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import torch
 
-from qcore import Job, Operation
+from qcore import Job, Layer, Operation
 from qcore.onnx import Shapes
 from qcore_equalize.labels import PINNED, Ties
-from qcore_equalize.layers import LINEAR, WIDE_FLOATS
+from qcore_equalize.layers import WIDE_FLOATS
 
 #: They keep the order of the elements, so runs along the last axis stay whole.
 _RESHAPES = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Expand")
@@ -79,8 +79,8 @@ class _Tracer:
         kind, inputs, attributes = operation.kind, operation.inputs, operation.attributes
         if kind == "Shape" or self._is_mean_square(operation):
             return [inputs[0]]
-        if self._is_linear(operation):
-            return self._linear(operation)
+        if layer := self._dense_layer(operation):
+            return self._linear(layer)
         if kind == "Gather" and self._constant(operation, 0, rank=2) and attributes.get("axis", 0) == 0:
             self.found[operation.outputs[0]].append(("writers", Axis(operation, 0, 1)))
             return [operation.outputs[0]]
@@ -126,18 +126,18 @@ class _Tracer:
         axes = list(mean.attributes.get("axes", ()) if given is None else given.tolist())
         return axes in ([-1], [(self.shapes.rank(operation.inputs[0]) or 0) - 1])
 
-    def _is_linear(self, operation: Operation) -> bool:
-        plain = operation.kind in LINEAR and not operation.attributes.get("transA")
-        return plain and self._constant(operation, 1, rank=2)
+    def _dense_layer(self, operation: Operation) -> Layer | None:
+        layer = Layer.of(self.graph, operation)
+        return layer if layer and layer.is_dense and self._constant(operation, 1, rank=2) else None
 
-    def _linear(self, layer: Operation) -> list[str]:
-        data, output, axis = layer.inputs[0], layer.outputs[0], layer.attributes.get("transB", 0)
-        self.found[data].append(("readers", Axis(layer, 1, axis)))
-        self.found[output].append(("writers", Axis(layer, 1, 1 - axis)))
-        if not layer.input(2):
+    def _linear(self, layer: Layer) -> list[str]:
+        operation, data, output = layer.operation, layer.input, layer.operation.outputs[0]
+        self.found[data].append(("readers", Axis(operation, 1, layer.feature_axis)))
+        self.found[output].append(("writers", Axis(operation, 1, layer.channel_axis)))
+        if not operation.input(2):
             return [data, output]
-        self.found[output].append(("writers", Axis(layer, 2, 0)))
-        is_vector = self._constant(layer, 2, rank=1) and self._width(layer.inputs[2]) == self._width(output)
+        self.found[output].append(("writers", Axis(operation, 2, 0)))
+        is_vector = self._constant(operation, 2, rank=1) and self._width(operation.inputs[2]) == self._width(output)
         return [data, output] if is_vector else [data]
 
     def _attention(self, operation: Operation) -> list[str]:
@@ -168,7 +168,7 @@ class _Tracer:
     def _gain(self, operation: Operation, index: int) -> list[str]:
         output = operation.outputs[0]
         readers = (reader for reader in self.graph.consumers(output) if reader.kind != "Shape")
-        if not self._constant(operation, index, rank=1) or not all(map(self._is_linear, readers)):
+        if not self._constant(operation, index, rank=1) or not all(map(self._dense_layer, readers)):
             return []
         self.found[output].append(("gains", Axis(operation, index, 0)))
         return self._carry(operation, operation.inputs[1 - index])

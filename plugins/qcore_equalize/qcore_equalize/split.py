@@ -62,8 +62,7 @@ class SplitChannels(Selection):
 
 
 def _weight_count(job: Job) -> int:
-    layouts, constants = job.executor(quantized=False).weights, job.graph.constants
-    return sum(constants[layer.inputs[layout.index]].numel() for layer in job.layers() for layout in layouts(layer))
+    return sum(layer.weight.numel() for layer in job.executor().layers())
 
 
 def _can_widen(group: Group, excluded: set[Operation]) -> bool:

@@ -8,11 +8,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from qcore import Job, Operation
+from qcore import Job, Layer, Operation
 from qcore.onnx import Shapes
 from qcore_equalize.groups import Group, Role, Tap
 from qcore_equalize.labels import PINNED, Ties, along, compact, pinned, ranked, varying
-from qcore_equalize.layers import WIDE_FLOATS, Layer
+from qcore_equalize.layers import WIDE_FLOATS
 from qcore_equalize.movement import MOVES, follow
 
 #: f(s·x) = s·f(x) for every positive s, element by element.
@@ -116,15 +116,15 @@ class _Tracer:
 
     def _layer(self, operation: Operation) -> list[int]:
         layer = self.layers[operation]
-        read = along(self._labels(operation.inputs[0]), layer.input_axis, layer.inputs)
+        read = along(self._labels(operation.inputs[0]), layer.input_axis, layer.input_channels)
         if read is not None:
-            self._tap(operation, 1, layer.over_inputs(read), "consumer")
+            self._tap(operation, 1, layer.per_input(read), "consumer")
         if not operation.input(2) or self._editable(operation, 2) is not None:
-            made = self.ties.fresh(layer.outputs)
-            self._tap(operation, 1, layer.over_outputs(made), "producer")
+            made = self.ties.fresh(layer.output_channels)
+            self._tap(operation, 1, layer.per_output(made), "producer")
             if operation.input(2):
                 self._tap(operation, 2, made, "bias")
-            self.values[operation.outputs[0]] = compact(layer.on_output(made))
+            self.values[operation.outputs[0]] = compact(made.reshape(-1, *[1] * len(layer.kernel)))
         return [] if read is None else [0]
 
     def _homogeneous(self, operation: Operation) -> list[int]:

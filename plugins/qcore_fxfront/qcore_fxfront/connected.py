@@ -21,13 +21,13 @@ _ADDED = ("quantization", "layout")
 class _TrainingExecutor(Executor):
     """Leaves Dropout and BatchNorm to the module's layers, which follow `train()`."""
 
-    layers: Mapping[str, nn.Module] = {}
+    modules: Mapping[str, nn.Module] = {}
     training = False
 
     def apply(self, operation: Operation, inputs: Sequence[Any]) -> list[Any]:
         if dropouts.layer_class(self.graph, operation) == dropouts.DETACH:
             return [inputs[0].detach()]
-        layer = self.layers.get(operation.name)
+        layer = self.modules.get(operation.name)
         outputs = super().apply(operation, inputs) if layer is None else [layer(inputs[0])]
         if self.training:
             check_gradient(operation.kind, inputs, outputs)
@@ -153,7 +153,7 @@ class Connected(nn.Module):
         if self._executor is None:
             self._executor = _TrainingExecutor(self.graph, registry=self._registry, device=self._device)
         self._executor.config, self._executor.training = config, self.training
-        self._executor.layers = {
+        self._executor.modules = {
             name: self.get_submodule(path)
             for name, path in self._source.layers.items()
             if self.graph[name].kind in ("Dropout", "BatchNormalization")

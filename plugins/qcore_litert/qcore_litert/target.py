@@ -100,16 +100,13 @@ class LiteRtTarget(qcore.Target):
             )
 
     def obstacle(self, graph: qcore.Graph, operation: qcore.Operation) -> str | None:
-        kind, attributes, weight = operation.kind, operation.attributes, graph.constant(operation, 1)
+        kind, weight = operation.kind, graph.constant(operation, 1)
         if _comes_from_shapes(graph, operation):
             return "it is computed from shapes alone, as the file is written"
         if kind in _MATRICES and (operation.inputs[0] in graph.constants or (weight is not None and weight.ndim != 2)):
             return "its integer kernel takes one constant matrix, on the right"
-        if kind == "Gemm" and weight is not None:
-            bias, channels = graph.constant(operation, 2), weight.shape[1 - attributes.get("transB", 0)]
-            plain = all(attributes.get(key, 1) == 1 for key in ("alpha", "beta")) and not attributes.get("transA")
-            if not plain or (operation.input(2) and (bias is None or bias.shape != (channels,))):
-                return "its integer kernel takes no alpha, beta or transposed input, and one constant bias a channel"
+        if kind == "Gemm" and (layer := qcore.Layer.of(graph, operation)) and not layer.is_plain:
+            return "its integer kernel takes no alpha, beta or transposed input, and one constant bias a channel"
         if kind == "Pad" and (filler := graph.constant(operation, 2)) is not None and filler.any():
             return "its value may lie outside its input's range"
         if self.split_outputs and any(joining(graph, name) is operation for name in graph.outputs):

@@ -80,20 +80,17 @@ def _is_size(graph: qcore.Graph, value: str) -> bool:
     return False
 
 
-def _irregular(graph: qcore.Graph, layer: qcore.Operation) -> str | None:
+def _irregular(graph: qcore.Graph, operation: qcore.Operation) -> str | None:
     """Integer kernels take data, a constant weight and a constant bias, in that order."""
-    weight, bias = graph.constant(layer, 1), graph.constant(layer, 2)
-    if weight is None or (layer.kind in ("Gemm", "MatMul") and weight.ndim != 2):
+    weight, bias = graph.constant(operation, 1), graph.constant(operation, 2)
+    if weight is None or (operation.kind in ("Gemm", "MatMul") and weight.ndim != 2):
         return "its integer kernel takes one constant weight, as the second input"
-    if layer.input(2) and (bias is None or bias.ndim != 1):
+    if operation.input(2) and (bias is None or bias.ndim != 1):
         return "its bias is not one constant for each channel"
-    if layer.kind == "Gemm":
-        if any(
-            layer.attributes.get(key, plain) != plain for key, plain in {"alpha": 1, "beta": 1, "transA": 0}.items()
-        ):
-            return "its integer kernel takes no alpha, beta or transposed input"
-        if bias is not None and len(bias) != weight.shape[1 - layer.attributes.get("transB", 0)]:
+    if operation.kind == "Gemm" and (layer := qcore.Layer.of(graph, operation)) and not layer.is_plain:
+        if bias is not None and len(bias) != layer.output_channels:
             return "its bias is not one constant for each channel"
+        return "its integer kernel takes no alpha, beta or transposed input"
     return None
 
 

@@ -126,11 +126,12 @@ def _parameters(
 ) -> dict[str, Any]:
     """A LayerQuantizeParams message."""
     last = [layer, *config.fused(graph, layer)][-1]
-    channels = graph.constants[layer.inputs[1]].shape[qcore.Executor(graph).weights(layer)[0].axis]
+    matrix = qcore.Layer.of(graph, layer)
+    assert matrix is not None
     return {
         "opName": name,
         "input": [_grid(source, config.input(layer, 0))],
-        "weight": [_grid(name, config.input(layer, 1), channels)],
+        "weight": [_grid(name, config.input(layer, 1), matrix.output_channels)],
         "output": [_grid(result, config.output(last))],
     }
 

@@ -55,8 +55,8 @@ class Ncnn:
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         baked = with_fixed_shapes(bake(graph, config, registry), only_chosen=True)
         table = path.with_suffix(".table")
-        layers = [op for op in baked.walk() if op.kind in self.target.layers and baked.constant(op, 1) is not None]
-        weights = [_weight(baked, config, layer) for layer in layers]
+        layers = [qcore.Layer.of(baked, op) for op in baked.walk() if op.kind in self.target.layers]
+        weights = [_weight(layer, config) for layer in layers if layer and layer.layout.index == 1]
         wanted = {weight.name: weight.multipliers for weight in weights if weight.multipliers}
         if not _is_param(path):
             names = _rename(baked, wanted)
@@ -99,16 +99,17 @@ class Ncnn:
         target = self.target
         if name not in graph or graph[name].kind not in target.layers:
             return "the table must name a Conv or a Gemm of the model"
-        layer = graph[name]
-        if reason := target.obstacle(graph, layer):
+        if reason := target.obstacle(graph, graph[name]):
             return reason
-        channels, count = len(_channels_first(layer, graph.constants[layer.inputs[1]])), _scale_count(graph, layer)
+        if (layer := qcore.Layer.of(graph, graph[name])) is None:
+            return "its weight must be a float constant"
+        count = _scale_count(layer)
         if len(given.weights) != count:
             return "a weight needs one number for each output channel, or for each group if it has groups"
-        scales = 1 / torch.tensor(given.weights).repeat_interleave(channels // count)
-        spec = replace(target.weights, axis=int(_is_transposed(layer)))
-        config.set_input(layer, 0, qcore.Quantizer(target.activations, 1 / torch.tensor(given.input)))
-        config.set_input(layer, 1, qcore.Quantizer(spec, scales))
+        scales = 1 / torch.tensor(given.weights).repeat_interleave(layer.output_channels // count)
+        spec = replace(target.weights, axis=layer.channel_axis)
+        config.set_input(name, 0, qcore.Quantizer(target.activations, 1 / torch.tensor(given.input)))
+        config.set_input(name, 1, qcore.Quantizer(spec, scales))
         return None
 
 
@@ -116,24 +117,19 @@ def _is_param(path: Path) -> bool:
     return path.suffix.casefold() == ".param"
 
 
-def _is_transposed(layer: qcore.Operation) -> bool:
-    return layer.kind == "Gemm" and not layer.attributes.get("transB")
+def _channels_first(layer: qcore.Layer, weight: torch.Tensor) -> torch.Tensor:
+    return weight.movedim(layer.channel_axis, 0).cpu()
 
 
-def _channels_first(layer: qcore.Operation, weight: torch.Tensor) -> torch.Tensor:
-    return (weight.t() if _is_transposed(layer) else weight).cpu()
+def _scale_count(layer: qcore.Layer) -> int:
+    return layer.groups if layer.groups > 1 else layer.output_channels
 
 
-def _scale_count(graph: qcore.Graph, layer: qcore.Operation) -> int:
-    groups: int = layer.attributes.get("group", 1)
-    return groups if groups > 1 else len(_channels_first(layer, graph.constants[layer.inputs[1]]))
-
-
-def _weight(graph: qcore.Graph, config: qcore.QuantConfig, layer: qcore.Operation) -> ncnn_model.Weight:
-    values, data, quantizer = graph.constants[layer.inputs[1]], config.input(layer, 0), config.input(layer, 1)
+def _weight(layer: qcore.Layer, config: qcore.QuantConfig) -> ncnn_model.Weight:
+    values, data, quantizer = layer.weight, config.input(layer.name, 0), config.input(layer.name, 1)
     if not (data and quantizer) or data.scale is None or quantizer.scale is None:
         return ncnn_model.Weight(layer.name, _channels_first(layer, values))
-    count = _scale_count(graph, layer)
+    count = _scale_count(layer)
     if quantizer.scale.numel() not in (1, count):
         raise qcore.InputError(f'ncnn takes one scale for each group of "{layer.name}", not one for each channel')
     multipliers = Multipliers((1 / quantizer.scale).expand(count).tolist(), float(1 / data.scale))

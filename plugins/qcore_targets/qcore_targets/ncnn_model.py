@@ -28,7 +28,7 @@ _OUTPUTS, _SCALE_TERM = "0", "8"
 
 
 @dataclass
-class Layer:
+class ParamLine:
     """One line of a .param file."""
 
     type: str
@@ -54,7 +54,7 @@ class Weight(NamedTuple):
     multipliers: Multipliers | None = None
 
 
-def parse_param(text: str, path: Path) -> list[Layer]:
+def parse_param(text: str, path: Path) -> list[ParamLine]:
     lines = [words for words in map(str.split, text.splitlines()) if words]
     layers = []
     try:
@@ -62,7 +62,7 @@ def parse_param(text: str, path: Path) -> list[Layer]:
             raise ValueError
         for kind, name, *rest in lines[2:]:
             end = 2 + int(rest[0]) + int(rest[1])
-            layers.append(Layer(kind, name, rest[:end], dict(word.split("=", 1) for word in rest[end:])))
+            layers.append(ParamLine(kind, name, rest[:end], dict(word.split("=", 1) for word in rest[end:])))
     except (ValueError, IndexError):
         raise qcore.InputError(f'"{path.name}" is not a whole ncnn .param file') from None
     return layers
@@ -86,7 +86,7 @@ def convert(graph: qcore.Graph, shapes: str, param: Path) -> None:
         converted.with_suffix(".bin").replace(param.with_suffix(".bin"))
 
 
-def _locate(layers: list[Layer], data: bytes, weights: Sequence[Weight]) -> Iterator[tuple[Layer, Weight, int]]:
+def _locate(layers: list[ParamLine], data: bytes, weights: Sequence[Weight]) -> Iterator[tuple[ParamLine, Weight, int]]:
     """Each ncnn layer with the ONNX layer that it was, and its offset. pnnx keeps no names, so weights must tell."""
     waiting, cursor = list(weights), 0
     for layer in (layer for layer in layers if layer.type in LAYERS):

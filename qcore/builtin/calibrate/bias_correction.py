@@ -13,6 +13,7 @@ from qcore.accuracy.discrete import RANDOM, downstream
 from qcore.data.padding import has_mask, real_rows
 from qcore.errors import check_counts
 from qcore.execute.frontier import Frontier
+from qcore.execute.layer import Layer
 from qcore.execute.samples import Feed
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
@@ -58,32 +59,33 @@ class BiasCorrection:
         self.repeat(job, set(job.layers()))
 
     def repeat(self, job: Job, operations: set[Operation]) -> None:
-        axes = {operation: axis for operation, axis in _correctable(job).items() if operation in operations}
-        if not axes or job.target.fixed_graph:
+        axes = {layer: axis for layer, axis in _correctable(job).items() if layer.operation in operations}
+        if not axes:
             return
         streams = {"float": job.executor(quantized=False), "quantized": job.executor()}
         following = dict(pairwise(job.graph.operations))
         samples = job.fitting(self.samples)
         masks = [feed if has_mask(feed) else {} for feed in samples]
         with torch.no_grad(), Frontier(streams, samples) as frontier:
-            for operation in job.progress(list(axes), "correcting biases"):
-                _correct(job, frontier, masks, operation, axes[operation], following.get(operation))
+            for layer in job.progress(list(axes), "correcting biases"):
+                _correct(job, frontier, masks, layer, axes[layer], following.get(layer.operation))
 
 
 def _correct(
-    job: Job, frontier: Frontier, masks: list[Feed], layer: Operation, axis: int, following: Operation | None
+    job: Job, frontier: Frontier, masks: list[Feed], layer: Layer, axis: int, following: Operation | None
 ) -> None:
     """The layer runs once: its output is shifted as the new bias would shift it, and only then rounded."""
-    config, raw, layout = job.config, layer.outputs[0], frontier.streams["float"].weights(layer)[0]
-    rounding, stored = config.output(layer), None if layout.bias is None else job.graph.constant(layer, layout.bias)
-    config.set_output(layer, 0, None)
+    config, operation = job.config, layer.operation
+    raw, rounding = operation.outputs[0], config.output(operation)
+    config.set_output(operation, 0, None)
     try:
         frontier.advance(following)
     finally:
-        config.set_output(layer, 0, rounding)
-    before = config.bias(layer, layout, stored)
-    config.corrections[layer.name] = config.corrections.get(layer.name, 0) + _measure(frontier, masks, job, layer, axis)
-    after = config.bias(layer, layout, stored)
+        config.set_output(operation, 0, rounding)
+    before = config.bias(operation, layer.layout, layer.bias)
+    error = _measure(frontier, masks, job, operation, axis)
+    config.corrections[layer.name] = config.corrections.get(layer.name, 0) + error
+    after = config.bias(operation, layer.layout, layer.bias)
     assert after is not None
     shift = after if before is None else after - before
     for index in range(len(frontier)):
@@ -124,18 +126,13 @@ def _by_sample(values: Tensor, axis: int) -> Tensor:
     return moved.sum(list(range(1, moved.ndim - 1))).cpu()
 
 
-def _correctable(job: Job) -> dict[Operation, int]:
+def _correctable(job: Job) -> dict[Layer, int]:
     """The top-level layers with quantized weights and a place for a bias, each with its output's channel axis."""
-    graph, weights, axes = job.graph, job.executor(quantized=False).weights, {}
+    graph, executor, axes = job.graph, job.executor(), {}
     random = downstream(graph, lambda operation: operation.kind in RANDOM)  # the two streams would draw differently
     for operation in graph.operations:
-        for layout in weights(operation)[:1] if random.isdisjoint(operation.outputs) else ():
-            computed = layout.bias and operation.input(layout.bias) and graph.constant(operation, layout.bias) is None
-            # An Add between a kernel and its Q would take the layer off an NPU.
-            closed = job.config.mode(graph, operation) == "integer" and operation.kind not in job.target.float_output
-            if computed or (closed and layout.bias is None):
-                continue
-            used = graph.is_used(operation.outputs[0])
-            if used and layout.output_axis is not None and job.config.input(operation, layout.index):
-                axes[operation] = layout.output_axis
+        if executor.weights(operation) and graph.is_used(operation.outputs[0]) and random.isdisjoint(operation.outputs):
+            layer = executor.layers([operation])[0]
+            if layer.quantizer and layer.layout.output_axis is not None and layer.takes_correction(job.target):
+                axes[layer] = layer.layout.output_axis
     return axes

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from qcore.builtin.simplify.affine import owns_weight
-from qcore.calibration.migration import LinearInput
+from qcore.calibration.migration import InputScaling
 from qcore.errors import check_counts
+from qcore.execute.layer import Layer
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 from qcore.quant.config import QuantConfig
@@ -33,7 +34,7 @@ class ScaleChannels:
     """Put one cheap Mul before MatMul and Gemm layers whose input has outlying channels, and undo it in the weights.
 
     `smooth` and `awq` share its statistics (`ChannelMoments`), and its model of the noise, its search and its Mul
-    (`LinearInput`). The three differ in their candidates, and in where a factor may go.
+    (`InputScaling`). The three differ in their candidates, and in where a factor may go.
     """
 
     #: Name patterns; none means those with 8-bit weights that round a float input.
@@ -50,33 +51,36 @@ class ScaleChannels:
     def run(self, job: Job) -> None:
         if job.target.fixed_graph:
             return
-        graph, excluded, readers = job.graph, job.excluded(), defaultdict(list)
-        for operation in job.layers():
-            weight = graph.constant(operation, 1)
-            plain = operation.kind in ("MatMul", "Gemm") and not operation.attributes.get("transA")
-            if plain and weight is not None and weight.ndim == 2 and operation not in excluded:
-                computed = graph.owner(operation) is graph and operation.inputs[0] not in graph.constants
-                if computed and owns_weight(graph, operation):
-                    readers[operation.inputs[0]].append(operation)
-        plan = job.plan()
+        plan, inputs = job.plan(), []
         chosen = set(job.layers(self.layers) if self.layers else _rounding_layers(job, plan))
-        groups = (layers for layers in readers.values() if not chosen.isdisjoint(layers))
-        inputs = [LinearInput(graph, layers, dynamic=plan.mode(graph, layers[0]) != "integer") for layers in groups]
+        for layers in _layers_by_input(job):
+            if any(layer.operation in chosen for layer in layers):
+                inputs.append(InputScaling(layers, dynamic=plan.mode(job.graph, layers[0].operation) != "integer"))
         if inputs:
-            LinearInput.measure(job, job.fitting(self.samples), inputs)
+            InputScaling.measure(job, job.fitting(self.samples), inputs)
         for found in inputs:
             if found.whole.count:
                 self._scale(job, found)
 
-    def _scale(self, job: Job, found: LinearInput) -> None:
+    def _scale(self, job: Job, found: InputScaling) -> None:
         candidates = outlier_factors(found.whole.peak)
         index, gain = found.best(candidates, [_FORMATS] * len(found.layers), centred=True)
         if 1 - 10 ** (-gain / 10) >= self.min_gain:
             found.divide(candidates[index], "scale")
             job.details.setdefault("scale-channels", []).extend(layer.name for layer in found.layers)
             for layer in found.layers:  # their scales no longer fit
-                job.config.set_input(layer, 0, None)
-                job.config.set_input(layer, 1, None)
+                job.config.set_input(layer.operation, 0, None)
+                job.config.set_input(layer.operation, 1, None)
+
+
+def _layers_by_input(job: Job) -> list[list[Layer]]:
+    """The dense layers of the top level whose weights may change, together where they read the same value."""
+    graph, excluded, readers = job.graph, job.excluded(), defaultdict(list)
+    for layer in job.executor().layers(graph.operations):
+        editable = layer.is_dense and layer.operation not in excluded and owns_weight(graph, layer.operation)
+        if editable and layer.input not in graph.constants:
+            readers[layer.input].append(layer)
+    return list(readers.values())
 
 
 def _rounding_layers(job: Job, plan: QuantConfig) -> Iterator[Operation]:

@@ -46,9 +46,9 @@ class BalanceRounding:
 
     def repeat(self, job: Job, operations: set[Operation]) -> None:
         requests = job.requested_formats()
-        for operation in operations:
-            quantizer, weight = job.config.input(operation, 1), job.graph.constant(operation, 1)
-            if operation.kind != "Conv" or quantizer is None or weight is None or quantizer.codes is not None:
+        for layer in job.executor().layers(operations):
+            operation, quantizer, weight = layer.operation, layer.quantizer, layer.weight
+            if operation.kind != "Conv" or quantizer is None or quantizer.codes is not None:
                 continue
             spec = quantizer.spec
             if spec.format.uniform and spec.granularity != "block" and not requests[operation].weights.rounding:

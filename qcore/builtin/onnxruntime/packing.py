@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qcore.execute.layer import Layer
+from qcore.execute.layouts import columns_axis
 from qcore.graph import paging
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
@@ -33,21 +35,14 @@ _SHARE_OF_NOISE, _SHARE_OF_SIGNAL = 0.25, 10**-3.6
 _SAMPLES, _ROWS = 4, 64
 
 
-def _inputs_axis(operation: Operation) -> int:
-    return int(operation.attributes.get("transB", 0))
-
-
 def kernel_block(graph: Graph, operation: Operation, spec: QuantSpec) -> int | None:
     """The block in which MatMulNBits would hold a layer's weight; None if it cannot."""
-    weight = graph.constant(operation, 1)
-    if operation.kind not in ("MatMul", "Gemm") or weight is None or weight.ndim != 2:
+    layer = Layer.of(graph, operation)
+    if layer is None or not layer.is_dense or layer.gain != 1 or operation.attributes.get("beta", 1) != 1:
         return None
-    plain = all(
-        operation.attributes.get(key, value) == value for key, value in {"alpha": 1, "beta": 1, "transA": 0}.items()
-    )
-    if not plain or spec.kind != "int" or spec.bits > 8:
+    if spec.kind != "int" or spec.bits > 8:
         return None
-    along_inputs = spec.axis % 2 == _inputs_axis(operation)
+    along_inputs = spec.axis % 2 == layer.feature_axis
     if spec.granularity == "block":
         return spec.block if along_inputs and spec.block in _BLOCKS else None
     return None if spec.granularity == "channel" and along_inputs else _DEFAULT_BLOCK
@@ -75,7 +70,7 @@ def by_output(operation: Operation, tensor: Tensor) -> Tensor:
     """A weight's codes, scales or zero points, with a row for each output channel or one for all."""
     if tensor.ndim < 2:
         return tensor.reshape(-1, 1)
-    return tensor if _inputs_axis(operation) else tensor.t()
+    return tensor.movedim(columns_axis(operation), 0)
 
 
 def pack_rows(codes: Tensor, bits: int, block: int = 1) -> Tensor:
@@ -101,26 +96,27 @@ class PackMatrices:
         if job.target.name != "onnxruntime" or job.target.max_opset:  # a cap is for a runtime that may lack the kernel
             return
         blocks = {}
-        for layer in operations:
-            quantizer = job.config.input(layer, 1)
-            if quantizer is None or job.config.mode(job.graph, layer) != "weight-only":
+        for layer in job.executor().layers(operations):
+            quantizer = layer.quantizer
+            if quantizer is None or job.config.mode(job.graph, layer.operation) != "weight-only":
                 continue
-            quantizer.input_block, block = 0, kernel_block(job.graph, layer, quantizer.spec)
+            quantizer.input_block, block = 0, kernel_block(job.graph, layer.operation, quantizer.spec)
             large = _LARGE_IN_BLOCKS if is_four_bit_blocks(quantizer.spec) else _LARGE
-            if block and job.graph.constants[layer.inputs[1]].numel() > large:
+            if block and layer.weight.numel() > large:
                 blocks[layer] = quantizer, block
         harmed = _harmed(job, blocks) if blocks and job.data else set()
         for layer, (quantizer, block) in blocks.items():
             quantizer.input_block = 0 if layer in harmed else block
 
 
-def _harmed(job: Job, blocks: dict[Operation, tuple[Quantizer, int]]) -> set[Operation]:
-    rows: dict[Operation, list[Tensor]] = defaultdict(list)
+def _harmed(job: Job, blocks: dict[Layer, tuple[Quantizer, int]]) -> set[Layer]:
+    layers = {layer.operation: layer for layer in blocks}
+    rows: dict[Layer, list[Tensor]] = defaultdict(list)
 
     def watch(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
-        if operation in blocks and inputs[0].numel():
+        if operation in layers and inputs[0].numel():
             seen = inputs[0].reshape(-1, inputs[0].shape[-1])
-            rows[operation].append(seen[:: -(-len(seen) * len(feeds) // _ROWS)].clone())
+            rows[layers[operation]].append(seen[:: -(-len(seen) * len(feeds) // _ROWS)].clone())
 
     harmed, feeds, executor = set(), job.fitting(_SAMPLES), job.executor(quantized=False)
     with torch.no_grad():
@@ -128,11 +124,10 @@ def _harmed(job: Job, blocks: dict[Operation, tuple[Quantizer, int]]) -> set[Ope
             executor.run(feed, watch=watch)
         for layer, parts in rows.items():
             (quantizer, block), x = blocks[layer], torch.cat(parts).cpu()
-            weight = job.graph.constants[layer.inputs[1]]
-            exact, rounded = (by_output(layer, w).t() for w in (weight, quantizer(weight)))
+            exact, rounded = layer.matrix[0], layer.to_matrix(quantizer(layer.weight))[0]
             products = (x @ exact, x @ (rounded - exact), (round_in_blocks(x, block) - x) @ exact)
             signal, of_weights, of_inputs = (float(product.square().sum()) for product in products)
-            paging.release(weight)
+            paging.release(layer.weight)
             if of_inputs > max(_SHARE_OF_NOISE * of_weights, _SHARE_OF_SIGNAL * signal):
                 harmed.add(layer)
     return harmed

@@ -164,25 +164,14 @@ KERNELS: dict[str, tuple[str, int]] = {
     "Attention": ("attention:attention", 1),
     "RotaryEmbedding": ("attention:rotary_embedding", 1),
 }
-#: Operator type: the function in `layouts` that says where its weights are.
-_LAYOUTS = {
-    "Conv": "conv",
-    "ConvTranspose": "conv_transpose",
-    "Gemm": "gemm",
-    "MatMul": "matmul",
-    "Einsum": "einsum",
-    "Gather": "gather",
-    "LSTM": "recurrent",
-    "GRU": "recurrent",
-    "RNN": "recurrent",
-}
+#: The operator types whose weights `qcore.execute.layouts` declares.
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Gather", "LSTM", "GRU", "RNN")
 
 
 @hookimpl
 def qcore_operators() -> list[OperatorEntry]:
     entries = []
-    for name in {**KERNELS, **_LAYOUTS}:
-        kernel, since = KERNELS.get(name, (None, 1))
-        weights = f"{__name__}.layouts:{_LAYOUTS[name]}" if name in _LAYOUTS else ()
-        entries.append(OperatorEntry(name, kernel and f"{__name__}.{kernel}", since=since, weights=weights))
+    for name, (kernel, since) in KERNELS.items():
+        weights = "qcore.execute.layouts:standard" if name in _WEIGHTED else ()
+        entries.append(OperatorEntry(name, f"{__name__}.{kernel}", since=since, weights=weights))
     return entries

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qcore.builtin.operators.operands import same_device
-from qcore.builtin.operators.windows import pad_last
+from qcore.execute.windows import pad_last
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:

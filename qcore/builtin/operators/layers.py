@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qcore.builtin.operators.operands import per_channel, same_device
-from qcore.builtin.operators.windows import Window, pad_last, split_padding
+from qcore.builtin.operators.operands import per_channel, same_device, spatial_rank
+from qcore.execute.windows import Window, pad_last, split_padding
 
 _CONV = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 _CONV_TRANSPOSE = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
@@ -29,14 +29,14 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = Window.over(x, weight.shape[2:], strides, dilations, pads, auto_pad)
+    window = Window.of(weight.shape[2:], strides, dilations, pads, auto_pad)
+    rank, (before, after) = spatial_rank(x), window.padding(x)
     if x.ndim == 4 and x.is_cpu:
         # oneDNN reorders any other layout on the way in and out. Later operators keep this one, so it is copied once.
         x = x.contiguous(memory_format=torch.channels_last)
-    padding = window.before
-    if window.before != window.after:
-        x, padding = pad_last(x, window.before, window.after), [0] * len(padding)
-    return _CONV[x.ndim - 2](x, weight, bias, window.strides, padding, window.dilations, group)
+    if before != after:
+        x, before = pad_last(x, before, after), [0] * rank
+    return _CONV[rank](x, weight, bias, window.strides, before, window.dilations, group)
 
 
 @same_device
@@ -54,8 +54,8 @@ def conv_transpose(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = Window.over(x, weight.shape[2:], strides, dilations, pads, auto_pad)
-    rank, before, after = x.ndim - 2, window.before, window.after
+    window = Window.of(weight.shape[2:], strides, dilations, pads, auto_pad)
+    rank, (before, after) = spatial_rank(x), window.padding(x)
     extra = list(output_padding or [0] * rank)
     if output_shape or auto_pad.startswith("SAME"):
         scaled = [size * stride for size, stride in zip(x.shape[2:], window.strides, strict=True)]

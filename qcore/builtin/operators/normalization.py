@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qcore.builtin.operators.operands import per_channel, same_device
-from qcore.builtin.operators.windows import pad_last
+from qcore.execute.windows import pad_last
 
 
 @same_device

@@ -43,3 +43,10 @@ def same_device(kernel: Callable[P, R]) -> Callable[P, R]:
         return kernel(*inputs, **attributes)
 
     return moved
+
+
+def spatial_rank(x: Tensor) -> int:
+    """The number of axes that a window slides over."""
+    if not 1 <= x.ndim - 2 <= 3:
+        raise NotImplementedError("torch has windows of one to three axes")
+    return x.ndim - 2

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qcore.builtin.operators.windows import Window, pad_last
+from qcore.builtin.operators.operands import spatial_rank
+from qcore.execute.windows import Window, pad_last
 
 _MAX: dict[int, Callable[..., Tensor]] = {1: torch.max_pool1d, 2: torch.max_pool2d, 3: torch.max_pool3d}
 _AVERAGE: dict[int, Callable[..., Tensor]] = {1: torch.avg_pool1d, 2: functional.avg_pool2d, 3: functional.avg_pool3d}
@@ -29,11 +30,12 @@ def max_pool(
 ) -> Tensor:
     if outputs > 1:
         raise NotImplementedError("the indices of the maxima")
-    window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
-    pool, values = _MAX[x.ndim - 2], x if x.is_floating_point() else x.float()
+    window = Window.of(kernel_shape, strides, dilations, pads, auto_pad)
+    rank, (before, after) = spatial_rank(x), window.padding(x)
+    pool, values = _MAX[rank], x if x.is_floating_point() else x.float()
     if not ceil_mode and _torch_can_pad(x, window):
-        return pool(values, window.kernel, window.strides, window.before, window.dilations).to(x.dtype)
-    padded = _overhung(pad_last(values, window.before, window.after, -math.inf), x, window, ceil_mode, -math.inf)
+        return pool(values, window.kernel, window.strides, before, window.dilations).to(x.dtype)
+    padded = _overhung(pad_last(values, before, after, -math.inf), x, window, ceil_mode, -math.inf)
     return pool(padded, window.kernel, window.strides, 0, window.dilations).to(x.dtype)
 
 
@@ -48,15 +50,16 @@ def average_pool(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Tensor:
-    window = Window.over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = Window.of(kernel_shape, strides, dilations, pads, auto_pad)
+    rank, (before, after) = spatial_rank(x), window.padding(x)
     if auto_pad.startswith("SAME") and any(s > k + 1 for s, k in zip(window.strides, window.kernel, strict=True)):
         raise NotImplementedError("wide gaps between windows, for which ONNX Runtime pads by a negative amount")
-    if not ceil_mode and window.spans == window.kernel and _torch_can_pad(x, window):
-        return _AVERAGE[x.ndim - 2](x, window.kernel, window.strides, window.before, False, bool(count_include_pad))
-    counted = pad_last(x.new_ones(1, 1, *x.shape[2:]), window.before, window.after, count_include_pad)
+    if not ceil_mode and set(window.dilations) == {1} and _torch_can_pad(x, window):
+        return _AVERAGE[rank](x, window.kernel, window.strides, before, False, bool(count_include_pad))
+    counted = pad_last(x.new_ones(1, 1, *x.shape[2:]), before, after, count_include_pad)
     sums, counts = (
         _window_sums(_overhung(padded, x, window, ceil_mode, 0), window)
-        for padded in (pad_last(x, window.before, window.after), counted)
+        for padded in (pad_last(x, before, after), counted)
     )
     return sums / counts.clamp(min=1)
 
@@ -70,8 +73,9 @@ def global_max_pool(x: Tensor) -> Tensor:
 
 
 def _torch_can_pad(x: Tensor, window: Window) -> bool:
-    axes = zip(window.before, window.kernel, x.shape[2:], strict=True)
-    return window.before == window.after and all(2 * pad <= kernel <= size for pad, kernel, size in axes)
+    before, after = window.padding(x)
+    axes = zip(before, window.kernel, x.shape[2:], strict=True)
+    return before == after and all(2 * pad <= kernel <= size for pad, kernel, size in axes)
 
 
 def _overhung(padded: Tensor, x: Tensor, window: Window, ceil_mode: int, value: float) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qcore.builtin.operators.operands import Ints, ints, same_device
-from qcore.builtin.operators.windows import pad_last
+from qcore.execute.windows import pad_last
 
 
 def identity(x: Any) -> Any:

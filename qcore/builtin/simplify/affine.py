@@ -5,24 +5,20 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from qcore.execute.layer import Layer
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg")
 
 
-def output_channels(graph: Graph, layer: Operation) -> int | None:
-    """How many channels a Conv, ConvTranspose, Gemm or MatMul makes, if its weight and bias are float constants."""
-    weight = graph.constant(layer, 1)
-    if weight is None or not weight.is_floating_point() or (layer.input(2) and graph.constant(layer, 2) is None):
+def foldable_layer(graph: Graph, operation: Operation | None) -> Layer | None:
+    """A convolution, or a product with one matrix on the right, if its weight and any bias are float constants."""
+    layer = Layer.of(graph, operation) if operation else None
+    if layer is None or not (layer.kernel or layer.is_linear) or layer.stack or layer.layout.index != 1:
         return None
-    if layer.kind == "Conv":
-        return len(weight)
-    if layer.kind == "ConvTranspose":
-        return int(weight.shape[1] * layer.attributes.get("group", 1))
-    if layer.kind in ("Gemm", "MatMul") and weight.ndim == 2:
-        return weight.shape[0 if layer.attributes.get("transB") else 1]
-    return None
+    bias = layer.operation.input(2)
+    return layer if not bias or bias in graph.constants else None
 
 
 def owns_weight(graph: Graph, layer: Operation) -> bool:
@@ -35,29 +31,20 @@ def owns_weight(graph: Graph, layer: Operation) -> bool:
     return weight.is_contiguous() or not any(other != name and graph.fan_out(other) for other in sharing)
 
 
-def _scaled_weight(layer: Operation, weight: Tensor, factor: Tensor) -> Tensor:
-    if layer.kind == "ConvTranspose":  # [inputs, outputs per group, …], with the groups along the first axis
-        groups = layer.attributes.get("group", 1)
-        grouped = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
-        return (grouped * factor.reshape(groups, 1, -1, 1)).reshape(weight.shape)
-    first = layer.kind == "Conv" or layer.attributes.get("transB")
-    return weight * (factor.reshape(-1, *[1] * (weight.ndim - 1)) if first else factor)
-
-
-def fold_affine(graph: Graph, layer: Operation, factor: Tensor, shift: Tensor) -> bool:
+def fold_affine(layer: Layer, factor: Tensor, shift: Tensor) -> bool:
     """Make a layer compute `factor * output + shift`, unless that overflows. A MatMul takes no shift."""
-    old, bias = graph.constants[layer.inputs[1]], graph.constant(layer, 2)
-    weight = old if (factor == 1).all() else _scaled_weight(layer, old, factor.to(old.dtype))
-    if bias is not None:
-        shift = shift + bias.double() * layer.attributes.get("beta", 1.0) * factor
+    graph, operation, old = layer.graph, layer.operation, layer.weight
+    weight = old if (factor == 1).all() else old * layer.per_output(factor.to(old.dtype))
+    if (bias := graph.constant(operation, 2)) is not None:
+        shift = shift + bias.double() * operation.attributes.get("beta", 1.0) * factor
     shift = shift.to(old.dtype)
     if not (torch.isfinite(shift).all() and (weight is old or torch.isfinite(weight).all())):
         return False
     if weight is not old:
-        graph.set_constant(layer, 1, weight)
+        layer.set_weight(weight)
     if bias is not None or shift.any():
-        layer.attributes.pop("beta", None)
-        graph.set_constant(layer, 2, shift)
+        operation.attributes.pop("beta", None)
+        graph.set_constant(operation, 2, shift)
     return True
 
 
@@ -66,10 +53,10 @@ def fold_arithmetic(graph: Graph, operation: Operation) -> bool:
     computed = [name for name in operation.inputs if name not in graph.constants]
     if operation.kind not in ARITHMETIC or len(computed) != 1 or not graph.sole_consumer(computed[0]):
         return False
-    layer = graph.producer(computed[0])
-    if layer is None or layer.kind == "MatMul" or not (channels := output_channels(graph, layer)):
+    layer = foldable_layer(graph, graph.producer(computed[0]))
+    if layer is None or layer.operation.kind == "MatMul":
         return False
-    side, rank = operation.inputs.index(computed[0]), graph.constants[layer.inputs[1]].ndim
+    side, rank, channels = operation.inputs.index(computed[0]), layer.weight.ndim, layer.output_channels
     constant = torch.zeros(()) if operation.kind == "Neg" else graph.constants[operation.inputs[1 - side]]
     shape = (1,) * (rank - constant.ndim) + tuple(constant.shape)
     if len(shape) != rank or shape[1] not in (1, channels) or constant.numel() != shape[1]:
@@ -84,10 +71,10 @@ def fold_arithmetic(graph: Graph, operation: Operation) -> bool:
         "Div": (1 / operand, 0 * one),
         "Neg": (-one, 0 * one),
     }[operation.kind]
-    shared = not owns_weight(graph, layer)  # a second copy of a weight costs more than this operation
-    if (shared and (factor != 1).any()) or not fold_affine(graph, layer, factor, shift):
+    shared = not owns_weight(graph, layer.operation)  # a second copy of a weight costs more than this operation
+    if (shared and (factor != 1).any()) or not fold_affine(layer, factor, shift):
         return False
-    absorb(graph, layer, operation)
+    absorb(graph, layer.operation, operation)
     return True
 
 

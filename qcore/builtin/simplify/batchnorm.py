@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from qcore.builtin.simplify.affine import absorb, fold_affine, fold_arithmetic, output_channels
+from qcore.builtin.simplify.affine import absorb, fold_affine, fold_arithmetic, foldable_layer
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.onnx.shapes import Shapes
@@ -46,19 +46,17 @@ def _as_affine(graph: Graph, norm: Operation) -> tuple[Tensor, Tensor] | None:
 
 
 def _fold(graph: Graph, shapes: Shapes, norm: Operation, folded: set[Operation]) -> None:
-    layer, affine = graph.producer(norm.inputs[0]), _as_affine(graph, norm)
+    layer, affine = foldable_layer(graph, graph.producer(norm.inputs[0])), _as_affine(graph, norm)
     if layer is None or affine is None or graph.sole_consumer(norm.inputs[0]) is not norm:
         return
-    factor, shift = affine
-    if factor.shape != (output_channels(graph, layer),):
+    operation, (factor, shift) = layer.operation, affine
+    if factor.shape != (layer.output_channels,):
         return
-    if layer.kind == "MatMul":
+    if operation.kind == "MatMul":
         # BatchNormalization works along axis 1, which holds a MatMul's channels only in a matrix.
-        if shapes.rank(layer.inputs[0]) != 2:
+        if shapes.rank(layer.input) != 2:
             return
-        graph.replace(
-            layer, "Gemm", [*layer.inputs, torch.zeros_like(factor, dtype=graph.constants[layer.inputs[1]].dtype)]
-        )
-    if fold_affine(graph, layer, factor, shift):
-        absorb(graph, layer, norm)
-        folded.add(layer)
+        graph.replace(operation, "Gemm", [*operation.inputs, torch.zeros_like(factor, dtype=layer.weight.dtype)])
+    if fold_affine(layer, factor, shift):
+        absorb(graph, operation, norm)
+        folded.add(operation)

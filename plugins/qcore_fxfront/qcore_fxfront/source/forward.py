@@ -6,7 +6,7 @@ from qcore import Graph, InputError, Operation
 from qcore.graph import Body
 from qcore_fxfront import trees
 from qcore_fxfront.source.expressions import expression
-from qcore_fxfront.source.layers import Layer, as_layer, call
+from qcore_fxfront.source.layers import Submodule, as_layer, call
 from qcore_fxfront.source.members import Members
 from qcore_fxfront.source.statements import Statements
 from qcore_fxfront.source.values import Values
@@ -94,7 +94,7 @@ class Forward:
         inputs = ", ".join(map(self._values.tensor, operation.inputs))
         # Under its own name, an LSTM would take the place of the container of its weights.
         name = f"{operation.name}.run" if operation.kind in ("LSTM", "GRU", "RNN") else operation.name
-        return f"{self._members.layer(name, Layer(constructor)).expression}({inputs})"
+        return f"{self._members.layer(name, Submodule(constructor)).expression}({inputs})"
 
     def _branch(self, operation: Operation) -> None:
         if operation.kind != "If":

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from qcore import Graph, Operation
+from qcore import Graph, Layer, Operation
 from qcore_fxfront import dropouts
 from qcore_fxfront.capture.stand_ins import DROPOUT_LAYERS
 from qcore_fxfront.source.words import literal
 
 
 @dataclass(frozen=True)
-class Layer:
+class Submodule:
     constructor: str
     #: By the layer's name for each tensor: the constant.
     tensors: dict[str, str] = field(default_factory=dict)
@@ -44,18 +44,18 @@ def short(number: float) -> float:
     return float(f"{number:.7g}")
 
 
-def as_layer(graph: Graph, operation: Operation, rank: int | None) -> Layer | None:
+def as_layer(graph: Graph, operation: Operation, rank: int | None) -> Submodule | None:
     """`rank` is that of the operation's first input."""
     kind = operation.kind
     if kind == "Dropout" and len(operation.outputs) == 1 and not operation.input(2):
         if (name := dropouts.layer_class(graph, operation)) == dropouts.DETACH:
             return None
-        return Layer(call(f"nn.{name if name in DROPOUT_LAYERS else 'Dropout'}", dropouts.rate(graph, operation)))
+        return Submodule(call(f"nn.{name if name in DROPOUT_LAYERS else 'Dropout'}", dropouts.rate(graph, operation)))
     if kind == "Gather" and (table := graph.constant(operation, 0)) is not None:
         is_table = table.ndim == 2 and table.is_floating_point() and not operation.attributes.get("axis")
         # Only what the user looked up with nn.Embedding is sure to have no negative index.
         if is_table and operation.inputs[0].endswith(".weight") and operation.inputs[1] not in graph.constants:
-            return Layer(call("nn.Embedding", *table.shape), {"weight": operation.inputs[0]})
+            return Submodule(call("nn.Embedding", *table.shape), {"weight": operation.inputs[0]})
     stored = [name for name in operation.inputs[1:] if name]
     if not stored or len(operation.outputs) > 1 or not all(name in graph.constants for name in stored):
         return None
@@ -64,16 +64,17 @@ def as_layer(graph: Graph, operation: Operation, rank: int | None) -> Layer | No
     if not graph.constants[stored[0]].is_floating_point():
         return None
     if kind in ("Gemm", "MatMul"):
-        return _linear(graph, operation, tensors) if len(shapes[0]) == 2 else None
+        layer = Layer.of(graph, operation)
+        return _linear(layer, tensors) if layer and layer.is_plain else None
     attributes, bias = operation.attributes, ("bias" in tensors, True)
     epsilon = (short(attributes.get("epsilon", 1e-5)), 1e-5)
     if kind in ("Conv", "ConvTranspose") and (constructor := _convolution(operation, shapes[0], bias)):
-        return Layer(constructor, tensors)
+        return Submodule(constructor, tensors)
     if kind == "BatchNormalization" and rank in (2, 3, 4, 5):
         momentum = (round(1 - attributes.get("momentum", 0.9), 6), 0.1)
-        return Layer(call(f"nn.BatchNorm{max(rank - 2, 1)}d", *shapes[0], eps=epsilon, momentum=momentum), tensors)
+        return Submodule(call(f"nn.BatchNorm{max(rank - 2, 1)}d", *shapes[0], eps=epsilon, momentum=momentum), tensors)
     if kind == "LayerNormalization" and attributes.get("axis", -1) == -len(shapes[0]) and len(set(shapes)) == 1:
-        return Layer(
+        return Submodule(
             call("nn.LayerNorm", shapes[0][0] if len(shapes[0]) == 1 else shapes[0], eps=epsilon, bias=bias), tensors
         )
     return None
@@ -97,14 +98,10 @@ def _convolution(operation: Operation, shape: tuple[int, ...], bias: tuple[bool,
     )
 
 
-def _linear(graph: Graph, operation: Operation, tensors: dict[str, str]) -> Layer | None:
-    attributes, transposed, follower = operation.attributes, not operation.attributes.get("transB"), None
-    inputs, outputs = graph.constants[tensors["weight"]].shape[:: 1 if transposed else -1]
-    if any(attributes.get(key, plain) != plain for key, plain in {"alpha": 1, "beta": 1, "transA": 0}.items()):
-        return None
-    if "bias" in tensors and graph.constants[tensors["bias"]].shape != (outputs,):
-        return None
+def _linear(layer: Layer, tensors: dict[str, str]) -> Submodule:
+    graph, operation, outputs, follower = layer.graph, layer.operation, layer.output_channels, None
     add = graph.sole_consumer(operation.outputs[0], "Add") if operation.kind == "MatMul" else None
     if add and (bias := graph.constant(add, 1)) is not None and bias.shape == (outputs,):
         tensors, follower = tensors | {"bias": add.inputs[1]}, add
-    return Layer(call("nn.Linear", inputs, outputs, bias=("bias" in tensors, True)), tensors, transposed, follower)
+    constructor = call("nn.Linear", layer.input_channels, outputs, bias=("bias" in tensors, True))
+    return Submodule(constructor, tensors, transposed=layer.channel_axis == 1, follower=follower)

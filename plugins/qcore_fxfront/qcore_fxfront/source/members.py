@@ -10,7 +10,7 @@ from torch import Tensor
 from qcore import Graph
 from qcore_fxfront import trees
 from qcore_fxfront.source.attributes import Attribute
-from qcore_fxfront.source.layers import Layer
+from qcore_fxfront.source.layers import Submodule
 from qcore_fxfront.source.words import literal
 
 #: A vector up to this length that is not learned is written out where it is used.
@@ -36,7 +36,7 @@ class Members:
         self._layers: dict[Hashable, Attribute] = {}
         self._owners: dict[Hashable, str] = {}
 
-    def layer(self, operation: str, layer: Layer) -> Attribute:
+    def layer(self, operation: str, layer: Submodule) -> Attribute:
         """A layer that is called twice is one attribute."""
         path = operation.partition("@")[0]
         identity = (layer.constructor, path, *layer.tensors.values())

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from qcore import execute
 from qcore_litert.file.program import Grid, Program, Tensor, Unsupported, constant, integers
 from qcore_litert.lowering.layout import Value, arranged, channels_last
 from qcore_litert.lowering.movement import gathered_by_axis, sources
@@ -46,13 +47,9 @@ class Window:
 
     @classmethod
     def of(cls, node: Node, kernel: Sequence[int]) -> Window:
-        strides, dilations = pair(node.attribute("strides")), pair(node.attribute("dilations"))
-        mode, before = node.attribute("auto_pad", "NOTSET"), pair(node.attribute("pads", ())[: len(kernel)], 0)
-        window = cls(pair(kernel), strides, dilations, before if mode == "NOTSET" else (0, 0), pair(node.shape[2:]))
-        if mode.startswith("SAME"):
-            halves = [(total + (mode == "SAME_LOWER")) // 2 for total in window.totals(pair(node.example(0).shape[2:]))]
-            return cls(window.kernel, strides, dilations, pair(halves), window.output)
-        return window
+        window = execute.Window.from_attributes(kernel, node.operation.attributes)
+        before, _ = window.padding(node.example(0))
+        return cls(pair(kernel), pair(window.strides), pair(window.dilations), pair(before, 0), pair(node.shape[2:]))
 
     def totals(self, size: Sequence[int]) -> list[int]:
         """For each axis, the least padding with which that many windows fit."""

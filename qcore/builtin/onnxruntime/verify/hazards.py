@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from qcore.builtin.onnxruntime.verify.kernels import INTEGER, Layer, input_quantizer
+from qcore.builtin.onnxruntime.verify.kernels import INTEGER, LayerKernel, input_quantizer
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
+from qcore.execute.layouts import columns_axis
 from qcore.graph.operation import Operation
 from qcore.quant.spec import PAIR_LIMIT
 
@@ -16,7 +17,7 @@ from qcore.quant.spec import PAIR_LIMIT
 _SCALE_TOLERANCE = 1e-2
 
 
-def saturating(file: QuantizedFile, layers: list[Layer]) -> list[str]:
+def saturating(file: QuantizedFile, layers: list[LayerKernel]) -> list[str]:
     """The integer layers in which two neighbouring weights can overflow the 16-bit sums of x86 without VNNI."""
     return [
         layer.operation.name
@@ -41,12 +42,12 @@ def _signed_rows(file: QuantizedFile, operation: Operation) -> Iterator[Tensor]:
         if codes is None or codes.dtype != torch.int8 or codes.ndim < 2:
             continue
         if "Conv" not in operation.type:
-            yield codes if operation.attributes.get("transB") else codes.transpose(-1, -2)
+            yield codes.movedim(columns_axis(operation), -2)
         elif codes.shape[:2] != (operation.attributes.get("group", 1), 1):  # depthwise kernels widen first
             yield codes.movedim(1, -1).flatten(1)
 
 
-def mistakes(file: QuantizedFile, layers: list[Layer]) -> list[str]:
+def mistakes(file: QuantizedFile, layers: list[LayerKernel]) -> list[str]:
     """Q/DQ patterns that the optimizer fuses into a kernel that computes something else."""
     found = []
     for operation in (layer.operation for layer in layers if layer.mode == "integer"):
@@ -57,7 +58,7 @@ def mistakes(file: QuantizedFile, layers: list[Layer]) -> list[str]:
         assert weight.scale is not None
         bias, rank = file.producer(operation.input(2), "DequantizeLinear"), weight.codes.ndim
         axis = weight.spec.axis % rank
-        channels = 0 if operation.type == "Conv" or operation.attributes.get("transB") else rank - 1
+        channels = 0 if operation.type == "Conv" else columns_axis(operation) % rank
         if weight.scale.ndim and axis != channels:
             found.append(
                 f'the weight of "{operation.name}" has scales along axis {axis}, but its integer kernel applies '

@@ -39,7 +39,7 @@ _BYTES = (torch.int8, torch.uint8)
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerKernel:
     """An operation that multiplies by a weight, and how it runs."""
 
     operation: Operation
@@ -65,7 +65,7 @@ def input_quantizer(file: QuantizedFile, operation: Operation, index: int) -> Qu
     return file.quantizer(decoder) if decoder else None
 
 
-def find_layers(file: QuantizedFile) -> list[Layer]:
+def find_layers(file: QuantizedFile) -> list[LayerKernel]:
     """Every layer at any depth, in order. Tables are left out, as looking a row up multiplies nothing."""
     fused, layers = _fused(file), []
     for operation in file.graph.walk():
@@ -73,12 +73,12 @@ def find_layers(file: QuantizedFile) -> list[Layer]:
             continue
         weight, data = operation.input(index), operation.input(int(index == 0))
         if operation.type in INTEGER or operation.name in fused:
-            layers.append(Layer(operation, "integer"))
+            layers.append(LayerKernel(operation, "integer"))
         elif file.producer(weight, "DequantizeLinear") and file.producer(data, "DequantizeLinear"):
-            layers.append(Layer(operation, "fallback", _obstacle(file, operation, index)))
+            layers.append(LayerKernel(operation, "fallback", _obstacle(file, operation, index)))
         else:
             stored = operation.type in _PACKED or _is_decoded(file, weight)
-            layers.append(Layer(operation, "weight-only" if stored else "float"))
+            layers.append(LayerKernel(operation, "weight-only" if stored else "float"))
     return layers
 
 

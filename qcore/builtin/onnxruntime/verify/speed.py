@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from qcore.builtin.onnxruntime.verify.kernels import Layer
+from qcore.builtin.onnxruntime.verify.kernels import LayerKernel
 
 #: A ratio this close to 1 is within the noise of the measurement.
 SLOWER = 0.95
@@ -13,7 +13,7 @@ SLOWER = 0.95
 _TINY_MS = 0.5
 
 
-def why_slower(layers: Sequence[Layer], float_ms: float) -> str:
+def why_slower(layers: Sequence[LayerKernel], float_ms: float) -> str:
     """The likeliest reason that a file is slower than its original."""
     counts = Counter(layer.mode for layer in layers)
     if counts["fallback"]:

@@ -6,6 +6,7 @@ import torch
 
 from qcore.builtin.simplify.affine import ARITHMETIC, absorb, fold_arithmetic, owns_weight
 from qcore.builtin.simplify.rewrites.rewriter import REACH, VIEWS, Rewriter, Table, integers
+from qcore.execute.layer import Layer
 from qcore.graph.operation import Operation
 
 #: What may lie between a Conv and a mean over its image. Sub and Pow are left out: they mark a normalization.
@@ -44,15 +45,15 @@ def pad_into_conv(at: Rewriter, conv: Operation) -> bool:
 def plain_gemm(at: Rewriter, gemm: Operation) -> bool:
     """alpha = beta = 1, and one bias for each output."""
     graph, changed = at.graph, False
-    weight, bias = graph.constant(gemm, 1), graph.constant(gemm, 2)
-    if weight is None or not weight.is_floating_point():
+    layer, bias = Layer.of(graph, gemm), graph.constant(gemm, 2)
+    if layer is None or layer.layout.index != 1:
         return False
-    if gemm.attributes.get("alpha", 1) != 1 and owns_weight(graph, gemm):
-        graph.set_constant(gemm, 1, weight * gemm.attributes.pop("alpha"))
+    if layer.gain != 1 and owns_weight(graph, gemm):
+        layer.set_weight(layer.weight * gemm.attributes.pop("alpha"))
         changed = True
     if not gemm.input(2):
         gemm.attributes.pop("beta", None)
-    channels = weight.shape[0 if gemm.attributes.get("transB") else 1]
+    channels = layer.output_channels
     if bias is None or bias.shape[:-1].numel() != 1:
         return changed
     if gemm.attributes.get("beta", 1) != 1 or bias.shape != (channels,):

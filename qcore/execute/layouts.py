@@ -2,9 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.plugin.entries import WeightInput
+
+
+def standard(operation: Operation, graph: Graph) -> list[WeightInput]:
+    """The inputs that one of ONNX's own operators may take as weights."""
+    return _DECLARATIONS[operation.kind](operation, graph) if operation.kind in _DECLARATIONS else []
+
+
+def present(graph: Graph, operation: Operation, declared: Iterable[WeightInput]) -> list[WeightInput]:
+    """The declared weights that are float constants here."""
+    found = [(layout, graph.constant(operation, layout.index)) for layout in declared]
+    return [layout for layout, w in found if w is not None and w.is_floating_point() and w.ndim and w.numel()]
+
+
+def columns_axis(operation: Operation) -> int:
+    """The axis of output channels in a product's second input, from the end. It also serves in a quantized file."""
+    return -2 if operation.attributes.get("transB") else -1
 
 
 def _rank(graph: Graph, operation: Operation, index: int) -> int:
@@ -27,7 +45,7 @@ def conv_transpose(operation: Operation, graph: Graph) -> list[WeightInput]:
 def gemm(operation: Operation, graph: Graph) -> list[WeightInput]:
     if not _rank(graph, operation, 1):
         return [WeightInput(0, operation.attributes.get("transA", 0), data=1)]
-    axis, addend = 1 - operation.attributes.get("transB", 0), graph.constant(operation, 2)
+    axis, addend = columns_axis(operation) % 2, graph.constant(operation, 2)
     channels = graph.constants[operation.inputs[1]].shape[axis]
     plain = all(operation.attributes.get(factor, 1) == 1 for factor in ("alpha", "beta"))
     is_bias = plain and (not operation.input(2) or (addend is not None and addend.shape == (channels,)))
@@ -58,3 +76,16 @@ def gather(operation: Operation, graph: Graph) -> list[WeightInput]:
 def recurrent(operation: Operation, graph: Graph) -> list[WeightInput]:
     directions = 2 if operation.attributes.get("direction") == "bidirectional" else 1
     return [WeightInput(index, 1, groups=directions) for index in (1, 2)]
+
+
+_DECLARATIONS = {
+    "Conv": conv,
+    "ConvTranspose": conv_transpose,
+    "Gemm": gemm,
+    "MatMul": matmul,
+    "Einsum": einsum,
+    "Gather": gather,
+    "LSTM": recurrent,
+    "GRU": recurrent,
+    "RNN": recurrent,
+}
