@@ -8,6 +8,7 @@ _MODULES = {
     "builtin.readers.images": "ImageOptions",
     "builtin.verify.report": "verify",
     "errors": "InputError",
+    "execute.block": "Block",
     "execute.executor": "Executor",
     "execute.layer": "Layer",
     "execute.reading": "ReadRequest read_samples",

@@ -2,6 +2,7 @@ from qcore.builtin.outputs.plan import FilePlan as FilePlan
 from qcore.builtin.readers.images import ImageOptions as ImageOptions
 from qcore.builtin.verify.report import verify as verify
 from qcore.errors import InputError as InputError
+from qcore.execute.block import Block as Block
 from qcore.execute.executor import Executor as Executor
 from qcore.execute.layer import Layer as Layer
 from qcore.execute.reading import ReadRequest as ReadRequest

@@ -1,9 +1,10 @@
 """Running a graph on samples, in float or as its integer form would."""
 
+from qcore.execute.block import GraphBlock
 from qcore.execute.frontier import Frontier
 from qcore.execute.precision import full_precision
 from qcore.execute.processes import ProcessGroup
 from qcore.execute.store import Store
 from qcore.execute.windows import Window
 
-__all__ = ["Frontier", "ProcessGroup", "Store", "Window", "full_precision"]
+__all__ = ["Frontier", "GraphBlock", "ProcessGroup", "Store", "Window", "full_precision"]

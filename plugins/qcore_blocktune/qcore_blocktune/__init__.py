@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import qcore
 
 if TYPE_CHECKING:
-    from qcore_blocktune.blocks import Block, split_into_blocks
+    from qcore_blocktune.blocks import split_into_blocks
 
-__all__ = ["Block", "split_into_blocks"]
+__all__ = ["split_into_blocks"]
 
 
 @qcore.hookimpl

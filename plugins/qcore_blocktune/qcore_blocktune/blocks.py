@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from itertools import accumulate
 
-import qcore
-from qcore import Graph, InputError, Operation, QuantConfig
+import torch
+
+from qcore import Executor, Graph, InputError, Layer, Operation, QuantConfig, Registry
 from qcore.errors import suggest
+from qcore.execute import GraphBlock
 
 #: How many layers deep a join is looked for. A residual block with squeeze-and-excite has five.
 _DEEPEST_UNIT = 6
@@ -20,23 +21,6 @@ _POINTWISE = frozenset(
 _SHAPE_READERS = ("Shape", "Size")
 
 
-@dataclass(frozen=True)
-class Block:
-    """Consecutive operations of a graph's top level, the first of which is a quantized layer."""
-
-    operations: tuple[Operation, ...]
-    #: The operations that multiply by a quantized weight.
-    layers: tuple[Operation, ...]
-    #: The values from before the block that it reads, other than constants.
-    inputs: tuple[str, ...]
-    #: The values that its layers affect, and that later operations or the user read.
-    outputs: tuple[str, ...]
-
-    @property
-    def name(self) -> str:
-        return self.layers[0].name
-
-
 def split_into_blocks(
     graph: Graph,
     config: QuantConfig,
@@ -44,9 +28,10 @@ def split_into_blocks(
     size: int | None = None,
     overlap: bool = False,
     layers: Iterable[str] = (),
-    registry: qcore.Registry | None = None,
-) -> list[Block]:
-    """The blocks of a graph in running order. Each closes where the fewest hidden states are alive.
+    registry: Registry | None = None,
+    device: torch.device | None = None,
+) -> list[GraphBlock]:
+    """The blocks of a graph in running order. Each starts at a quantized layer, and ends where few values are alive.
 
     `size` is the most quantized layers along any path through a block; without it the blocks are the model's own
     units. With `overlap` a block starts at every layer. `layers` keeps the blocks that hold an operation, or a weight,
@@ -54,7 +39,8 @@ def split_into_blocks(
     """
     if size is not None and size < 1:
         raise InputError(f"the size of a block must be at least 1, not {size}")
-    cuts = _Cuts(graph, config, registry)
+    quantized = Executor(graph, config, registry=registry, device=device)
+    cuts = _Cuts(Executor(graph, registry=quantized.registry, device=device), quantized, config)
     blocks, stop = [], 0
     for start, operation in enumerate(cuts.operations):
         if operation in cuts.layers and (overlap or start >= stop):
@@ -66,10 +52,11 @@ def split_into_blocks(
     return [block for index, block in enumerate(blocks) if index in chosen or not patterns]
 
 
-def _holding(graph: Graph, blocks: list[Block], pattern: str) -> set[int]:
+def _holding(graph: Graph, blocks: list[GraphBlock], pattern: str) -> set[int]:
     labels = [(operation.name, index) for index, block in enumerate(blocks) for operation in block.operations]
     for index, block in enumerate(blocks):
-        labels += [(name, index) for layer in block.layers for name in layer.inputs if name in graph.constants]
+        read = (name for layer in block.layers for name in layer.operation.inputs)
+        labels += [(name, index) for name in read if name in graph.constants]
     if found := {index for label, index in labels if label == pattern or fnmatchcase(label, pattern)}:
         return found
     raise InputError(f'the pattern "{pattern}" matches no quantized layer{suggest(pattern, dict(labels))}')
@@ -87,11 +74,12 @@ def _downstream(operations: Iterable[Operation], sources: Iterable[str]) -> set[
 class _Cuts:
     """Cut number n lies just before operation number n."""
 
-    def __init__(self, graph: Graph, config: QuantConfig, registry: qcore.Registry | None) -> None:
-        self.graph, self.operations = graph, graph.operations
-        layouts = qcore.Executor(graph, registry=registry).weights
-        weighted = {operation: layouts(operation)[0] for operation in self.operations if layouts(operation)}
-        self.layers = {op for op, way in weighted.items() if way.data is not None and config.input(op, way.index)}
+    def __init__(self, exact: Executor, quantized: Executor, config: QuantConfig) -> None:
+        self.exact, self.quantized = exact, quantized
+        self.graph = graph = exact.graph
+        self.operations = graph.operations
+        weighted = [quantized.layers([operation])[0] for operation in self.operations if quantized.weights(operation)]
+        self.layers = {layer.operation for layer in weighted if layer.input and layer.quantizer}
         self.last_use = {name: index for index, op in enumerate(self.operations) for name in op.reads}
         self.widths = self._widths(self._hidden_states(weighted))
         positions = {operation: index for index, operation in enumerate(self.operations)}
@@ -102,10 +90,10 @@ class _Cuts:
             for cut in range(index + 1, positions[member] + 1)
         }
 
-    def _hidden_states(self, weighted: dict[Operation, qcore.WeightInput]) -> set[str]:
+    def _hidden_states(self, weighted: list[Layer]) -> set[str]:
         """What flows into and out of layers. Masks, positions and shapes live throughout, and are not among them."""
-        later = _downstream(self.operations, (name for operation in weighted for name in operation.outputs))
-        earlier = {op.inputs[way.data] for op, way in weighted.items() if way.data is not None} - later
+        later = _downstream(self.operations, (name for layer in weighted for name in layer.operation.outputs))
+        earlier = {layer.input for layer in weighted if layer.input} - later
         for operation in reversed(self.operations):
             if operation.kind not in _SHAPE_READERS and not earlier.isdisjoint(operation.outputs):
                 earlier.update(operation.reads)
@@ -164,16 +152,18 @@ class _Cuts:
                 cut = index + 1
         return cut
 
-    def block(self, start: int, stop: int) -> Block:
+    def block(self, start: int, stop: int) -> GraphBlock:
         graph, operations = self.graph, self.operations[start:stop]
         layers = [operation for operation in operations if operation in self.layers]
         made = dict.fromkeys(name for operation in operations for name in operation.outputs)
         read = dict.fromkeys(name for operation in operations for name in operation.reads)
         affected = _downstream(operations, (name for layer in layers for name in layer.outputs if name))
         leaving = (name for name in made if name in graph.outputs or self.last_use.get(name, -1) >= stop)
-        return Block(
+        return GraphBlock(
             tuple(operations),
-            tuple(layers),
+            tuple(layer for layer in self.quantized.layers(layers) if layer.input and layer.quantizer),
             tuple(name for name in read if name not in made and name not in graph.constants),
             tuple(name for name in leaving if name in affected),
+            self.exact,
+            self.quantized,
         )

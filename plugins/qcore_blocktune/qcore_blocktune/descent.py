@@ -29,7 +29,7 @@ class Descent:
     """
 
     def __init__(self, student: Student, reaches: Mapping[Tensor, float], steps: int) -> None:
-        self.student, self.steps, self.team = student, steps, student.job.team
+        self.student, self.steps, self.processes = student, steps, student.job.team
         self.parameters = list(reaches)
         groups = [{"params": [tensor], "peak": reach / math.sqrt(max(steps, 20))} for tensor, reach in reaches.items()]
         # The loss is relative and spread over millions of weights, so gradients lie far below the usual epsilon.
@@ -42,10 +42,10 @@ class Descent:
         for index, done in zip(order, self._progress(seconds, first), strict=False):
             with torch.enable_grad():
                 loss = loss_of(index)
-                usable = all(self.team.gather(bool(loss.requires_grad and loss.isfinite() and loss > 0)))
+                usable = all(self.processes.gather(bool(loss.requires_grad and loss.isfinite() and loss > 0)))
                 if usable:
                     self.optimizer.zero_grad()
-                    (loss / self.team.size).backward()
+                    (loss / self.processes.size).backward()
             if usable:
                 self._step(done)
             yield float(loss.detach()) if usable else None
@@ -54,7 +54,7 @@ class Descent:
         """From 0 to 1, by steps or by the clock if that is ahead: a run that is short of time still ends annealed."""
         start = time.monotonic()
         for step in range(first, self.steps):
-            done = self.team.agree(max(step / self.steps, (time.monotonic() - start) / max(seconds, 1e-9)))
+            done = self.processes.agree(max(step / self.steps, (time.monotonic() - start) / max(seconds, 1e-9)))
             if done >= 1:
                 return
             yield done
@@ -64,7 +64,7 @@ class Descent:
         for tensor in self.parameters:  # one that this process's batch did not reach still takes part
             tensor.grad = torch.zeros_like(tensor) if tensor.grad is None else tensor.grad.nan_to_num_(0, 0, 0)
             gradients.append(tensor.grad)
-        self.team.add(gradients)
+        self.processes.add(gradients)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * (1 - done)
         self.optimizer.step()

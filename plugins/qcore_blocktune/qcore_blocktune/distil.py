@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -15,8 +15,9 @@ from torch import Tensor
 
 import qcore
 from qcore import InputError
+from qcore.execute import GraphBlock
 from qcore_blocktune import state
-from qcore_blocktune.blocks import Block, split_into_blocks
+from qcore_blocktune.blocks import split_into_blocks
 from qcore_blocktune.descent import Descent, gentleness, shuffled
 from qcore_blocktune.pacing import measured_reaches
 from qcore_blocktune.segments import run_segments, split_into_segments
@@ -56,7 +57,7 @@ class Distil(SweepOptions):
             raise InputError("with neither scales, biases nor norms, there is nothing to learn")
 
     def run(self, job: qcore.Job) -> None:
-        blocks = split_into_blocks(job.graph, job.config, layers=self.layers, registry=job.registry)
+        blocks = split_into_blocks(job.graph, job.config, layers=self.layers, registry=job.registry, device=job.device)
         if not blocks:
             job.notes.append("distil found no quantized layer to tune.")
             return
@@ -71,10 +72,11 @@ class Distil(SweepOptions):
             state.apply(job.config, initial)
             job.graph.constants.update(constants)
 
-    def _student(self, job: qcore.Job, sweep: Sweep, blocks: Sequence[Block]) -> Student:
+    def _student(self, job: qcore.Job, sweep: Sweep, blocks: Sequence[GraphBlock]) -> Student:
         operations = [op for block in blocks for op in block.operations] if self.layers else job.graph.operations
         layers = tuple(layer for block in blocks for layer in block.layers)
-        whole = Block(tuple(operations), layers, tuple(job.graph.inputs), tuple(job.judged()))
+        inputs, outputs = tuple(job.graph.inputs), tuple(job.judged())
+        whole = replace(blocks[0], operations=tuple(operations), layers=layers, inputs=inputs, outputs=outputs)
         student = Student(job, whole, sweep.ties)
         student.learn_weights("fixed", scales=self.weight_scales)
         student.learn_activations(torch.Generator(), scales=self.activation_scales, zero_points=self.activation_scales)

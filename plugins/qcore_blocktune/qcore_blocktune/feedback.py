@@ -26,7 +26,7 @@ _ATTEMPTS = 10
 
 
 @dataclass(frozen=True)
-class Curvature:
+class FactoredHessian:
     """A damped Hessian, factored with its features in the order of rounding: the largest diagonal first."""
 
     order: Tensor
@@ -35,7 +35,7 @@ class Curvature:
     damping: float
 
     @classmethod
-    def of(cls, hessian: Tensor, damping: float, run: int | None = None) -> Curvature | None:
+    def of(cls, hessian: Tensor, damping: float, run: int | None = None) -> FactoredHessian | None:
         """Raise the damping until the matrix is positive definite. None if it is not finite.
 
         Each `run` neighbouring features stay together in the order, where the largest of them would stand.
@@ -90,10 +90,10 @@ def stress_smooth_inputs(hessian: Tensor, positions: int, scarcity: float) -> Te
 
 
 def round_with_feedback(
-    weight: Tensor, curvature: Curvature, scale: Tensor, zero_point: Tensor, spec: qcore.QuantSpec
+    weight: Tensor, factored: FactoredHessian, scale: Tensor, zero_point: Tensor, spec: qcore.QuantSpec
 ) -> Tensor:
     """The codes, as floats."""
-    order, root = curvature.order, curvature.root
+    order, root = factored.order, factored.root
     weight, scale, zero_point = (part[:, order].contiguous() for part in (weight, scale, zero_point))
     pivots = root.diagonal(dim1=1, dim2=2)
     codes, errors = torch.empty_like(weight), torch.empty_like(weight)
@@ -114,6 +114,7 @@ def round_with_feedback(
 
 
 def _earlier_partners(order: list[int]) -> dict[int, int]:
-    """For each turn, that of the feature's neighbour in its pair, if the neighbour is rounded first."""
-    turns = {feature: turn for turn, feature in enumerate(order)}
-    return {turn: turns[feature ^ 1] for feature, turn in turns.items() if turns.get(feature ^ 1, turn) < turn}
+    """For each place in the order, that of the feature's neighbour in its pair, if the neighbour is rounded first."""
+    places = {feature: place for place, feature in enumerate(order)}
+    partners = {place: places.get(feature ^ 1, place) for feature, place in places.items()}
+    return {place: partner for place, partner in partners.items() if partner < place}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -11,19 +12,22 @@ import torch
 from torch import Tensor
 
 import qcore
-from qcore_blocktune.blocks import Block, split_into_blocks
+from qcore import Block, Layer, Quantizer
+from qcore_blocktune.blocks import split_into_blocks
 from qcore_blocktune.clipping import searched_grid
-from qcore_blocktune.feedback import Curvature, round_with_feedback, stress_smooth_inputs
-from qcore_blocktune.layers import Ties, least_scale
+from qcore_blocktune.feedback import FactoredHessian, round_with_feedback, stress_smooth_inputs
 from qcore_blocktune.moments import Moments
-from qcore_blocktune.reading import Layer, Reading, linear_layers, read
-from qcore_blocktune.sweep import Sweep, SweepOptions, Turn
+from qcore_blocktune.statistics import LayerFit, Statistics, gather_statistics
+from qcore_blocktune.sweep import BlockTask, Sweep, SweepOptions
+from qcore_blocktune.ties import Ties
 from qcore_blocktune.trials import round_by_trial, run_length
 
 #: The damping that is added for each feature per row. It keeps feedback from trusting correlations seen on few rows.
 _SCARCITY = 0.5
 #: One use's statistics say little about the other uses of a tied weight, so it stays close to its float self.
 _TIED_DAMPING = 1.0
+#: Scales stay large enough for a bias to take no more codes than this, of the 2³¹ that int32 has.
+_BIAS_CODES = 2.0**29
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,68 +48,105 @@ class Gptq(SweepOptions):
 
     def run(self, job: qcore.Job) -> None:
         # No layer of such a block feeds another, so one sweep gives them all their final inputs.
-        blocks = split_into_blocks(job.graph, job.config, size=1, layers=self.layers, registry=job.registry)
+        blocks = split_into_blocks(
+            job.graph, job.config, size=1, layers=self.layers, registry=job.registry, device=job.device
+        )
         sweep, info = Sweep(job, "gptq", self), job.value_info()
-        ties = sweep.ties
-        layers = {block: linear_layers(job, sweep.streams["float"], info, block) for block in blocks}
-        blocks = [block for block in blocks if any(ties.may_change(layer.quantizer) for layer in layers[block])]
-        with torch.no_grad():
-            sweep.run(blocks, [1] * len(blocks), partial(self._tune, job, ties, layers))
+        fits: dict[Block, list[LayerFit]] = {}
+        for block in blocks:
+            # The matrices of a stack share their scales and their bias, which are solved here for each group.
+            layers = [layer for layer in block.layers if layer.is_linear and not layer.stack]
+            if any(layer.quantizer and sweep.ties.may_change(layer.quantizer) for layer in layers):
+                fits[block] = [
+                    LayerFit(layer, _shortcut(block, layer, info), layer.takes_correction(job.target))
+                    for layer in layers
+                ]
+        sweep.run(list(fits), [1] * len(fits), lambda task: self.round_block(task, fits[task.block], sweep.ties))
 
-    def _tune(self, job: qcore.Job, ties: Ties, layers: dict[Block, list[Layer]], turn: Turn) -> dict[str, Any]:
-        readings = read(layers[turn.block], turn, self.rows, job.team)
-        dampings = [self._fit(job, ties, reading, reading.moments) for reading in readings if reading.moments]
+    @torch.no_grad()
+    def round_block(self, task: BlockTask, fits: Sequence[LayerFit], ties: Ties) -> dict[str, Any]:
+        """Choose the codes and biases of layers of any kind of block, none of which feeds another."""
+        gathered = gather_statistics(fits, task, self.rows)
+        dampings = [self._solve(statistics, statistics.moments, ties) for statistics in gathered if statistics.moments]
         return {"damping": max(dampings, default=0.0)}
 
-    def _fit(self, job: qcore.Job, ties: Ties, reading: Reading, moments: Moments) -> float:
-        """Choose the codes and biases of the layers that read one value. Returns the damping that it took."""
-        repairs = reading.finish(moments)
-        hessian, mean = moments.products(centred=reading.first.centred)[0], moments.means()[0]
-        tied = any(ties.followers(layer.quantizer) for layer in reading.layers)
-        scarcity, positions = hessian.shape[1] / moments.count, math.prod(reading.first.linear.kernel)
+    def _solve(self, statistics: Statistics, moments: Moments, ties: Ties) -> float:
+        """Choose the codes and biases of the layers that get the same rows. Returns the damping that it took."""
+        repairs = statistics.finish(moments)
+        hessian, mean = moments.products(centred=statistics.centred)[0], moments.means()[0]
+        tied = any(ties.followers(_quantizer(layer)) for layer in statistics.layers)
+        scarcity, positions = hessian.shape[1] / moments.count, math.prod(statistics.layers[0].kernel)
         if positions > 1:
             hessian = stress_smooth_inputs(hessian, positions, scarcity)
         damping = self.damping + _SCARCITY * scarcity / positions + _TIED_DAMPING * tied
-        factored = cache(partial(Curvature.of, hessian, damping))
+        factor = cache(partial(FactoredHessian.of, hessian, damping))
         for layer, change, drift in repairs:
-            run = run_length(layer.quantizer.spec, layer.weight.shape, layer.view.axis) if self.clip else None
-            if (curvature := factored(run)) is None:
+            quantizer = _quantizer(layer)
+            run = run_length(quantizer.spec, layer.weight.shape, layer.channel_axis) if self.clip else None
+            if (factored := factor(run)) is None:
                 return 0.0
-            damping = curvature.damping
-            weight = layer.view.matrix(layer.weight.to(mean.device))
-            if ties.may_change(layer.quantizer):
-                wanted, least = weight if tied else weight + change, least_scale(job, layer.operation, layer.layout)
+            damping = factored.damping
+            weight = layer.to_matrix(layer.weight.to(mean.device))
+            if ties.may_change(quantizer):
+                wanted = weight if tied else weight + change
                 if run:
-                    chosen = _round_by_trial(layer, wanted, curvature, run, least)
+                    chosen = _round_by_trial(layer, wanted, factored, run)
                 else:
-                    chosen = self._round_on_one_grid(layer, wanted, curvature, least)
-                ties.assign(layer.quantizer, chosen)
-            if layer.centred:
-                lost = weight - layer.view.matrix(layer.quantizer(layer.weight).to(mean.device))
-                job.config.corrections[layer.operation.name] = (drift + mean @ lost).flatten().cpu()
+                    chosen = self._round_on_one_grid(layer, wanted, factored)
+                ties.assign(quantizer, chosen)
+            if statistics.centred:
+                lost = weight - layer.to_matrix(quantizer(layer.weight).to(mean.device))
+                layer.config.corrections[layer.name] = (drift + mean @ lost).flatten().cpu()
         return damping
 
-    def _round_on_one_grid(
-        self, layer: Layer, weight: Tensor, curvature: Curvature, least: Tensor | None
-    ) -> qcore.Quantizer:
-        grid, view, spec = layer.quantizer, layer.view, layer.quantizer.spec
-        stored = view.stored(weight)
+    def _round_on_one_grid(self, layer: Layer, weight: Tensor, factored: FactoredHessian) -> Quantizer:
+        grid, stored = _quantizer(layer), layer.from_matrix(weight)
+        spec = grid.spec
         if self.clip:
-            grid = searched_grid(spec, stored, view.stored(curvature.stiffness().expand_as(weight)), least)
-        scale, zero_point = (view.matrix(part) for part in grid.grid(stored))
-        codes = view.stored(round_with_feedback(weight, curvature, scale, zero_point, spec))
-        return qcore.Quantizer(spec, grid.scale, grid.zero_point, codes.to(spec.dtype))
+            importance = layer.from_matrix(factored.stiffness().expand_as(weight))
+            grid = searched_grid(spec, stored, importance, _least_scale(layer))
+        scale, zero_point = (layer.to_matrix(part) for part in grid.grid(stored))
+        codes = layer.from_matrix(round_with_feedback(weight, factored, scale, zero_point, spec))
+        return Quantizer(spec, grid.scale, grid.zero_point, codes.to(spec.dtype))
 
 
-def _round_by_trial(
-    layer: Layer, weight: Tensor, curvature: Curvature, run: int, least: Tensor | None
-) -> qcore.Quantizer:
-    view, spec = layer.view, layer.quantizer.spec
+def _round_by_trial(layer: Layer, weight: Tensor, factored: FactoredHessian, run: int) -> Quantizer:
+    spec, least = _quantizer(layer).spec, _least_scale(layer)
     if least is not None:
-        least = least.to(weight.device).reshape(view.groups, 1, -1)
-    scale, zero_point, codes = round_by_trial(weight, curvature, spec, run, least)
+        least = least.to(weight.device).reshape(layer.groups, 1, -1)
+    scale, zero_point, codes = round_by_trial(weight, factored, spec, run, least)
     if spec.granularity == "channel":
         scale, zero_point = scale.flatten(), zero_point.flatten()
     else:
-        scale, zero_point = (part[0].movedim(1, view.axis).contiguous() for part in (scale, zero_point))
-    return qcore.Quantizer(spec, scale, zero_point, view.stored(codes).to(spec.dtype))
+        scale, zero_point = (part[0].movedim(1, layer.channel_axis).contiguous() for part in (scale, zero_point))
+    return Quantizer(spec, scale, zero_point, layer.from_matrix(codes).to(spec.dtype))
+
+
+def _quantizer(layer: Layer) -> Quantizer:
+    assert layer.quantizer, "a block lists only quantized layers"
+    return layer.quantizer
+
+
+def _least_scale(layer: Layer) -> Tensor | None:
+    """The weight scales below which a layer's bias would outgrow its integers."""
+    scale, step = _quantizer(layer).scale, layer.config.bias_scale(layer.operation, layer.layout)
+    if scale is None or step is None or layer.bias is None:
+        return None
+    least = scale * (layer.bias.abs() / (step * _BIAS_CODES))
+    return least if least.ndim == scale.ndim else least.max()
+
+
+def _shortcut(block: Block, layer: Layer, info: Mapping[str, Any]) -> str:
+    """The block's input that a layer's output is added to, past any constants; or "". `info` has the values' shapes."""
+    if layer.layout.output_axis is None:
+        return ""
+    graph = layer.graph
+    value = output = layer.operation.outputs[0]
+    while (adder := graph.sole_consumer(value, "Add")) and adder in block.operations:
+        other = adder.inputs[1] if adder.inputs[0] == value else adder.inputs[0]
+        if other in block.inputs:
+            return other if info[other].shape == info[output].shape else ""
+        if other not in graph.constants:
+            break
+        value = adder.outputs[0]
+    return ""

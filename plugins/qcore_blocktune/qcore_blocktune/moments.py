@@ -33,17 +33,17 @@ class Moments:
             strip = slice(start, start + _STRIP)
             self._square[:, strip, start:].baddbmm_(shifted[:, :, strip].mT, shifted[:, :, start:])
 
-    def merge(self, team: ProcessGroup) -> None:
+    def merge(self, processes: ProcessGroup) -> None:
         """Take in the rows of the other processes, once all sums are around the same origin."""
-        if team.size == 1:
+        if processes.size == 1:
             return
-        origin = team.agree(self._origin.cpu()).to(self._origin.device)
+        origin = processes.agree(self._origin.cpu()).to(self._origin.device)
         shift, self._origin = self._origin - origin, origin
         moved = self._features + self.count * shift
         self._square.baddbmm_(self._features.mT, shift).baddbmm_(shift.mT, moved)
         self._cross.baddbmm_(shift.mT, self._targets)
-        self._features, self.count = moved, sum(team.gather(self.count))
-        team.add([self._features, self._targets, self._square, self._cross])
+        self._features, self.count = moved, sum(processes.gather(self.count))
+        processes.add([self._features, self._targets, self._square, self._cross])
 
     def means(self) -> tuple[Tensor, Tensor]:
         """Of the features and of the targets, each [groups, 1, ·]."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 import qcore
-from qcore import Operation, Quantizer
+from qcore import Layer, Operation, Quantizer
 
 #: The inputs that hold the gain and any bias. A Mul by a vector is the end of a normalization that is spelt out.
 _GAINS = {"LayerNormalization": (1, 2), "RMSNormalization": (1,), "SimplifiedLayerNormalization": (1,), "Mul": (0, 1)}
@@ -44,16 +44,18 @@ def find_norm(job: qcore.Job, operation: Operation, fixed: Container[Quantizer |
     if not gains or graph.is_output(output) or job.config.mode(graph, operation) != "float":
         return None
     readers = {}
-    for layer in (reader for reader in graph.consumers(output) if reader.kind != "Shape"):
-        plain = layer.kind in ("MatMul", "Gemm") and not layer.attributes.get("transA")
-        if not plain or output in layer.inputs[1:] or job.config.input(layer, 1) not in fixed:
+    for reader in graph.consumers(output):
+        if reader.kind == "Shape":
+            continue
+        layer = Layer.of(graph, reader)
+        if not (layer and layer.is_dense) or output in reader.inputs[1:] or job.config.input(reader, 1) not in fixed:
             return None
-        readers[layer.inputs[1]] = int(layer.attributes.get("transB", 0))
+        readers[reader.inputs[1]] = layer.feature_axis
     if not readers or not all(_is_private(graph, name) for name in (*gains, *readers)):
         return None
     shapes = {graph.constants[name].shape for name in gains}
     shapes |= {graph.constants[name].shape[axis : axis + 1] for name, axis in readers.items()}
-    if len(shapes) > 1 or any(graph.constants[name].ndim != 2 for name in readers):
+    if len(shapes) > 1:
         return None
     return Norm(gains, readers, torch.zeros(shapes.pop(), device=job.device, requires_grad=True))
 

@@ -7,7 +7,7 @@ from functools import cache
 
 from torch import Tensor
 
-from qcore_blocktune.feedback import Curvature
+from qcore_blocktune.feedback import FactoredHessian
 from qcore_blocktune.moments import Moments
 
 #: The first ridge to try is this times the square of the features per row. Others are powers of `_FACTOR` away.
@@ -28,8 +28,8 @@ def repair(
 
     @cache
     def change(power: int) -> Tensor:
-        curvature = Curvature.of(hessian, first * _FACTOR**power)
-        return curvature.solve(cross) if curvature else cross.new_zeros(cross.shape)
+        factored = FactoredHessian.of(hessian, first * _FACTOR**power)
+        return factored.solve(cross) if factored else cross.new_zeros(cross.shape)
 
     if unseen is None:
         return change(0)

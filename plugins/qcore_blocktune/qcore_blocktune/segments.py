@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from torch.utils.checkpoint import checkpoint
 
 import qcore
-from qcore import Operation
-from qcore_blocktune.blocks import Block
+from qcore import Block, Operation
 
 #: The float32 tensors that a quantizer keeps for the backward pass, each as large as what it rounds.
 _KEPT_BY_QUANTIZER = 2

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 import qcore
-from qcore import Operation, Quantizer
+from qcore import Block, Layer, Operation, Quantizer
 from qcore.calibration import LearnedQuantizer
 from qcore.data import real_rows, without_padding
 from qcore.quant import Port
-from qcore_blocktune.blocks import Block
-from qcore_blocktune.layers import Ties, takes_correction
 from qcore_blocktune.learned import LearnedGrid, LearnedRange, LearnedWeight, Rounding
 from qcore_blocktune.norms import Norm, find_norm
+from qcore_blocktune.ties import Ties
 
 
 class Student:
@@ -35,17 +34,15 @@ class Student:
 
     def learn_weights(self, rounding: Rounding, *, scales: bool) -> None:
         for layer in self.block.layers:
-            for layout in self.executor.weights(layer):
-                original = self.job.config.input(layer, layout.index)
-                # What suits a tied weight here may harm its other uses, which this block's loss does not see.
-                if not original or not self.ties.may_change(original) or self.ties.followers(original):
-                    continue
-                weight, device = self.job.graph.constants[layer.inputs[layout.index]], self.job.device
-                if rounding != "fixed" and original.spec.format.uniform:
-                    self.weights[original] = LearnedWeight(original, weight.to(device), rounding, learn=scales)
-                else:
-                    self.weights[original] = LearnedGrid(original, weight, device, learn=scales)
-                self.config.set_input(layer, layout.index, self.weights[original])
+            original, device = layer.quantizer, self.job.device
+            # What suits a tied weight here may harm its other uses, which this block's loss does not see.
+            if not original or not self.ties.may_change(original) or self.ties.followers(original):
+                continue
+            if rounding != "fixed" and original.spec.format.uniform:
+                self.weights[original] = LearnedWeight(original, layer.weight.to(device), rounding, learn=scales)
+            else:
+                self.weights[original] = LearnedGrid(original, layer.weight, device, learn=scales)
+            self.config.set_input(layer.operation, layer.layout.index, self.weights[original])
 
     def learn_activations(
         self, generator: torch.Generator, *, scales: bool, drop: float = 0, zero_points: bool = False
@@ -71,23 +68,22 @@ class Student:
         """A shift is learned in units of its channel's size on one feed. With `add`, also where there is no bias."""
         axes = {}
         for layer in self.block.layers:
-            layout = self.executor.weights(layer)[0]
-            has_bias = layer.name in self.config.corrections or (layout.bias and layer.input(layout.bias))
-            if layout.output_axis is not None and (add or has_bias) and takes_correction(self.job, layer, layout):
-                axes[layer] = layout.output_axis
+            has_bias = layer.name in self.config.corrections or layer.bias is not None
+            if layer.layout.output_axis is not None and (add or has_bias) and layer.takes_correction(self.job.target):
+                axes[layer] = layer.layout.output_axis
 
-        def watch(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
-            if operation in axes:
-                powers = outputs[0].movedim(axes[operation], -1).square()
+        def watch(layer: Layer, _: Tensor, output: Tensor) -> None:
+            if layer in axes:
+                powers = output.movedim(axes[layer], -1).square()
                 if (real := real_rows(masks, powers)) is not None and real.shape[-1] == 1:
                     powers = without_padding(masks, powers)
                 unit = powers.reshape(-1, powers.shape[-1]).mean(0).sqrt().nan_to_num(0, 0)
-                self.shifts[operation] = torch.zeros_like(unit, requires_grad=True), unit
+                self.shifts[layer.operation] = torch.zeros_like(unit, requires_grad=True), unit
 
         with torch.no_grad():
-            self.job.executor().run(feed, self.block.outputs if axes else (), watch=watch)
-        for layer, (shift, unit) in self.shifts.items():
-            self.shifts[layer] = shift, self.job.team.agree(unit.cpu()).to(unit.device)
+            self.block.run(feed, self.block.outputs if axes else (), quantized=True, watch=watch)
+        for operation, (shift, unit) in self.shifts.items():
+            self.shifts[operation] = shift, self.job.team.agree(unit.cpu()).to(unit.device)
 
     def learn_norms(self, room: int) -> None:
         """The weights behind a norm are written anew, so norms are taken only while those fit in `room` bytes."""

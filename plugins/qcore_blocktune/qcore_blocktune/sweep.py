@@ -7,25 +7,24 @@ import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
 
 import qcore
-from qcore import InputError
+from qcore import Block, InputError
 from qcore.accuracy import Fidelity
 from qcore.data import has_mask
-from qcore.execute import Frontier, Store
+from qcore.execute import Frontier, ProcessGroup, Store
 from qcore_blocktune import state
-from qcore_blocktune.blocks import Block
 from qcore_blocktune.checkpoint import Checkpoint, check_folder
-from qcore_blocktune.layers import Ties
 from qcore_blocktune.loss import comparable
+from qcore_blocktune.ties import Ties
 from qcore_blocktune.verdict import Standing, hold_back, is_better, sentence, verdict
 
 log = logging.getLogger(__name__)
@@ -65,25 +64,38 @@ class SweepOptions:
                 raise InputError(f'"{name}" must be finite and {bound}, not {value}')
 
 
+class BlockInputs(Protocol):
+    """The values just before a block, in the streams "float" and "quantized", for each of this process's feeds."""
+
+    def __len__(self) -> int: ...
+
+    def feed(self, stream: str, index: int, names: Iterable[str], /) -> dict[str, Any]:
+        """The values of these names."""
+
+    def masks(self, index: int) -> dict[str, Any]:
+        """What `real_rows` needs to tell a feed's padding."""
+
+
 class MaskedFrontier(Frontier):
-    """A frontier that still knows which positions of its feeds are padding."""
+    """The `BlockInputs` of a graph: a frontier that still knows which positions of its feeds are padding."""
 
     def __init__(self, streams: Mapping[str, qcore.Executor], samples: qcore.Samples, **settings: Any) -> None:
         super().__init__(streams, samples, **settings)
         self._masked = samples if has_mask(self.streams["float"].graph.inputs) else None
 
     def masks(self, index: int) -> dict[str, Any]:
-        """A feed for `real_rows`. It is read only if the model takes a mask."""
+        """The feed itself, which is read only if the model takes a mask."""
         return self._masked[index] if self._masked else {}
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One block's turn to be tuned."""
+class BlockTask:
+    """What a pass is given to tune one block with."""
 
     block: Block
-    #: The "float" and "quantized" streams of the training samples, cut just before the block.
-    frontier: MaskedFrontier
+    #: Its inputs on the training samples.
+    inputs: BlockInputs
+    processes: ProcessGroup
     #: The training feeds of all processes together.
     feeds: int
     generator: torch.Generator
@@ -92,6 +104,10 @@ class Turn:
     seconds: float
     #: Call it after each unit of effort, with the loss.
     tick: Callable[[float], None]
+
+
+#: Changes the config for one block. What it returns joins the block's entry in the report.
+Tune = Callable[[BlockTask], dict[str, Any]]
 
 
 class Sweep:
@@ -105,7 +121,7 @@ class Sweep:
                 "give more samples or a smaller --batch-size"
             )
         self.streams = {"float": job.executor(quantized=False), "quantized": job.executor()}
-        self.ties = Ties(job)
+        self.ties = Ties(self.streams["quantized"].layers())
         self.records: list[dict[str, Any]] = []
         folder = options.checkpoint if job.team.leads else None
         self.checkpoint = folder and Checkpoint(folder, name, job, asdict(options))
@@ -125,8 +141,8 @@ class Sweep:
         seed = self.options.seed * 1_000_003 + index + (self.job.team.rank << 40)
         return torch.Generator().manual_seed(seed % (1 << 63))
 
-    def run(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Callable[[Turn], dict[str, Any]]) -> None:
-        """Let `tune` change the config for each block. What it returns joins the block's entry in the report."""
+    def run(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Tune) -> None:
+        """Tune each block, and then judge the whole."""
         if not blocks:
             self.job.notes.append(f"{self.name} found no quantized layer to tune.")
             return
@@ -156,7 +172,7 @@ class Sweep:
         state.apply(self.job.config, changed)
         self.job.target.constrain(self.job.graph, self.job.config)
 
-    def _walk(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Callable[[Turn], dict[str, Any]]) -> None:
+    def _walk(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Tune) -> None:
         done = len(self.records)
         left = sum(efforts[done:])
         with (
@@ -170,34 +186,28 @@ class Sweep:
                 bar.update()
 
             for index, block in list(enumerate(blocks))[done:]:
-                record = {"name": block.name, "layers": [layer.name for layer in block.layers]}
+                record = {"name": block.name, "layers": list(dict.fromkeys(layer.name for layer in block.layers))}
                 if self.job.team.agree(time.monotonic() >= self.deadline):
                     self.records.append(record | {"before": None, "after": None, "outcome": "out of time"})
                     continue
                 bar.set_description_str(f"{self.name} {index + 1}/{len(blocks)} {block.name[-30:]}")
                 training.advance(block.operations[0])
                 held.advance(block.operations[0])
+                effort, ticks = efforts[index], bar.n
+                seconds = (self.deadline - time.monotonic()) * max(effort, 1) / max(left, 1)
                 generator = self.generator(index)
-                seconds = (self.deadline - time.monotonic()) * max(efforts[index], 1) / max(left, 1)
-                turn, ticks = Turn(block, training, len(self.training), generator, efforts[index], seconds, tick), bar.n
-                self._take(index, record, turn, held, tune)
+                task = BlockTask(block, training, self.job.team, len(self.training), generator, effort, seconds, tick)
+                self._tune_block(index, record, task, held, tune)
                 bar.set_postfix_str(f"loss {self.records[-1]['after'] or math.nan:.3g}", refresh=False)
-                bar.update(ticks + turn.effort - bar.n)
-                left -= turn.effort
+                bar.update(ticks + effort - bar.n)
+                left -= effort
 
-    def _take(
-        self,
-        index: int,
-        record: dict[str, Any],
-        turn: Turn,
-        held: MaskedFrontier,
-        tune: Callable[[Turn], dict[str, Any]],
-    ) -> None:
-        job, block = self.job, turn.block
+    def _tune_block(self, index: int, record: dict[str, Any], task: BlockTask, held: BlockInputs, tune: Tune) -> None:
+        job, block = self.job, task.block
         capture = partial(state.capture, job.config, self.ties.reach(block.operations))
         with Store(self.options.cache_limit // 8, cache=self.options.cache) as targets:
             initial, before = capture(), self.loss(block, held, "quantized", targets)
-            record |= tune(turn)
+            record |= tune(task)
             self._apply(job.team.agree(state.portable(state.changes(initial, capture()))))
             after = self.loss(block, held, "quantized", targets)
         if not is_better(after, before):
@@ -208,14 +218,14 @@ class Sweep:
         if self.checkpoint:
             self.checkpoint.save(index, record, state.portable(state.changes(initial, capture())))
 
-    def loss(self, block: Block, frontier: MaskedFrontier, stream: str, targets: Store) -> float:
+    def loss(self, block: Block, inputs: BlockInputs, stream: str, targets: Store) -> float:
         """The mean share of noise in a block's outputs as it would be deployed, on the inputs of one of the streams."""
         own: dict[str, Fidelity] = defaultdict(partial(Fidelity, parts=False))
-        with torch.no_grad(), self.streams["quantized"].frozen() as quantized:
-            for index in range(len(frontier)):
-                found = quantized.run(frontier.feed(stream, index, block.outputs), block.outputs)
-                expected = float_outputs(block, frontier, index, targets)
-                for name, target, given in comparable(frontier.masks(index), expected, found):
+        with torch.no_grad(), block.frozen():
+            for index in range(len(inputs)):
+                found = block.run(inputs.feed(stream, index, block.inputs), quantized=True)
+                expected = float_outputs(block, inputs, index, targets)
+                for name, target, given in comparable(inputs.masks(index), expected, found):
                     own[name].add(target, given)
         total, *others = self.job.team.gather(own)
         for theirs in others:
@@ -225,9 +235,10 @@ class Sweep:
         return statistics.fmean(shares) if shares else 0.0
 
 
-def float_outputs(block: Block, frontier: Frontier, index: int, known: Store) -> dict[str, Any]:
+def float_outputs(block: Block, inputs: BlockInputs, index: int, known: Store) -> dict[str, Any]:
     """A block's targets for one feed, computed once."""
     if (index, block.outputs[0]) not in known:
         with torch.no_grad():
-            known.update(((index, name), value) for name, value in frontier.run("float", index, block.outputs).items())
+            outputs = block.run(inputs.feed("float", index, block.inputs), quantized=False)
+        known.update(((index, name), value) for name, value in outputs.items())
     return {name: known[index, name] for name in block.outputs}

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 
 import qcore
-from qcore import InputError
+from qcore import Block, InputError
 from qcore.execute import Store
-from qcore_blocktune.blocks import Block, split_into_blocks
+from qcore_blocktune.blocks import split_into_blocks
 from qcore_blocktune.descent import Descent, gentleness, shuffled
-from qcore_blocktune.layers import Ties
 from qcore_blocktune.learned import Rounding
 from qcore_blocktune.loss import block_loss
 from qcore_blocktune.student import Student
-from qcore_blocktune.sweep import Sweep, SweepOptions, Turn, float_outputs
+from qcore_blocktune.sweep import BlockTask, Sweep, SweepOptions, float_outputs
+from qcore_blocktune.ties import Ties
 
 #: Adam's first learning rates, times the root of the number of steps: in codes, in the logarithm of a scale, and in
 #: sizes of a channel. Codes that an earlier pass chose are good already, and noisy gradients would scatter them.
@@ -62,44 +62,50 @@ class Blocktune(SweepOptions):
 
     def run(self, job: qcore.Job) -> None:
         blocks = split_into_blocks(
-            job.graph, job.config, size=self.size, overlap=self.overlap, layers=self.layers, registry=job.registry
+            job.graph,
+            job.config,
+            size=self.size,
+            overlap=self.overlap,
+            layers=self.layers,
+            registry=job.registry,
+            device=job.device,
         )
         sweep = Sweep(job, "blocktune", self)
-        errors = dict(zip(blocks, _own_errors(sweep, blocks), strict=True))
+        errors: dict[Block, float] = dict(zip(blocks, _own_errors(sweep, blocks), strict=True))
         shares = share_out(self.iterations, list(errors.values()))
         sweep.run(blocks, shares, partial(self._train, job, sweep.ties, errors))
 
-    def _train(self, job: qcore.Job, ties: Ties, errors: Mapping[Block, float], turn: Turn) -> dict[str, Any]:
-        if not turn.effort:
+    def _train(self, job: qcore.Job, ties: Ties, errors: Mapping[Block, float], task: BlockTask) -> dict[str, Any]:
+        if not task.effort:
             return {"iterations": 0}
-        block, frontier, steps = turn.block, turn.frontier, 0
-        student = self._student(job, ties, turn)
+        block, inputs, steps = task.block, task.inputs, 0
+        student = self._student(job, ties, task)
         gentle = dict.fromkeys(("weight scale", "bias"), gentleness(errors[block]))
         rates = {kind: rate * self.rate * gentle.get(kind, 1) for kind, rate in _RATES.items()}
         reaches = {tensor: rates[kind] for kind, tensors in student.parameters().items() for tensor in tensors}
-        descent = Descent(student, reaches, turn.effort)
+        descent = Descent(student, reaches, task.effort)
         with Store(self.cache_limit // 4, cache=self.cache) as targets:
 
             def loss_of(index: int) -> torch.Tensor:
                 student.refresh()
-                found = student.run(frontier.feed("quantized", index, block.outputs), block.outputs)
-                return block_loss(frontier.masks(index), float_outputs(block, frontier, index, targets), found)
+                found = student.run(inputs.feed("quantized", index, block.inputs), block.outputs)
+                return block_loss(inputs.masks(index), float_outputs(block, inputs, index, targets), found)
 
-            for loss in descent.run(loss_of, shuffled(len(frontier), turn.generator), turn.seconds):
+            for loss in descent.run(loss_of, shuffled(len(inputs), task.generator), task.seconds):
                 if loss is not None:
                     steps += 1
-                    turn.tick(loss)
+                    task.tick(loss)
         if steps:
             student.commit()
         return {"iterations": steps}
 
-    def _student(self, job: qcore.Job, ties: Ties, turn: Turn) -> Student:
-        student, seed = Student(job, turn.block, ties), int(torch.randint(1 << 62, (), generator=turn.generator))
+    def _student(self, job: qcore.Job, ties: Ties, task: BlockTask) -> Student:
+        student, seed = Student(job, task.block, ties), int(torch.randint(1 << 62, (), generator=task.generator))
         student.learn_activations(torch.Generator().manual_seed(seed), scales=self.activation_scales, drop=self.drop)
         if self.rounding != "fixed" or self.weight_scales:
             student.learn_weights(self.rounding, scales=self.weight_scales)
         if self.biases:
-            student.learn_biases(turn.frontier.feed("quantized", 0, turn.block.outputs), turn.frontier.masks(0))
+            student.learn_biases(task.inputs.feed("quantized", 0, task.block.inputs), task.inputs.masks(0))
         return student
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qcore import QuantSpec
-from qcore_blocktune.feedback import PAIR_LIMIT, Curvature, round_with_feedback
+from qcore_blocktune.feedback import PAIR_LIMIT, FactoredHessian, round_with_feedback
 
 #: Over more weights than this luck evens out, while the work grows with their square.
 _LONGEST_RUN = 128
@@ -45,52 +45,52 @@ def run_length(spec: QuantSpec, shape: torch.Size, output_axis: int) -> int | No
 
 
 def round_by_trial(
-    weight: Tensor, curvature: Curvature, spec: QuantSpec, run: int, least: Tensor | None = None
+    weight: Tensor, factored: FactoredHessian, spec: QuantSpec, run: int, least: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The scales and zero points, as [groups, runs, channels], and the codes. No scale is below `least`."""
     pieces = weight.split(_PIECE, 2)
     limits = [None] * len(pieces) if least is None else least.expand(-1, -1, weight.shape[2]).split(_PIECE, 2)
-    results = [_round_runs(piece, curvature, spec, run, limit) for piece, limit in zip(pieces, limits, strict=True)]
+    results = [_round_runs(piece, factored, spec, run, limit) for piece, limit in zip(pieces, limits, strict=True)]
     scales, zero_points, codes = (torch.cat(parts, 2) for parts in zip(*results, strict=True))
     return scales, zero_points, codes
 
 
 def _round_runs(
-    weight: Tensor, curvature: Curvature, spec: QuantSpec, run: int, least: Tensor | None
+    weight: Tensor, factored: FactoredHessian, spec: QuantSpec, run: int, least: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    order, root = curvature.order, curvature.root
+    order, root = factored.order, factored.root
     ordered = weight[:, order]
     errors, chosen = torch.empty_like(ordered), {}
     numbers, lengths = (order // run).unique_consecutive(return_counts=True)
     start = 0
     for number, length in zip(numbers.tolist(), lengths.tolist(), strict=True):
-        turns = slice(start, start + length)
-        own = Curvature(order[turns] - number * run, root[:, turns, turns], curvature.damping)
+        places = slice(start, start + length)
+        own = FactoredHessian(order[places] - number * run, root[:, places, places], factored.damping)
         # These weights would make up for all earlier errors, if they needed no rounding themselves.
-        inherited = root[:, :start, turns].mT @ errors[:, :start]
-        ideal = ordered[:, turns] + torch.linalg.solve_triangular(own.root.mT, inherited, upper=False)
+        inherited = root[:, :start, places].mT @ errors[:, :start]
+        ideal = ordered[:, places] + torch.linalg.solve_triangular(own.root.mT, inherited, upper=False)
         ideal = ideal[:, own.order.argsort()]
         grids = spec.format.fit_block(spec, *_ranges(ideal, spec), weight[0], number)
         if least is not None:
             grids = spec.format.storable(spec, grids[0].maximum(least), grids[1])
         scale, zero_point, codes = chosen[number] = _best_grid(ideal, own, spec, *grids)
-        errors[:, turns] = ordered[:, turns] - spec.format.decode(spec, codes, scale, zero_point)[:, own.order]
+        errors[:, places] = ordered[:, places] - spec.format.decode(spec, codes, scale, zero_point)[:, own.order]
         start += length
     scales, zero_points, all_codes = zip(*(chosen[number] for number in sorted(chosen)), strict=True)
     return torch.cat(scales, 1), torch.cat(zero_points, 1), torch.cat(all_codes, 1)
 
 
 def _best_grid(
-    weight: Tensor, curvature: Curvature, spec: QuantSpec, scale: Tensor, zero_point: Tensor
+    weight: Tensor, factored: FactoredHessian, spec: QuantSpec, scale: Tensor, zero_point: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For one run. The trials stand side by side, as further channels."""
     groups, features, channels = weight.shape
     trials = scale.shape[1]
     tiled = weight.repeat(1, 1, trials)
     steps, zeros = (part.reshape(groups, 1, -1) for part in (scale, zero_point))
-    codes = round_with_feedback(tiled, curvature, steps.expand_as(tiled), zeros.expand_as(tiled), spec)
-    errors = tiled.sub_(spec.format.decode(spec, codes, steps, zeros))[:, curvature.order]
-    losses = (curvature.root.mT @ errors).square_().sum(1)
+    codes = round_with_feedback(tiled, factored, steps.expand_as(tiled), zeros.expand_as(tiled), spec)
+    errors = tiled.sub_(spec.format.decode(spec, codes, steps, zeros))[:, factored.order]
+    losses = (factored.root.mT @ errors).square_().sum(1)
     best = losses.view(groups, trials, channels).argmin(1, keepdim=True)
     of_each_feature = best[:, None].expand(-1, features, -1, -1)
     codes = codes.view(groups, features, trials, channels).gather(2, of_each_feature).squeeze(2)

@@ -88,14 +88,25 @@ def test_blocks_of_any_graph_are_disjoint_shallow_complete_and_runnable(steps, s
     feed = net.samples(1)[0]
     graph, config = placed(net.build(*(value for value in values if not net.graph.is_used(value))), [feed])
     blocks, executor = split_into_blocks(graph, config, size=size), qcore.Executor(graph)
-    assert [layer for block in blocks for layer in block.layers] == [op for op in graph.operations if op.type == "Conv"]
+    assert [layer for block in blocks for layer in block.layers] == executor.layers()
     for block in blocks:
-        assert block.operations[0] is block.layers[0]
+        assert block.operations[0] is block.layers[0].operation
         depths = {}
         for operation in block.operations:
             assert set(config.fused(graph, operation)) <= set(block.operations)
             depth = max(depths.get(name, 0) for name in operation.inputs) + (operation.type == "Conv")
             depths[operation.outputs[0]] = depth
         assert max(depths.values()) <= size
-        alone = executor.run(executor.run(feed, block.inputs), block.outputs)
+        alone = block.run(executor.run(feed, block.inputs), quantized=False)
         assert all(torch.equal(alone[name], value) for name, value in executor.run(feed, block.outputs).items())
+
+
+def test_a_watch_sees_each_layer_of_the_block_with_its_input_and_output(resnet):
+    graph, feeds = resnet()
+    graph, config = placed(graph, feeds)
+    block, executor, seen = split_into_blocks(graph, config)[1], qcore.Executor(graph), []
+    block.run(executor.run(feeds[0], block.inputs), quantized=False, watch=lambda *given: seen.append(given))
+    assert [layer.name for layer, _, _ in seen] == ["unit0.a", "unit0.b"]
+    for layer, x, y in seen:
+        expected = torch.conv2d(x, layer.weight, layer.bias, padding=1)
+        torch.testing.assert_close(y, expected)

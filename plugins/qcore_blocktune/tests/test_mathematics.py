@@ -2,11 +2,9 @@ import pytest
 import torch
 
 import qcore
-from qcore.testing import GraphBuilder
 from qcore_blocktune.clipping import searched_grid
-from qcore_blocktune.feedback import Curvature, round_with_feedback
+from qcore_blocktune.feedback import FactoredHessian, round_with_feedback
 from qcore_blocktune.learned import LearnedWeight
-from qcore_blocktune.linear import Linear, WeightView
 from qcore_blocktune.loss import block_loss
 from qcore_blocktune.moments import Moments
 from qcore_blocktune.repair import repair
@@ -21,8 +19,8 @@ def random(*shape, seed=0):
 def test_feedback_gives_the_codes_of_the_papers_algorithm():
     x = (random(400, 150) @ random(150, 150, seed=1)).double()
     weight, spec = random(1, 150, 6, seed=2).double(), qcore.QuantSpec(bits=4)
-    curvature = Curvature.of((x.T @ x)[None], 0.0)
-    codes = round_with_feedback(weight, curvature, torch.full_like(weight, 0.4), torch.zeros_like(weight), spec)
+    factored = FactoredHessian.of((x.T @ x)[None], 0.0)
+    codes = round_with_feedback(weight, factored, torch.full_like(weight, 0.4), torch.zeros_like(weight), spec)
 
     order = (x * x).sum(0).argsort(descending=True)
     left, inverse = weight[0, order].clone(), (x.T @ x)[order][:, order].inverse()
@@ -36,16 +34,16 @@ def test_feedback_gives_the_codes_of_the_papers_algorithm():
 def test_feedback_keeps_the_pair_bound_where_the_weights_break_it():
     x, weight = random(1, 99, 33), 100 + 10 * random(1, 33, 5)
     spec, ones = qcore.QuantSpec(narrow=True, pair_bound=True), torch.ones(1, 33, 5)
-    codes = round_with_feedback(weight, Curvature.of(x.mT @ x, 0.01), ones, 0 * ones, spec)[0]
+    codes = round_with_feedback(weight, FactoredHessian.of(x.mT @ x, 0.01), ones, 0 * ones, spec)[0]
     assert (codes[0:32:2] + codes[1:32:2]).abs().max() == 128
 
 
 def test_damping_rises_until_a_singular_hessian_can_be_factored():
     x = random(1, 3, 40)
-    curvature = Curvature.of(x.mT @ x, 0.0)
-    assert curvature.damping > 0
-    assert curvature.solve(random(1, 40, 2)).isfinite().all()
-    assert Curvature.of(torch.full((1, 2, 2), torch.nan), 0.01) is None
+    factored = FactoredHessian.of(x.mT @ x, 0.0)
+    assert factored.damping > 0
+    assert factored.solve(random(1, 40, 2)).isfinite().all()
+    assert FactoredHessian.of(torch.full((1, 2, 2), torch.nan), 0.01) is None
 
 
 @pytest.mark.parametrize("centred", [False, True])
@@ -66,33 +64,6 @@ def test_repair_finds_a_real_relation_and_ignores_noise():
 
     assert (fitted(x @ truth) - truth).norm() < 0.05 * truth.norm()
     assert fitted(noise).norm() < 0.1 * torch.linalg.lstsq(x[:, :200], noise[:, :200]).solution.norm()
-
-
-@pytest.mark.parametrize(
-    ("kind", "shapes", "attributes"),
-    [
-        ("Conv", [(2, 4, 7, 8), (6, 2, 3, 2)], {"group": 2, "strides": [2, 1], "pads": [1, 0, 2, 1]}),
-        ("Conv", [(2, 4, 9), (8, 1, 3)], {"group": 4, "dilations": [2]}),
-        ("Conv", [(1, 2, 5, 6, 4), (3, 2, 2, 3, 1)], {"auto_pad": "SAME_UPPER", "strides": [2, 2, 3]}),
-        ("Conv", [(1, 2, 5, 6), (3, 2, 2, 3)], {"auto_pad": "SAME_LOWER", "strides": [1, 2]}),
-        ("Gemm", [(5, 3), (4, 5)], {"transA": 1, "transB": 1, "alpha": 0.5}),
-        ("MatMul", [(2, 3, 5), (5, 4)], {}),
-        ("MatMul", [(5,), (5, 4)], {}),
-    ],
-)
-def test_features_times_the_matrix_give_the_operators_output(kind, shapes, attributes):
-    net = GraphBuilder()
-    x, weight = (net.random(*shape) for shape in shapes)
-    executor = qcore.Executor(net.build(net.op(kind, net.input(*x.shape), weight, name="layer", **attributes)))
-    operation = executor.graph["layer"]
-    (layout,) = executor.weights(operation)
-    linear = Linear.of(operation, layout, weight)
-    view, windows = WeightView(weight.shape, layout.axis, linear.groups), linear.windows(x)
-    everywhere = torch.unravel_index(torch.arange(linear.positions(windows).numel()), linear.positions(windows))
-    expected = linear.channels(executor.apply(operation, [x, weight])[0], everywhere)
-    torch.testing.assert_close(linear.features(windows, everywhere) @ view.matrix(weight), expected)
-    assert torch.equal(view.stored(view.matrix(weight)), weight)
-    assert torch.equal(view.matrix(weight).mT.flatten(0, 1), qcore.QuantSpec(axis=layout.axis).rows(weight))
 
 
 def test_clipping_gives_up_an_outlier_only_if_it_matters_little():
@@ -152,11 +123,11 @@ def test_scales_chosen_by_trial_lose_less_than_those_chosen_beforehand(symmetric
     spec = qcore.QuantSpec(
         bits=4, granularity="block", block=32, axis=0, symmetric=symmetric
     )  # the last block is short
-    tried = round_by_trial(weight, Curvature.of(x.mT @ x, 0.01, 32), spec, 32)
+    tried = round_by_trial(weight, FactoredHessian.of(x.mT @ x, 0.01, 32), spec, 32)
 
-    curvature = Curvature.of(x.mT @ x, 0.01)
-    grid = searched_grid(spec, weight[0], curvature.stiffness()[0].expand(80, 64))
-    codes = round_with_feedback(weight, curvature, *(part[None] for part in grid.grid(weight[0])), spec)
+    factored = FactoredHessian.of(x.mT @ x, 0.01)
+    grid = searched_grid(spec, weight[0], factored.stiffness()[0].expand(80, 64))
+    codes = round_with_feedback(weight, factored, *(part[None] for part in grid.grid(weight[0])), spec)
     beforehand = grid.scale[None], grid.zero_point[None], codes
     assert tried[0].shape == (1, 3, 64)
     assert rounding_loss(weight, x, spec, *tried) < 0.95 * rounding_loss(weight, x, spec, *beforehand)
@@ -165,7 +136,7 @@ def test_scales_chosen_by_trial_lose_less_than_those_chosen_beforehand(symmetric
 def test_trials_keep_the_pair_bound_and_the_least_scale():
     x, weight = random(1, 99, 32), 100 + 10 * random(1, 32, 2)
     spec, least = qcore.QuantSpec(narrow=True, pair_bound=True, granularity="channel"), torch.tensor([[[0.0, 9.0]]])
-    scale, _, codes = round_by_trial(weight, Curvature.of(x.mT @ x, 0.01), spec, 32, least)
+    scale, _, codes = round_by_trial(weight, FactoredHessian.of(x.mT @ x, 0.01), spec, 32, least)
     assert (codes[0, 0::2] + codes[0, 1::2]).abs().max() <= 128
     assert scale[0, 0, 1] == 9
     assert (codes * scale - weight).abs().max() < 10
@@ -173,7 +144,7 @@ def test_trials_keep_the_pair_bound_and_the_least_scale():
 
 def test_features_that_share_a_scale_are_rounded_one_after_another():
     hessian = torch.tensor([2.0, 1, 3, 9, 5]).diag()[None]
-    assert Curvature.of(hessian, 0.0, 2).order.tolist() == [3, 2, 4, 0, 1]
+    assert FactoredHessian.of(hessian, 0.0, 2).order.tolist() == [3, 2, 4, 0, 1]
 
 
 @pytest.mark.parametrize("axis", [0, 1, -1])

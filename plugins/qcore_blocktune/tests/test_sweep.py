@@ -165,11 +165,11 @@ def test_a_block_that_got_worse_or_nan_rolls_back_and_the_others_stay(resnet, fa
     good = job.config.input("unit0.a", 1).scale
     job.config.corrections["head"] = torch.ones(4)
 
-    def meddle(turn):
-        if turn.block.name == "unit0.a":
+    def meddle(task):
+        if task.block.name == "unit0.a":
             job.config.input("unit0.a", 1).scale = good * factor
             job.config.corrections["unit0.b"] = torch.zeros(8)
-        if turn.block.name == "head":
+        if task.block.name == "head":
             job.config.corrections["head"] = torch.zeros(4)
         return {}
 
@@ -203,7 +203,7 @@ def test_the_whole_model_stays_if_it_lost_less_than_the_samples_can_show(growth,
     job.run_through("calibrate")
     job.config.corrections["only"] = torch.ones(2)
 
-    def meddle(turn):
+    def meddle(task):
         job.config.corrections["only"] = torch.full([2], growth)
         return {}
 
