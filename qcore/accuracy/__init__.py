@@ -1,10 +1,31 @@
 """Measuring a quantized model against its float self, and searching for formats."""
 
-from qcore.accuracy.fidelity import Fidelity, compare
-from qcore.accuracy.scorecard import Scorecard
+from qcore.accuracy.judge import Fidelity
 from qcore.accuracy.search.search import FormatSearch
+from qcore.accuracy.search.steps import fallback_formats
 from qcore.accuracy.sensitivity import output_noise
 from qcore.accuracy.timing import time_export
+from qcore.pipeline.evaluation import Evaluation
+from qcore.pipeline.evaluator import Evaluator, compare
+from qcore.pipeline.metric import Claim, Example
 from qcore.pipeline.report import describe_outputs
+from qcore.pipeline.requirement import Requirement
+from qcore.pipeline.sqnr import Sqnr
+from qcore.pipeline.trial import Trial
 
-__all__ = ["Fidelity", "FormatSearch", "Scorecard", "compare", "describe_outputs", "output_noise", "time_export"]
+__all__ = [
+    "Claim",
+    "Evaluation",
+    "Evaluator",
+    "Example",
+    "Fidelity",
+    "FormatSearch",
+    "Requirement",
+    "Sqnr",
+    "Trial",
+    "compare",
+    "describe_outputs",
+    "fallback_formats",
+    "output_noise",
+    "time_export",
+]

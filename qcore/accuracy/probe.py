@@ -13,10 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcore.accuracy.fidelity import Fidelity
-from qcore.accuracy.scorecard import Scorecard
-from qcore.data.padding import batch_size, without_padding
 from qcore.execute.executor import Executor, Watch
+from qcore.execute.padding import batch_size
+from qcore.pipeline.evaluation import Evaluation
 
 
 def tapped(output: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
@@ -29,12 +28,12 @@ def tapped(output: Tensor, receive: Callable[[Tensor], None]) -> Tensor:
 class Probe:
     """Sends random vectors back through the float model. Over all `feeds`, squared effects sum to a share of noise."""
 
-    def __init__(self, executor: Executor, outputs: Mapping[str, Fidelity] | Scorecard, feeds: int) -> None:
-        self.executor, self.feeds, self._outputs = executor, feeds, outputs
+    def __init__(self, executor: Executor, evaluation: Evaluation, feeds: int) -> None:
+        self.executor, self.feeds, self._evaluation = executor, feeds, evaluation
         self._generator = torch.Generator().manual_seed(0)
 
     def run(self, feed: Mapping[str, Any], watch: Watch) -> None:
-        names = list(self._outputs.scores if isinstance(self._outputs, Scorecard) else self._outputs)
+        names = list(self._evaluation.requirements)
         with torch.inference_mode(False), torch.enable_grad():
             residuals = self._residuals(feed, self.executor.run(feed, names, watch=watch))
             sums = [(part * self._signs(part)).nan_to_num(0, 0, 0).sum() for part in residuals]
@@ -42,13 +41,9 @@ class Probe:
                 torch.stack(sums).sum().backward()
 
     def _residuals(self, feed: Mapping[str, Any], values: Mapping[str, Any]) -> list[Tensor]:
-        outputs = self._outputs
-        if not isinstance(outputs, Scorecard):
-            real = {name: without_padding(feed, value) for name, value in values.items() if value.requires_grad}
-            return [value * outputs[name].importance(value).sqrt() for name, value in real.items()]
         fixed = {name: value.detach() if isinstance(value, Tensor) else value for name, value in values.items()}
-        weight = math.sqrt(outputs.unit / (self.feeds * batch_size(feed)))
-        return [residuals * weight for residuals in outputs.residuals(feed, fixed, values)]
+        weight = math.sqrt(self._evaluation.unit / (self.feeds * batch_size(feed)))
+        return [residuals * weight for residuals in self._evaluation.residuals(feed, fixed, values)]
 
     def _signs(self, like: Tensor) -> Tensor:
         return torch.randint(2, like.shape, generator=self._generator).to(like) * 2 - 1

@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcore.accuracy.fidelity import Fidelity
 from qcore.accuracy.probe import Probe, tapped
-from qcore.accuracy.scorecard import Scorecard
-from qcore.data.padding import real_rows
 from qcore.execute.executor import Executor
+from qcore.execute.padding import real_rows
 from qcore.graph.operation import Operation
+from qcore.pipeline.evaluation import Evaluation
 from qcore.quant.config import Port, QuantConfig
 
 #: The fewest rows whose mean error stands for what bias correction takes out.
@@ -30,15 +29,14 @@ def output_noise(
     executor: Executor,
     configs: Sequence[QuantConfig],
     feeds: Sequence[Mapping[str, Any]],
-    outputs: Mapping[str, Fidelity] | Scorecard,
+    evaluation: Evaluation,
 ) -> list[dict[Port, float]]:
     """For each config and port, the noise that its quantizer alone adds to the outputs, as a share of their signal.
 
-    `executor` is the float one, and `outputs` were measured on the same feeds. With a `Scorecard`, any such feeds do,
-    and noise is weighed by its metrics: its `unit` is the noise that just meets the floor. Where no gradient reaches an
-    operation, the share of noise in its own output stands in.
+    `executor` is the float one. Noise is weighed by the metrics of `evaluation`, whose `unit` is the noise that just
+    meets the floor. Where no gradient reaches an operation, the share of noise in its own output stands in.
     """
-    sweep = _Sweep(Probe(executor, outputs, len(feeds)), configs)
+    sweep = _Sweep(Probe(executor, evaluation, len(feeds)), configs)
     for feed in feeds:
         sweep.feed = feed
         sweep.probe.run(feed, sweep.watch)
@@ -63,7 +61,9 @@ class _Sweep:
         self.quantized = {port.operation for config in configs for port, _ in config.items()}
 
     def watch(self, operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
-        for index, output in enumerate(outputs if operation.name in self.quantized else ()):
+        if operation.name not in self.quantized:
+            return
+        for index, output in enumerate(outputs):
             if isinstance(output, Tensor) and output.is_floating_point() and output.numel():
                 key = object()
                 self.waiting[key] = partial(self.score, operation, inputs, index, output.detach())

@@ -20,8 +20,11 @@ from qcore.execute.samples import Samples
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
 from qcore.graph.paging import check_unchanged
-from qcore.pipeline.judge import Judge
+from qcore.pipeline.evaluator import Evaluator
 from qcore.pipeline.recipe import Recipe
+from qcore.pipeline.sqnr import EXACT_DB
+from qcore.pipeline.states import graph_state, same_objects
+from qcore.pipeline.trial import Revocable, Trial
 from qcore.plugin import options
 from qcore.plugin.entries import STAGES, ObserverEntry, PassEntry
 from qcore.plugin.registry import Registry
@@ -38,6 +41,8 @@ log = logging.getLogger(__name__)
 _FITTING_SAMPLES, _HELD_SAMPLES = 32, 64
 #: Samples enough to reach most branches of a model that has some.
 _BRANCH_SAMPLES = 64
+#: Rewrites whose error stays above this, in dB, cannot matter beside that of quantizing.
+_SAME_FUNCTION_DB = 40.0
 
 
 @dataclass
@@ -69,18 +74,27 @@ class Job:
     pending: list[str] = field(default_factory=list)
     #: The report of the saved run that this job continues.
     earlier: dict[str, Any] = field(default_factory=dict)
-    #: The number of samples that `check` measures on.
+    #: The number of samples that the outputs are measured on.
     check_samples: int = 32
     #: Samples that a pass has made up. Tuning fits on them too, and nothing is judged on them.
     synthetic: Samples = field(default_factory=Samples)
+    #: For each `Revocable` pass that has run, the config before it and after it.
+    revocable: dict[str, tuple[QuantConfig, QuantConfig]] = field(default_factory=dict, init=False, repr=False)
     _running: str = field(default="", init=False, repr=False)
     _probed: tuple[object, dict[str, ValueInfo]] = field(default=(None, {}), init=False, repr=False)
 
     @cached_property
-    def judge(self) -> Judge:
+    def judge(self) -> Evaluator:
         """What measures the accuracy, for every pass and command alike."""
-        judge: Judge = (self.registry.service("judge") or Judge)(self)
-        return judge
+        return Evaluator(self)
+
+    def trial(self, samples: Samples | None = None, *, measure_first: bool = True) -> Trial:
+        """Try a change: `with job.trial() as trial:` undoes what its block did, unless that calls `trial.keep()`.
+
+        `trial.before` and `trial.after` are the figures on `samples`, by default the held-out ones, and `trial.gain`
+        their difference in dB. A block that needs no `before` saves a sweep with `measure_first=False`.
+        """
+        return Trial(self, samples, measure_first=measure_first)
 
     @property
     def samples(self) -> Samples:
@@ -163,8 +177,11 @@ class Job:
         self._running = name
         try:
             check_unchanged(self.graph.constants.values())
-            with full_precision(), self.judge.running(name, step):
+            before = self.config.copy() if isinstance(step, Revocable) and step.revocable else None
+            with full_precision():
                 step.run(self)
+            if before:
+                self.revocable[name] = before, self.config.copy()
         except Exception as error:
             error.add_note(f'in the pass "{name}", after {", ".join(self.history) or "no other"}')
             raise
@@ -177,19 +194,34 @@ class Job:
         """Run the pending passes up to the end of a stage."""
         for current in STAGES[: STAGES.index(stage) + 1]:
             if current == "transform" and self._is_next(current) and self.data:
-                with self.judge.transforming():
-                    self._run_stage(current)
+                self._run_transforms()
             else:
                 self._run_stage(current)
 
     def _is_next(self, stage: str) -> bool:
-        return bool(self.pending) and STAGES.index(self.registry.get(PassEntry, self.pending[0]).stage) <= STAGES.index(
-            stage
-        )
+        if not self.pending:
+            return False
+        return STAGES.index(self.registry.get(PassEntry, self.pending[0]).stage) <= STAGES.index(stage)
 
     def _run_stage(self, stage: str) -> None:
         while self._is_next(stage):
             self.run_pass(self.pending.pop(0))
+
+    def _run_transforms(self) -> None:
+        """Every later figure is against the graph that these passes leave, so say if that is another model."""
+        state, done = graph_state(self.graph), len(self.history)
+        inputs, outputs = dict(self.graph.inputs), set(self.graph.outputs)
+        with self.trial(self.held_out().subset(1), measure_first=False) as trial:
+            self._run_stage("transform")
+            trial.keep()
+        if same_objects(state, graph_state(self.graph)) or inputs != self.graph.inputs:
+            return
+        errors = trial.float_error([name for name in self.judged() if name in outputs])  # inner values may be rescaled
+        if (least := min((sqnr.worst for sqnr in errors.values()), default=EXACT_DB)) < _SAME_FUNCTION_DB:
+            self.warnings.append(
+                f"after {', '.join(self.history[done:])} the float model has {least:.1f} dB against the original; "
+                "the figures above leave that error out"
+            )
 
     def sweep(
         self, values: Sequence[str], watch: Callable[[int], Watch], description: str, feeds: Sequence[int] | None = None
@@ -198,9 +230,8 @@ class Job:
 
         A watch only observes here. `feeds` are the indices of those to run, if not all.
         """
-        executor = self.executor(quantized=False)
-        for index in self.progress(self.team.share(range(len(self.samples)) if feeds is None else feeds), description):
-            self.judge.run_in_float(executor, self.samples.batches[index], values, watch(index))
+        own = self.team.share(range(len(self.samples)) if feeds is None else feeds)
+        self.judge.sweep(values, watch, self.progress(own, description))
 
     def _reserved(self) -> Samples:
         """The samples that no pass fits anything to. There are none if there is only one feed."""
@@ -217,8 +248,4 @@ class Job:
 
     def judged(self) -> list[str]:
         """The values that must stay accurate: the float outputs, or what a discrete output is chosen by."""
-        return self.judge.values()
-
-    def check(self) -> dict[str, Any]:
-        """The `Fidelity` of the outputs and the `judged` values against float, on `held_out`."""
-        return self.judge.check()
+        return self.judge.judged()

@@ -4,13 +4,58 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, Self
+from functools import cached_property
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
 from qcore.errors import InputError
+from qcore.execute.padding import by_sample
+from qcore.graph.graph import Graph
+
+#: A model's values by name.
+Values = Mapping[str, Any]
+#: A metric's name, and its options.
+MetricChoice = tuple[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Example:
+    """The float model's values on one feed, from which a metric tells whether it suits them."""
+
+    graph: Graph
+    feed: Values
+    values: Values
+    #: The metrics that the recipe gives to some of the values.
+    asked: Mapping[str, MetricChoice] = field(default_factory=dict)
+    #: Whether the outputs are held to their metrics, and not only to a floor on SQNR.
+    by_task: bool = True
+
+    @cached_property
+    def floats(self) -> dict[str, Tensor]:
+        """The values that are float tensors."""
+        tensors = {name: value for name, value in self.values.items() if isinstance(value, Tensor)}
+        return {name: value.float() for name, value in tensors.items() if value.is_floating_point()}
+
+    @cached_property
+    def first_sample(self) -> dict[str, Tensor]:
+        """The first sample's part of each float tensor, where that has an axis and a finite number."""
+        parts = {name: by_sample(self.feed, value)[0] for name, value in self.floats.items()}
+        return {name: part for name, part in parts.items() if part.ndim and part.isfinite().any()}
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A metric's word that it suits a value. The surest claim wins, unless the recipe asks for another metric."""
+
+    name: str
+    #: From 0 to 1.
+    sureness: float
+    options: Mapping[str, Any] = field(default_factory=dict)
+    #: Computes, from all the values, what is judged in this one's place.
+    decode: Callable[[Values], Tensor] | None = None
 
 
 @dataclass
@@ -31,10 +76,21 @@ class Metric:
     leniency: ClassVar[float] = 1.0
     #: The power of the error that grows in proportion to the noise's energy.
     power: ClassVar[float] = 1.0
+    #: False for a metric that exempts its output from any requirement.
+    judges: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not 0 < self.tolerance < math.inf:
             raise InputError(f"the tolerance must be finite and above 0, not {self.tolerance}")
+
+    @classmethod
+    def claims(cls, example: Example) -> Iterable[Claim]:
+        """The values that it suits without being asked for.
+
+        Installing a package never changes what a recipe does, so only the metrics that are built in, or that a program
+        gives to its `Registry`, are asked.
+        """
+        return ()
 
     @property
     def suffices(self) -> bool:
@@ -84,3 +140,7 @@ class Metric:
     def describe(self) -> str:
         """The figure over all samples, in plain words."""
         return f"{self.title} {self.show(self.mean)}"
+
+    def figures(self) -> dict[str, float]:
+        """What it adds to its output's entry in `--json`."""
+        return {}

@@ -23,8 +23,9 @@ _MOST_LINES = 8
 def make_report(job: Job) -> dict[str, Any]:
     if job.data is None and job.earlier.get("passes") == job.history:
         note = ["These figures are from when the run was made; give samples to measure it again."]
-        return job.earlier | {"notes": list(dict.fromkeys(job.earlier["notes"] + note * bool(job.earlier["samples"])))}
-    outputs, warnings = job.judge.report() if job.data and job.recipe.quantizes else ([], [])
+        notes = job.earlier["notes"] + (note if job.earlier["samples"] else [])
+        return job.earlier | {"notes": list(dict.fromkeys(notes))}
+    outputs, warnings = _outputs(job) if job.data and job.recipe.quantizes else ([], [])
     weights = job.executor(quantized=False).weights
     return {
         "recipe": job.recipe.name,
@@ -37,6 +38,14 @@ def make_report(job: Job) -> dict[str, Any]:
         "warnings": [*job.warnings, *warnings],
         "details": job.details,
     }
+
+
+def _outputs(job: Job) -> tuple[list[dict[str, Any]], list[str]]:
+    """A row for each output and for each judged value that has any noise; and the failures."""
+    evaluation = job.judge.evaluate()
+    noisy = [name for name, requirement in evaluation.requirements.items() if requirement.sqnr.noise]
+    shown = {*job.graph.outputs, *noisy}
+    return [row for row in evaluation.rows() if row["name"] in shown], evaluation.failures()
 
 
 def _layer(job: Job, operation: Operation, weight: int, data: int | None) -> dict[str, Any]:

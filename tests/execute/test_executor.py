@@ -5,7 +5,7 @@ import torch
 
 import qcore
 from qcore import Executor, InputError, Quantizer, ValueType
-from qcore.accuracy import Fidelity, compare, output_noise
+from qcore.accuracy import Sqnr, compare, output_noise
 from qcore.execute import Frontier
 from qcore.graph import Body
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
@@ -103,16 +103,17 @@ def test_the_estimated_noise_of_a_quantizer_is_what_it_adds_alone():
     feeds, config = net.samples(16, size=8), qcore.QuantConfig()
     config.set_input("Conv_1", 1, Quantizer(qcore.QuantSpec(6)).fit(graph.constant(graph["Conv_1"], 1)))
     measures = compare(Executor(graph), Executor(graph, config), feeds)
-    (noise,) = output_noise(Executor(graph), [config], feeds, measures)
+    job = qcore.start(graph, feeds, min_sqnr=20)
+    (noise,) = output_noise(Executor(graph), [config], feeds, job.judge.evaluate(job.samples))
     assert noise == {("Conv_1", "input", 1): pytest.approx(measures[y].noise / measures[y].signal, rel=0.3)}
 
 
-def test_fidelity_sees_drowned_scores_beside_boxes_but_takes_probabilities_whole():
+def test_sqnr_sees_drowned_scores_beside_boxes_but_takes_probabilities_whole():
     net = GraphBuilder()
     reference = torch.cat([net.random(2, 50, 4) * 300, net.random(2, 50, 2).sigmoid()], -1)
-    boxes, shares = Fidelity(), Fidelity()
-    boxes.add(reference, found := reference + net.random(2, 50, 6, scale=0.5))
-    assert boxes.sqnr == pytest.approx(sqnr(reference, found), abs=0.01)
+    boxes, shares = Sqnr(), Sqnr()
+    boxes.accumulate(reference, found := reference + net.random(2, 50, 6, scale=0.5))
+    assert boxes.overall == pytest.approx(sqnr(reference, found), abs=0.01)
     assert boxes.worst == pytest.approx(sqnr(reference[..., 4:], found[..., 4:]), abs=0.01)
-    shares.add(torch.tensor([[0.999, 0.001]]), torch.tensor([[0.998, 0.002]]))
-    assert shares.worst == shares.sqnr
+    shares.accumulate(torch.tensor([[0.999, 0.001]]), torch.tensor([[0.998, 0.002]]))
+    assert shares.worst == shares.overall

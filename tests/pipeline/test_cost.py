@@ -54,7 +54,8 @@ def test_the_check_is_never_stale(net, change):
     builder, graph = net
     job = qcore.start(graph, builder.random(64, 3, 6, 6), recipe=PINNED)
     job.run_through("calibrate")
-    job.check()
+    job.judge.evaluate()
     change(job)
     fresh = compare(job.executor(quantized=False), job.executor(), job.held_out())
-    assert [measure.sqnr for measure in job.check().values()] == [measure.sqnr for measure in fresh.values()]
+    found = job.judge.evaluate().requirements.values()
+    assert [item.sqnr.overall for item in found] == [sqnr.overall for sqnr in fresh.values()]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qcore
-from qcore.accuracy import Fidelity
+from qcore.accuracy import Sqnr
 from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder, run_in_runtime, sqnr
 
@@ -39,12 +39,12 @@ def test_a_mask_in_an_output_hides_no_noise(mask, added, tmp_path):
 
 @pytest.mark.parametrize("small", [1.0, 0.0])
 def test_large_values_that_are_no_mask_keep_their_noise(small):
-    reference, measure = torch.tensor([[1e6, 2e6, small]]), Fidelity()
-    measure.add(reference, reference * 1.01)
-    assert measure.sqnr == pytest.approx(40, abs=0.01)
+    reference, measure = torch.tensor([[1e6, 2e6, small]]), Sqnr()
+    measure.accumulate(reference, reference * 1.01)
+    assert measure.overall == pytest.approx(40, abs=0.01)
 
 
-def test_layers_behind_a_selection_are_guarded(tmp_path):
+def test_layers_behind_a_selection_are_judged(tmp_path):
     net = GraphBuilder()
     x = net.input("batch", 16, 256)
     best = net.graph.add("TopK", [net.linear(x, 1), torch.tensor([16])], 2, axis=1).outputs[1]

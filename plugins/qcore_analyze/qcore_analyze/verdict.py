@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import qcore
+from qcore.accuracy import Requirement
 from qcore.quant import Format, Rule
 from qcore_analyze.errors.sweeps import Measures
 
@@ -21,14 +22,13 @@ _FLOAT = Format(quantize=False)
 def verdict(
     job: qcore.Job, loaded: qcore.Graph, measured: Mapping[str, Measures], table: list[dict[str, Any]]
 ) -> dict[str, Any]:
-    """On the final model, in the judge's words. A flag's names are looked up in `loaded`."""
-    card = job.judge.scores()
+    """On the final model, in the evaluator's words. A flag's names are looked up in `loaded`."""
     floor = _FLOOR if job.recipe.min_sqnr is None else job.recipe.min_sqnr
     found: dict[str, Any] = {"passed": True, "sqnr_db": None, "floor_db": floor, "flags": None, "advice": None}
-    if (weakest := card.weakest()) is None:
+    if (weakest := job.judge.evaluate().weakest()) is None:
         return found | {"headline": "The model has no float output to judge it by.", "findings": []}
-    sqnr, failure = weakest.fidelity.worst, weakest.failure()
-    by_task = weakest.has_task and weakest.binding and weakest.least_sqnr is None
+    sqnr, failure = weakest.sqnr.worst, weakest.failure()
+    by_task = weakest.by_task and weakest.binding
     found |= {"passed": failure is None and (by_task or sqnr >= floor), "sqnr_db": round(sqnr, 2)}
     if not job.config.quantizers():
         headline = "Nothing is quantized, so no accuracy is lost."
@@ -50,7 +50,7 @@ def verdict(
         worst, lead = measured[row["name"]], "Of the rest, " if stepped else ""
         findings.append(f'{lead}"{row["name"]}" adds {row["share"]:.1%} of the noise, {_cause(worst)}.')
         stricter = _lower_tolerance(weakest) if by_task else f"--min-sqnr {math.ceil(max(sqnr + 3, floor))}"
-        found |= _keeping(job, loaded, measured, worst) or _guarding(job, stricter, found["passed"])
+        found |= _keeping(job, loaded, measured, worst) or _stepping_back(job, stricter, found["passed"])
     return found | {"headline": headline, "findings": findings}
 
 
@@ -96,14 +96,14 @@ def _label(loaded: qcore.Graph, operation: qcore.Operation) -> str | None:
     return operation.name if operation.name in loaded else next(weights, None)
 
 
-def _lower_tolerance(score: Any) -> str:
+def _lower_tolerance(requirement: Requirement) -> str:
     """The flag that asks for half the error."""
-    tolerance = min(score.metric.mean / 2, score.metric.tolerance)
-    return f"--judge {shlex.quote(f'{score.name}={score.metric_name}:tolerance={tolerance:.2g}')}"
+    tolerance = min(requirement.metric.mean / 2, requirement.metric.tolerance)
+    return f"--judge {shlex.quote(f'{requirement.name}={requirement.metric_name}:tolerance={tolerance:.2g}')}"
 
 
-def _guarding(job: qcore.Job, stricter: str, passed: bool) -> dict[str, str]:
-    """Where no one layer is to blame, have the guard choose several, unless it has tried that and failed."""
+def _stepping_back(job: qcore.Job, stricter: str, passed: bool) -> dict[str, str]:
+    """Where no one layer is to blame, have `step-back` choose several, unless it has tried that and failed."""
     if job.recipe.weights.pinned or job.recipe.activations.pinned:
         advice = "No one layer is to blame, and this recipe pins its formats. int8 steps back the layers that it must."
         return {"flags": f"--recipe int8 {stricter}", "advice": advice}

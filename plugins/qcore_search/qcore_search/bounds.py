@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import qcore
-from qcore.accuracy import Scorecard
 from qcore.execute import Store
 from qcore_search.exported import Exported, exported
 
@@ -73,19 +72,17 @@ class JudgedBound(Bound):
             raise qcore.InputError("the model has no float output to take an SQNR of; give a metric instead")
         self._by_sqnr = not job.recipe.by_task
         self.name = "SQNR" if self._by_sqnr else "headroom"
-        self._empty: Scorecard = job.judge.scorecard()
-        super().__init__((job.recipe.min_sqnr or 0) if self._by_sqnr else 0, list(self._empty.scores))
+        self._evaluator, self._empty = job.judge, job.judge.requirements()
+        super().__init__((job.recipe.min_sqnr or 0) if self._by_sqnr else 0, list(self._empty.requirements))
         self._samples, self._store = samples, store
         with exported(reference, self._values) as model:
             for index, outputs in enumerate(map(model, samples)):
                 store.update({(index, name): outputs[name] for name in self._values})
 
     def _run(self, model: Exported) -> Measurement:
-        card = copy.deepcopy(self._empty)
-        for index, feed in enumerate(self._samples):
-            reference = {name: self._store[index, name] for name in self._values}
-            card.add(feed, reference, model(feed), self._samples.numbers[index])
-        ratios = [score.fidelity.worst for score in card.scores.values() if score.least_sqnr is not None]
+        stored = ({name: self._store[index, name] for name in self._values} for index in range(len(self._samples)))
+        card = self._evaluator.measure(model, lambda feed: next(stored), self._samples, copy.deepcopy(self._empty))
+        ratios = [item.sqnr.worst for item in card.requirements.values() if item.least_sqnr is not None]
         figure = min(ratios) if self._by_sqnr and ratios else card.headroom(0)
         return Measurement(figure, card.headroom(_LARGEST_MARGIN), card.rows())
 

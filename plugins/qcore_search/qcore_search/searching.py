@@ -11,7 +11,7 @@ from numbers import Real
 from typing import Any
 
 import qcore
-from qcore.accuracy import FormatSearch
+from qcore.accuracy import FormatSearch, fallback_formats
 from qcore.errors import suggest
 from qcore.execute import Store, full_precision
 from qcore.quant import Rule
@@ -57,7 +57,7 @@ def search(
     _check_request(min_sqnr, metric, max_drop, minimize, max_size, bool(settings.get("judge")))
     most = None if max_size is None else parse_size(max_size)
     loaded = qcore.start(model, data, min_sqnr=min_sqnr, **settings)
-    steps = FormatSearch.ladder(loaded.target, formats, narrower=minimize == "size" or most is not None)
+    steps = fallback_formats(loaded.target, formats, narrower=minimize == "size" or most is not None)
     by_outputs = metric is None and most is None
     ranking, confirming = _split(loaded, needs_rest=by_outputs)
     trials = Trials(loaded, _starting_recipe(loaded.recipe, by_outputs and min_sqnr is None))
@@ -187,7 +187,7 @@ def _check_request(
 
 
 def _starting_recipe(recipe: qcore.Recipe, by_task: bool) -> qcore.Recipe:
-    """The search takes the place of the recipe's own guard."""
+    """The search takes the place of the recipe's own `step-back`."""
     activations = recipe.activations
     if not (recipe.weights.quantize and activations.kind in (None, "int") and activations.bits in (None, 8)):
         raise qcore.InputError(

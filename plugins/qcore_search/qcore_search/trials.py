@@ -32,8 +32,8 @@ class Trials:
         asked, plain = _formats(job), _formats(replace(job, recipe=replace(job.recipe, rules=())))
         fixed = [operation for operation in asked if asked[operation] != plain[operation]]
         corrected = [layer.name for layer in job.layers()] if set(_CORRECTING) & set(job.pending) else []
-        card = replace(job, data=samples[:1]).judge.scores()
-        return FormatSearch(job, steps, samples, card, objective=objective, fixed=fixed, corrected=corrected)
+        evaluation = replace(job, data=samples[:1]).judge.evaluate()
+        return FormatSearch(job, steps, samples, evaluation, objective=objective, fixed=fixed, corrected=corrected)
 
     def quick(self, search: FormatSearch, rules: list[Rule], stage: str = "finalize") -> qcore.Result:
         """The job with more rules, run through a stage. Ranges that are known are not measured again."""

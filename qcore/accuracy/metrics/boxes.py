@@ -7,13 +7,14 @@ thresholds at once: a box counts by the length of the range of thresholds, in lo
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from qcore.accuracy.metrics.box_outputs import box_decoding, heads, separate_boxes
 from qcore.accuracy.metrics.detections import (
     Candidates,
     Layout,
@@ -24,7 +25,7 @@ from qcore.accuracy.metrics.detections import (
     suppress,
 )
 from qcore.errors import InputError, suggest
-from qcore.pipeline.metric import Metric
+from qcore.pipeline.metric import Claim, Example, Metric
 
 #: The range of thresholds that the F1 is taken over.
 _LOWEST, _HIGHEST = 0.02, 0.95
@@ -74,6 +75,16 @@ class Boxes(Metric):
     title = "F1 over all thresholds"
     leniency = 4.0
     power = 2.0
+
+    @classmethod
+    def claims(cls, example: Example) -> Iterator[Claim]:
+        for name in heads(example):
+            yield Claim(name, 0.4)
+        for name, parts in separate_boxes(example).items():
+            user_names_parts = name in example.asked and "scores" in example.asked[name][1]
+            yield Claim(name, 0.8, {} if user_names_parts else parts)
+        if tail := box_decoding(example):
+            yield Claim(next(iter(tail.graph.inputs)), 1.0, decode=tail.decode)
 
     @property
     def suffices(self) -> bool:

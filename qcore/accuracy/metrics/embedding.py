@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -9,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from qcore.pipeline.metric import Metric
+from qcore.pipeline.metric import Claim, Example, Metric
 
 #: How many samples' vectors are kept, to look for neighbours among.
 _MOST_VECTORS = 256
+_NAME = re.compile("embed|hidden_state|pooler", re.IGNORECASE)
 
 
 @dataclass
@@ -28,6 +31,12 @@ class Embedding(Metric):
 
     title = "cosine"
     leniency = 5.0
+
+    @classmethod
+    def claims(cls, example: Example) -> Iterator[Claim]:
+        for name, sample in example.first_sample.items():
+            if _NAME.search(name) and sample.ndim in (2, 3) and sample.shape[-1] > 1:
+                yield Claim(name, 0.5)
 
     @property
     def suffices(self) -> bool:

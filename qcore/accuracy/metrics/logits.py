@@ -2,21 +2,54 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
 from torch import Tensor
 
-from qcore.pipeline.metric import Metric
+from qcore.accuracy.metrics.sources import source_of
+from qcore.graph.graph import Graph
+from qcore.graph.operation import Operation
+from qcore.pipeline.metric import Claim, Example, Metric
 
 #: Probabilities below this count as this, so that one which rounds to zero does not make the divergence infinite.
 _LEAST_PROBABILITY = 1e-6
 #: Logits beyond this are a mask's.
 _LARGEST_LOGIT = 1e9
+#: Logits whose mean is this many times their spread would pass any floor on SQNR, whatever they said.
+_LARGE_OFFSET = 5.0
 
 
 def are_probabilities(value: Tensor, axis: int = -1) -> bool:
     return bool((value >= 0).all() and ((value.sum(axis) - 1).abs() < 1e-2).all())
+
+
+def is_logits(graph: Graph, name: str, sample: Tensor) -> bool:
+    source = source_of(graph, name)
+    if sample.ndim not in (2, 3) or sample.shape[-1] < 2:
+        return False
+    if "logit" in name.casefold():
+        return True
+    if source and source.kind in ("Softmax", "LogSoftmax"):
+        probabilities = sample if source.kind == "Softmax" else sample.exp()
+        return sample.ndim == 2 and are_probabilities(probabilities)
+    if not source or source.kind not in ("Gemm", "MatMul"):
+        return False
+    tables = (graph.constant(operation, 0) for operation in graph.walk() if operation.kind == "Gather")
+    vocabularies = {
+        len(table) for table in tables if table is not None and table.ndim == 2 and len(table) > table.shape[1]
+    }
+    offset = sample.mean(-1).abs().median() > _LARGE_OFFSET * sample.std(-1).median()
+    return (
+        sample.shape[-1] in vocabularies or (bool(offset) and sample.shape[-1] > 8) or _follows_pooling(graph, source)
+    )
+
+
+def _follows_pooling(graph: Graph, head: Operation) -> bool:
+    """As the last layer of an image classifier does."""
+    before = source_of(graph, head.inputs[0])
+    return before is not None and before.kind in ("GlobalAveragePool", "AveragePool", "ReduceMean")
 
 
 @dataclass
@@ -35,6 +68,12 @@ class Logits(Metric):
 
     title = "KL divergence"
     leniency = 6.0
+
+    @classmethod
+    def claims(cls, example: Example) -> Iterator[Claim]:
+        for name, sample in example.first_sample.items():
+            if is_logits(example.graph, name, sample):
+                yield Claim(name, 0.6)
 
     @property
     def suffices(self) -> bool:
@@ -76,6 +115,9 @@ class Logits(Metric):
 
     def describe(self) -> str:
         return f"{super().describe()}, the top choice agrees in {self.agreement:.1%}"
+
+    def figures(self) -> dict[str, float]:
+        return {"top1_agreement": round(self.agreement, 4)}
 
 
 def _divergence(expected: Tensor, given: Tensor) -> Tensor:

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from qcore.accuracy.fidelity import decibels
 from qcore.errors import check_counts
-from qcore.pipeline.metric import Metric
+from qcore.pipeline.metric import Claim, Example, Metric
+from qcore.pipeline.sqnr import decibels
+
+#: A waveform is at least this long, and an audio rate leaves neighbouring samples alike.
+_SHORTEST_WAVEFORM, _LEAST_SMOOTHNESS = 2048, 0.3
+
+
+def _is_waveform(sample: Tensor) -> bool:
+    wave = sample.flatten()
+    if max(sample.shape) != len(wave) or len(wave) < _SHORTEST_WAVEFORM or wave.abs().max() > 1.5:
+        return False
+    centred = wave.mean().abs() < 0.2 * wave.std()
+    return bool(centred and (wave[1:] * wave[:-1]).sum() > _LEAST_SMOOTHNESS * wave.square().sum())
 
 
 @dataclass
@@ -27,6 +39,12 @@ class Spectrum(Metric):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_counts(window=self.window)
+
+    @classmethod
+    def claims(cls, example: Example) -> Iterator[Claim]:
+        for name, sample in example.first_sample.items():
+            if _is_waveform(sample):
+                yield Claim(name, 0.3)
 
     def _magnitudes(self, waveform: Tensor) -> Tensor:
         window = torch.hann_window(self.window, device=waveform.device)

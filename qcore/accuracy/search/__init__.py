@@ -1,1 +1,1 @@
-"""The one search for formats, which the guard and `qcore search` both use."""
+"""The one search for formats, which `step-back` and `qcore search` both use."""

@@ -8,12 +8,12 @@ from dataclasses import replace
 
 import torch
 
-from qcore.accuracy.scorecard import Scorecard
 from qcore.accuracy.search.reformat import repeat_passes
 from qcore.accuracy.sensitivity import output_noise
 from qcore.errors import InputError
 from qcore.execute.samples import Samples
 from qcore.graph.operation import Operation
+from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.job import Job
 from qcore.plugin.entries import PassEntry
 from qcore.quant.config import Port, QuantConfig
@@ -28,7 +28,7 @@ class Noise:
     """Shares of the outputs' signal. `plans` holds, by step, the config in which every layer that can has taken it."""
 
     def __init__(
-        self, job: Job, steps: Mapping[str, Rule], samples: Samples, card: Scorecard, corrected: Collection[str]
+        self, job: Job, steps: Mapping[str, Rule], samples: Samples, evaluation: Evaluation, corrected: Collection[str]
     ) -> None:
         self._job, self._weights = job, job.executor(quantized=False).weights
         self.plans = {name: plan for name, rule in steps.items() if (plan := _plan(job, rule)) is not None}
@@ -36,7 +36,7 @@ class Noise:
         configs = [job.config.copy(), *others.values()]
         for config in configs:  # the sweep only asks which layers have one
             config.corrections = dict.fromkeys(corrected, torch.zeros(()))
-        present, *rest = job.team.agree(output_noise(job.executor(quantized=False), configs, samples, card))
+        present, *rest = job.team.agree(output_noise(job.executor(quantized=False), configs, samples, evaluation))
         self.present: dict[Port, float] = defaultdict(float, present)
         self._measured = {
             (port, quantizer.spec): noise.get(port, 0.0)
@@ -55,8 +55,8 @@ class Noise:
                     found[name].set(port, quantizer)
         calibrating = [name for name in job.history if job.registry.get(PassEntry, name).stage == "calibrate"]
         for config in found.values():
-            trial = replace(job, config=config, history=[], notes=[], details={})
-            repeat_passes(trial, calibrating, {job.graph[port.operation] for port, _ in config.items()})
+            alternative = replace(job, config=config, history=[], notes=[], details={})
+            repeat_passes(alternative, calibrating, {job.graph[port.operation] for port, _ in config.items()})
         return found
 
     def _weight_ports(self, operation: Operation) -> list[Port]:

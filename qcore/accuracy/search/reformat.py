@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 
-from qcore.accuracy.discrete import downstream
-from qcore.accuracy.judge import OutputJudge
+from qcore.graph.discrete import downstream
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
+from qcore.pipeline.trial import Repeatable
 from qcore.quant.config import Port, QuantConfig
 from qcore.quant.inheriting import inherit_ranges
 from qcore.quant.quantizer import Quantizer
@@ -52,11 +52,10 @@ def reformat(job: Job, planned: QuantConfig, rules: Iterable[Rule], afresh: Coll
 def drop_stale_corrections(job: Job, changed: set[Operation]) -> set[Operation]:
     """Drop the corrections that made up for errors of the changed operations, and return their layers.
 
-    Only a `revocable` pass's are dropped, as it measures them afresh when it is repeated.
+    Only a `Revocable` pass's are dropped, as it measures them afresh when it is repeated.
     """
     reached, stale = downstream(job.graph, changed.__contains__), set()
-    revocable = job.judge.revocable.values() if isinstance(job.judge, OutputJudge) else ()
-    for before, after in revocable:
+    for before, after in job.revocable.values():
         for name, shift in after.corrections.items():
             own = name not in before.corrections and job.config.corrections.get(name) is shift
             if own and job.graph[name].outputs[0] in reached:
@@ -66,7 +65,7 @@ def drop_stale_corrections(job: Job, changed: set[Operation]) -> set[Operation]:
 
 
 def repeat_passes(job: Job, names: Iterable[str], operations: set[Operation]) -> None:
-    """Let each pass that has a method `repeat` do its work for these operations."""
+    """Let each `Repeatable` pass do its work for these operations."""
     for name in dict.fromkeys(names):
-        if operations and (repeat := getattr(job.build_pass(name), "repeat", None)):
-            repeat(job, operations)
+        if operations and isinstance(step := job.build_pass(name), Repeatable):
+            step.repeat(job, operations)

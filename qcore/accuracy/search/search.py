@@ -7,14 +7,14 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import replace
 
-from qcore.accuracy.scorecard import Scorecard
 from qcore.accuracy.search.estimates import Estimates
 from qcore.accuracy.search.noise import Noise
 from qcore.accuracy.search.reformat import differing, reformat
-from qcore.accuracy.search.steps import KEEP, ladder
+from qcore.accuracy.search.steps import KEEP
 from qcore.accuracy.search.tradeoff import Choice
 from qcore.execute.samples import Samples
 from qcore.graph.operation import Operation
+from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.job import Job
 from qcore.quant.config import Port, QuantConfig
 from qcore.quant.rules import FLOAT, Format, Rule
@@ -30,29 +30,26 @@ _LEAST_NOISE = 1e-6
 class FormatSearch:
     """The best mixes of formats for a calibrated job, from the cheapest to the most accurate.
 
-    One sweep over `samples` estimates each format's noise, as `card` weighs it; the target's costs estimate time.
+    One sweep over `samples` estimates each format's noise, as `evaluation` weighs it. The target's costs give time.
     The `fixed` operations stay as they are, as do those whose formats a pass has set by itself. `corrected` names the
     layers whose mean error a bias will take.
     """
-
-    #: The steps that a target offers, by name.
-    ladder = staticmethod(ladder)
 
     def __init__(
         self,
         job: Job,
         steps: Mapping[str, Rule],
         samples: Samples,
-        card: Scorecard,
+        evaluation: Evaluation,
         *,
         objective: str = "time",
         fixed: Collection[Operation] = (),
         corrected: Collection[str] = (),
     ) -> None:
-        self.job, self._steps, self._unit = job, steps, card.unit
+        self.job, self._steps, self._unit = job, steps, evaluation.unit
         self._recipe, self._config, self._planned = job.recipe, job.config, job.plan()
         edited = {job.graph[port.operation] for port in differing(self._planned, job.config)}
-        self._noise = Noise(job, steps, samples, card, {*corrected, *job.config.corrections})
+        self._noise = Noise(job, steps, samples, evaluation, {*corrected, *job.config.corrections})
         self._estimates = Estimates(job, steps, self._noise, objective, {*fixed, *edited})
         self._tradeoff = self._estimates.tradeoff()
         self._widest = self._tradeoff.total({name: options[-1] for name, options in self._tradeoff.options.items()})
@@ -163,7 +160,8 @@ class FormatSearch:
         return rules
 
     def _became_integer(self, layer: Operation, plan: QuantConfig) -> bool:
-        return plan.mode(self.job.graph, layer) == "integer" != self._planned.mode(self.job.graph, layer)
+        was_integer = self._planned.mode(self.job.graph, layer) == "integer"
+        return plan.mode(self.job.graph, layer) == "integer" and not was_integer
 
     def _plan(self, rules: list[Rule]) -> QuantConfig:
         job, recipe = self.job, self.job.recipe

@@ -13,8 +13,8 @@ KEEP = "as in the recipe"
 
 _FOUR, _EIGHT, _SIXTEEN = Format(bits=4), Format(bits=8), Format(bits=16)
 
-#: For a target that has no ladder of its own. A rule's reason says the step in words.
-_LADDER = {
+#: For a target that has no fallback formats of its own. A rule's reason says the step in words.
+_DEFAULT_STEPS = {
     "4-bit": Rule(weights=_FOUR, reason="4-bit weights"),
     "4-bit-weight-only": Rule(weights=_FOUR, activations=FLOAT, reason="4-bit weights and float arithmetic"),
     "4-bit-blocks": Rule(type=("MatMul",), weights=Format(bits=4, block=64), activations=FLOAT, reason="4-bit blocks"),
@@ -30,9 +30,9 @@ _LADDER = {
 }
 
 
-def ladder(target: Target, names: Iterable[str] | None = None, *, narrower: bool = False) -> dict[str, Rule]:
+def fallback_formats(target: Target, names: Iterable[str] | None = None, *, narrower: bool = False) -> dict[str, Rule]:
     """The target's steps of these names. By default all, but those to `narrower` weights than the target's own."""
-    steps = dict(target.ladder or _LADDER)
+    steps = dict(target.ladder or _DEFAULT_STEPS)
     if names is None:
         own = target.weights.bits
         return {name: rule for name, rule in steps.items() if narrower or rule.weights.spec(target.weights).bits >= own}

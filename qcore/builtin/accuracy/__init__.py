@@ -1,6 +1,6 @@
 """Metrics, the sensitivity of each quantizer, and the search for formats."""
 
-from qcore.plugin.entries import MetricEntry, PassEntry, ServiceEntry
+from qcore.plugin.entries import MetricEntry, PassEntry
 from qcore.plugin.hookspecs import hookimpl
 
 
@@ -14,17 +14,12 @@ def qcore_passes() -> list[PassEntry]:
 
 @hookimpl
 def qcore_metrics() -> list[MetricEntry]:
-    classes = {
-        "sqnr": "sqnr:Sqnr",
-        "logits": "logits:Logits",
-        "boxes": "boxes:Boxes",
-        "embedding": "embedding:Embedding",
-        "spectrum": "spectrum:Spectrum",
-        "none": "sqnr:Unjudged",
-    }
-    return [MetricEntry(name, f"qcore.accuracy.metrics.{cls}") for name, cls in classes.items()]
-
-
-@hookimpl
-def qcore_services() -> list[ServiceEntry]:
-    return [ServiceEntry("judge", "qcore.accuracy.judge:OutputJudge")]
+    package = "qcore.accuracy.metrics"
+    return [
+        MetricEntry("sqnr", "qcore.pipeline.sqnr:Sqnr"),
+        MetricEntry("logits", f"{package}.logits:Logits"),
+        MetricEntry("boxes", f"{package}.boxes:Boxes"),
+        MetricEntry("embedding", f"{package}.embedding:Embedding"),
+        MetricEntry("spectrum", f"{package}.spectrum:Spectrum"),
+        MetricEntry("none", f"{package}.unjudged:Unjudged"),
+    ]

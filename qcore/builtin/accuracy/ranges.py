@@ -19,8 +19,8 @@ from qcore.accuracy.probe import Probe, tapped
 from qcore.builtin.calibrate.calibrate import Calibrate
 from qcore.builtin.calibrate.observers import MeanSquaredError
 from qcore.calibration.histogram import Histogram
-from qcore.data.padding import without_padding
 from qcore.errors import check_counts
+from qcore.execute.padding import without_padding
 from qcore.execute.samples import Feed
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
@@ -127,7 +127,7 @@ class RangesByEffect:
                     outputs[index] = tapped(outputs[index], partial(sums.add, feed, outputs[index].detach()))
 
         feeds = job.fitting(self.samples)
-        probe = Probe(job.executor(quantized=False), job.judge.scores(), len(feeds))
+        probe = Probe(job.executor(quantized=False), job.judge.evaluate(), len(feeds))
         for feed in job.progress(feeds, "weighing ranges"):
             probe.run(feed, partial(watch, feed))
         return list(gradients.values())

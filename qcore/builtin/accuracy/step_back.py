@@ -1,20 +1,18 @@
-"""The guard: where an output is not good enough, mend what costs nothing, and then step the fewest layers back."""
+"""Where an output is not good enough, try the remedies that cost nothing, and then step the fewest layers back."""
 
 from __future__ import annotations
 
 import logging
 from dataclasses import dataclass, replace
 
-from qcore.accuracy.budget import FEWEST_CHECKED, enough_samples
-from qcore.accuracy.judge import OutputJudge
-from qcore.accuracy.scorecard import Scorecard
 from qcore.accuracy.search.search import FormatSearch
+from qcore.accuracy.search.steps import fallback_formats
 from qcore.accuracy.search.tradeoff import Choice
-from qcore.builtin.accuracy.mending import refit_ranges, scale_channels, undo_harmful_passes
+from qcore.builtin.accuracy.remedies import refit_ranges, scale_channels, undo_harmful_passes
 from qcore.errors import check_counts
+from qcore.pipeline.evaluator import FEWEST_CHECKED
 from qcore.pipeline.job import Job
-from qcore.pipeline.recipe import Recipe
-from qcore.quant.config import QuantConfig
+from qcore.pipeline.trial import Trial
 
 log = logging.getLogger(__name__)
 
@@ -56,51 +54,64 @@ class StepBack:
         check_counts(rounds=self.rounds, samples=self.samples)
 
     def run(self, job: Job) -> None:
-        if job.data is None or not isinstance(judge := job.judge, OutputJudge):
+        if job.data is None:
             return
-        job.check_samples = max(job.check_samples, enough_samples(job, self.samples, FEWEST_CHECKED))
-        if judge.scores().headroom() >= 0:
-            return
-        undo_harmful_passes(job, judge)
-        if judge.scores().headroom() < 0:
-            refit_ranges(job, judge)
-        search = _search(job, judge)
+        job.check_samples = max(job.check_samples, job.judge.enough_samples(self.samples, FEWEST_CHECKED))
+        if _falls_short(job):
+            undo_harmful_passes(job)
+        if _falls_short(job):
+            refit_ranges(job)
+        search = _search(job)
         if search and scale_channels(job, search.noisy_inputs()):
-            search = _search(job, judge)
+            search = _search(job)
         if search:
-            self._climb(job, judge, search)
+            self._climb(job, search)
 
-    def _climb(self, job: Job, judge: OutputJudge, search: FormatSearch) -> None:
-        card, steps = judge.scores(), search.ladder(job.target)
-        weakest = card.weakest()
+    def _climb(self, job: Job, search: FormatSearch) -> None:
+        start, steps = job.judge.evaluate(), fallback_formats(job.target)
+        weakest = start.weakest()
         cause = f'"{weakest.name}" had {weakest.brief()}' if weakest else ""
-        trials: list[tuple[Choice, Recipe, QuantConfig, Scorecard]] = [(search.present, job.recipe, job.config, card)]
+        tried: list[tuple[Choice, Trial]] = []
 
         def measure(choice: Choice) -> float:
             rules = search.rules(choice, lambda step: f"stepped back to {steps[step].reason or step}, as {cause}")
-            search.apply(job, [replace(rule, automatic=True) for rule in rules])
-            log.info("%d steps back leave %.1f dB in hand", len(search.changes(choice)), judge.scores().headroom())
-            trials.append((choice, job.recipe, job.config, judge.scores()))
-            return judge.scores().headroom()
+            with job.trial() as trial:
+                search.apply(job, [replace(rule, automatic=True) for rule in rules])
+                headroom = trial.after.headroom()
+            log.info("%d steps back leave %.1f dB in hand", len(search.changes(choice)), headroom)
+            tried.append((choice, trial))
+            return headroom
 
         # To leave an NPU is never negligible, nor worth a floor that is missed anyway.
         negligible = 0.0 if job.target.whole_graph else _NEGLIGIBLE
         passed = search.climb(
-            search.present, card.headroom(), measure, trials=self.rounds, slack=_SLACK, negligible=negligible
+            search.present, start.headroom(), measure, trials=self.rounds, slack=_SLACK, negligible=negligible
         )
-        if not passed and job.target.whole_graph:
-            trials = [trial for trial in trials if "float" not in search.changes(trial[0]).values()]
-        best = max(trials, key=lambda trial: (trial[0] is passed, trial[3].headroom()))
-        choice, job.recipe, job.config, card = best
-        judge.remember(card)
-        job.details["step-back"] = {name: steps[step].reason or step for name, step in search.changes(choice).items()}
+        if passed:
+            tried = [(choice, trial) for choice, trial in tried if choice is passed]
+        elif job.target.whole_graph:
+            tried = [(choice, trial) for choice, trial in tried if "float" not in search.changes(choice).values()]
+        changes = {}
+        best = max(tried, key=lambda pair: pair[1].after.headroom(), default=None)
+        if best and best[1].after.headroom() > start.headroom():
+            choice, trial = best
+            trial.keep()
+            changes = search.changes(choice)
+        job.details["step-back"] = {name: steps[step].reason or step for name, step in changes.items()}
 
 
-def _search(job: Job, judge: OutputJudge) -> FormatSearch | None:
+def _falls_short(job: Job) -> bool:
+    return job.judge.evaluate().headroom() < 0
+
+
+def _search(job: Job) -> FormatSearch | None:
     """None if the outputs are good enough, or the recipe pins every layer."""
+    if not _falls_short(job):
+        return None
     requests = job.requested_formats()
     pinned = {op for op, requested in requests.items() if requested.weights.pinned or requested.activations.pinned}
-    if judge.scores().headroom() >= 0 or pinned.issuperset(job.layers()):
+    if pinned.issuperset(job.layers()):
         return None
-    samples = job.held_out().subset(enough_samples(job, _RANKING_SAMPLES))
-    return FormatSearch(job, FormatSearch.ladder(job.target), samples, judge.scores(), objective="both", fixed=pinned)
+    samples = job.held_out().subset(job.judge.enough_samples(_RANKING_SAMPLES))
+    steps = fallback_formats(job.target)
+    return FormatSearch(job, steps, samples, job.judge.evaluate(), objective="both", fixed=pinned)

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qcore.accuracy.fidelity import decibels
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.errors import InputError, first_line, listing
 from qcore.files import files_in
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
+from qcore.pipeline.sqnr import decibels
 from qcore.quant.quantizer import Quantizer
 
 _ENDINGS = (".npy", ".raw", ".bin")

@@ -11,10 +11,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from qcore.accuracy.scorecard import Scorecard
-from qcore.accuracy.screening import screen
 from qcore.builtin.onnxruntime.verify.inspection import inspect_file
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.verify.dumps import compare_dumps, describe_gap
@@ -22,11 +18,14 @@ from qcore.errors import InputError
 from qcore.execute.executor import Executor
 from qcore.execute.precision import full_precision
 from qcore.execute.reading import read_samples
+from qcore.execute.screening import screen
 from qcore.files import files_in
 from qcore.graph.graph import CUSTOM_OPS
 from qcore.onnx.session import Session
 from qcore.pipeline import saved, stages
 from qcore.pipeline.backend import backend_for, load_backend
+from qcore.pipeline.evaluation import Evaluation
+from qcore.pipeline.evaluator import Evaluator
 from qcore.pipeline.job import Job
 from qcore.plugin import options
 from qcore.plugin.entries import FrontendEntry
@@ -108,14 +107,16 @@ def verify(
             results = _add_runtime_checks(report, original, quantized, results)
         elif results is None and not report["broken_rules"]:
             raise InputError(f'the backend "{backend}" cannot run "{quantized}", so its accuracy cannot be measured')
-        card = Scorecard(()) if results is None else _score(original, results, min_sqnr)
-    report["outputs"] = card.rows()
+        failures = []
+        if results is not None:
+            evaluation = _evaluate(original, results, min_sqnr)
+            report["outputs"], failures = evaluation.rows(), evaluation.failures()
     report["warnings"] += screen(job.samples).warnings
     if checker and not hasattr(checker, "verify"):
         report["notes"].append(f'The backend "{backend}" has no checks of its own.')
     if report["outputs"] and not any("sqnr_db" in output for output in report["outputs"]):
         report["notes"].append("No output is a float tensor, so the floor on SQNR checks nothing.")
-    report["failures"] = [*card.failures(), *report["broken_rules"]]
+    report["failures"] = [*failures, *report["broken_rules"]]
     if device:
         report["dumps"] = device
         if row := device["first_mismatch"]:
@@ -199,19 +200,9 @@ def _add_runtime_checks(
     return map(file.decode, results or (session.run(file.encode(feed)) for feed in job.samples))
 
 
-def _score(original: _Original, results: Outputs, min_sqnr: float | None) -> Scorecard:
-    job, card = original.job, Scorecard(())
+def _evaluate(original: _Original, results: Outputs, min_sqnr: float | None) -> Evaluation:
+    job, outputs = original.job, iter(results)
     recipe = replace(job.recipe, min_sqnr=_FLOOR if min_sqnr is None else min_sqnr, by_task=min_sqnr is None)
-    with torch.no_grad():
-        for feed, numbers, found in zip(
-            job.progress(job.samples, "verifying"), job.samples.numbers, results, strict=True
-        ):
-            expected = {
-                name: value for name, value in original.runner.run(feed).items() if isinstance(value, torch.Tensor)
-            }
-            if not card.scores:
-                card = Scorecard.of(job.graph, recipe, feed, expected, lenient=True, registry=job.registry)
-                # A runtime may keep its cache to itself.
-                card.scores = {name: score for name, score in card.scores.items() if score.judged or name in found}
-            card.add(feed, expected, found, numbers)
-    return card
+    evaluator = Evaluator(replace(job, recipe=recipe), lenient=True)
+    # Where the backend's outputs end early, the evaluator names the first that is missing.
+    return evaluator.measure(lambda feed: next(outputs, {}), original.runner.run, job.samples)

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import qcore
-from qcore.accuracy import Fidelity, output_noise
+from qcore.accuracy import Sqnr, output_noise
 from qcore.data import without_padding
 from qcore.quant import Port
 from qcore_analyze.errors.grids import clipping_limits
@@ -28,9 +27,9 @@ class Measures:
 
     site: Site
     #: At its output: all the error so far, and that which its weights and its activations add to exact inputs.
-    built_up: Fidelity = field(default_factory=partial(Fidelity, parts=False))
-    weights: Fidelity = field(default_factory=partial(Fidelity, parts=False))
-    activations: Fidelity = field(default_factory=partial(Fidelity, parts=False))
+    built_up: Sqnr = field(default_factory=Sqnr.whole)
+    weights: Sqnr = field(default_factory=Sqnr.whole)
+    activations: Sqnr = field(default_factory=Sqnr.whole)
     values: Distribution = field(default_factory=Distribution)
     #: The noise that each of its quantizers puts into the model's outputs, as a share of their signal.
     effects: dict[Port, float] = field(default_factory=dict)
@@ -51,7 +50,7 @@ def measure(job: qcore.Job, watch: Watch | None = None) -> dict[str, Measures]:
             for feed in job.progress(samples, "following the error"):
                 _built_up(exact, quantized, found, feed)
     if job.config.quantizers():
-        (noise,) = output_noise(exact, [job.config], samples, job.judge.scores())
+        (noise,) = output_noise(exact, [job.config], samples, job.judge.evaluate())
         for measures in found.values():
             ports = (*measures.site.weight_ports, *measures.site.activation_ports)
             measures.effects = {port: noise.get(port, 0.0) for port in ports}
@@ -74,9 +73,9 @@ def _shown(feed: Mapping[str, Any], site: Site, inputs: list[Any], output: Tenso
     return without_padding(feed, output if site.shown_input is None else inputs[site.shown_input])
 
 
-def _compare(fidelity: Fidelity, feed: Mapping[str, Any], reference: Tensor, found: Tensor) -> None:
+def _compare(sqnr: Sqnr, feed: Mapping[str, Any], reference: Tensor, found: Tensor) -> None:
     if reference.shape == found.shape:  # behind NMS or the like, the two need not hold the same things
-        fidelity.add(without_padding(feed, reference), without_padding(feed, found))
+        sqnr.accumulate(without_padding(feed, reference), without_padding(feed, found))
 
 
 def _alone(

@@ -1,4 +1,4 @@
-"""What the guard tries before any slower format."""
+"""What `step-back` tries before any slower format."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -34,7 +34,7 @@ def test_a_range_ends_where_the_activation_behind_it_is_flat():
     assert_matches_runtime(weighed, feeds[:1], min_sqnr=30)
 
 
-def test_the_guard_mends_ranges_before_it_steps_back():
+def test_ranges_are_refitted_before_a_layer_steps_back():
     net, graph = gated()
     feeds = net.samples(32)
     result = qcore.quantize(graph, feeds)

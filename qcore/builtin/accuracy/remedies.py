@@ -1,9 +1,7 @@
-"""Remedies that cost little or nothing at run time, which the guard tries before any slower format."""
+"""Remedies that cost little or nothing at run time, which `step-back` tries before any slower format."""
 
 from __future__ import annotations
 
-from qcore.accuracy.budget import enough_samples
-from qcore.accuracy.judge import OutputJudge
 from qcore.accuracy.search.reformat import drop_stale_corrections, reformat, repeat_passes
 from qcore.pipeline.job import Job
 from qcore.quant.config import QuantConfig
@@ -14,25 +12,30 @@ _TRIAL_SAMPLES, _HARM = 8, 1.0
 _LEAST_GAIN = 0.3
 
 
-def undo_harmful_passes(job: Job, judge: OutputJudge) -> None:
-    """Take back the work of any `revocable` pass without which the model is clearly better."""
-    samples, room = job.held_out().subset(enough_samples(job, _TRIAL_SAMPLES)), None
-    for name, (before, after) in reversed(judge.revocable.items()):
+def undo_harmful_passes(job: Job) -> None:
+    """Take back the work of any `Revocable` pass without which the model is clearly better."""
+    samples = job.held_out().subset(job.judge.enough_samples(_TRIAL_SAMPLES))
+    for name, (before, after) in reversed(list(job.revocable.items())):
         config = _without(job.config, before, after)
         if config is None:
             continue
-        room = judge.measure(job.config, samples).headroom(0) if room is None else room
-        if (gain := judge.measure(config, samples).headroom(0) - room) > _HARM:
-            job.config, job.recipe, room = config, job.recipe.with_pass(name, None), room + gain
+        with job.trial(samples) as trial:
+            job.config, job.recipe = config, job.recipe.with_pass(name, None)
             job.history.remove(name)
-            job.notes.append(f"{name} was undone, as it cost {gain:.1f} dB.")
+            if trial.gain > _HARM:
+                trial.keep()
+                job.notes.append(f"{name} was undone, as it cost {trial.gain:.1f} dB.")
 
 
 def _without(config: QuantConfig, before: QuantConfig, after: QuantConfig) -> QuantConfig | None:
     """A config without the codes and corrections that a pass chose, unless later ones replaced them. None if none."""
     undone, earlier, chosen, found = config.copy(), dict(before.items()), dict(after.items()), False
     for port, quantizer in undone.items():
-        if port in earlier and port in chosen and quantizer.codes is chosen[port].codes is not earlier[port].codes:
+        if port not in earlier or port not in chosen:
+            continue
+        pass_changed_codes = chosen[port].codes is not earlier[port].codes
+        replaced_since = quantizer.codes is not chosen[port].codes
+        if pass_changed_codes and not replaced_since:
             quantizer.codes, found = earlier[port].codes, True
     for name, shift in after.corrections.items():
         if name not in before.corrections and undone.corrections.get(name) is shift:
@@ -41,21 +44,19 @@ def _without(config: QuantConfig, before: QuantConfig, after: QuantConfig) -> Qu
     return undone if found else None
 
 
-def refit_ranges(job: Job, judge: OutputJudge) -> None:
+def refit_ranges(job: Job) -> None:
     """Choose the static ranges by their effect on the outputs, and keep them if the outputs gain."""
-    config, card, revocable = job.config, judge.scores(), dict(judge.revocable)
-    job.config = config.copy()
-    judge.remember(card)
-    if job.build_pass("ranges-by-effect").refit(job):
-        stale = drop_stale_corrections(job, set(job.graph.operations))
-        for name in filter(job.history.__contains__, revocable):
-            with judge.running(name, job.build_pass(name)):
-                repeat_passes(job, [name], stale)
-        if (gain := judge.scores().headroom(0) - card.headroom(0)) > 0:
-            job.notes.append(f"Ranges were chosen by their effect on the outputs, which gained {gain:.1f} dB.")
+    with job.trial() as trial:
+        if not job.build_pass("ranges-by-effect").refit(job):
             return
-    job.config, judge.revocable = config, revocable
-    judge.remember(card)
+        stale = drop_stale_corrections(job, set(job.graph.operations))
+        for name in [name for name in job.revocable if name in job.history]:
+            before = job.config.copy()
+            repeat_passes(job, [name], stale)
+            job.revocable[name] = before, job.config.copy()
+        if trial.gain > 0:
+            trial.keep()
+            job.notes.append(f"Ranges were chosen by their effect on the outputs, which gained {trial.gain:.1f} dB.")
 
 
 def scale_channels(job: Job, layers: list[str]) -> bool:

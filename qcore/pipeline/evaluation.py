@@ -1,0 +1,147 @@
+"""The figures of all of a model's outputs, and the choice of what each is held to."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcore.errors import InputError, suggest
+from qcore.graph.tensors import to_torch
+from qcore.pipeline.metric import Claim, Example, Metric, MetricChoice, Values
+from qcore.pipeline.recipe import Recipe
+from qcore.pipeline.requirement import LARGEST_MARGIN, Requirement
+from qcore.pipeline.sqnr import EXACT_DB, Sqnr
+from qcore.plugin import options
+from qcore.plugin.entries import MetricEntry
+from qcore.plugin.registry import CORE, Registry
+
+
+@dataclass
+class Evaluation:
+    """The `Requirement` of each value, with its figures on the samples that were added."""
+
+    requirements: dict[str, Requirement]
+    #: The share of noise that stands for "just good enough", whatever the metric.
+    unit: float
+
+    def add(self, feed: Values, reference: Values, found: Values, samples: Sequence[int]) -> None:
+        """One batch's float and quantized values. `samples` numbers its samples; any beyond them only fill it."""
+        # A runtime may keep to itself what is not judged, such as a cache.
+        if missing := [name for name, required in self.requirements.items() if required.judged and name not in found]:
+            raise InputError(f'the quantized model gave no output "{missing[0]}"')
+        names = [name for name in self.requirements if name in found]
+        reference, found = _on_host(reference, names), _on_host(found, names)
+        with torch.no_grad():
+            for name in names:
+                self.requirements[name].add(feed, reference, found, samples)
+
+    def merge(self, other: Evaluation) -> None:
+        """Take in the figures of other samples."""
+        for name, requirement in self.requirements.items():
+            requirement.merge(other.requirements[name])
+
+    def headroom(self, margin: float = LARGEST_MARGIN) -> float:
+        """By how many dB the noise could grow before any value fails. Below 0, one does, or may on other samples."""
+        return min([EXACT_DB, *(requirement.headroom(margin) for requirement in self.requirements.values())])
+
+    def weakest(self) -> Requirement | None:
+        """The float value that is nearest to failing; where nothing is required, the noisiest."""
+        floats = [item for item in self.requirements.values() if item.sqnr.is_float and item.sqnr.count]
+        return min(floats, key=lambda item: (item.headroom(), not item.judged, item.sqnr.worst), default=None)
+
+    def failures(self) -> list[str]:
+        """A sentence for each value that fails."""
+        return list(filter(None, (requirement.failure() for requirement in self.requirements.values())))
+
+    @property
+    def noise(self) -> float:
+        """The mean share of noise in the judged values. Unlike `headroom`, it sees all of them, and needs no floor."""
+        shares = [requirement.noise(self.unit) for requirement in self._judged_floats()]
+        return sum(shares) / max(len(shares), 1)
+
+    @property
+    def uncertainty_db(self) -> float:
+        """The standard error of `noise`: that of the value which is known best."""
+        return min((requirement.uncertainty_db for requirement in self._judged_floats()), default=0.0)
+
+    def _judged_floats(self) -> list[Requirement]:
+        return [item for item in self.requirements.values() if item.judged and item.sqnr.is_float]
+
+    def rows(self) -> list[dict[str, Any]]:
+        """The "outputs" of `--json`."""
+        return [item.row() for item in self.requirements.values() if item.sqnr.count or item.metric.errors]
+
+    def residuals(self, feed: Values, reference: Values, found: Values) -> list[Tensor]:
+        """Of every value that is in `found`. The squares of one sample's sum to about 1 at the floor."""
+        return [part for item in self._among(found) for part in item.residuals(feed, reference, found)]
+
+    def loss(self, feed: Values, reference: Values, found: Values) -> Tensor:
+        """The metrics' smooth loss of one batch, without padding. It is about 1 at the floor."""
+        return sum((item.loss(feed, reference, found) for item in self._among(found)), torch.zeros(()))
+
+    @property
+    def scores(self) -> dict[str, Requirement]:
+        """An old name, until qcore_blocktune uses `noise` and `uncertainty_db`."""
+        return self.requirements
+
+    def _among(self, values: Values) -> list[Requirement]:
+        return [requirement for name, requirement in self.requirements.items() if _is_float(values.get(name))]
+
+
+def choose_requirements(
+    example: Example, recipe: Recipe, registry: Registry, judged: Collection[str], *, lenient: bool
+) -> dict[str, Requirement]:
+    """For each value, the metric that is asked for or that suits it best. Only the `judged` ones can fail."""
+    claims, requirements = _surest_claims(example, registry), {}
+    for name in example.values:
+        claimant, claim = claims.get(name, ("", Claim(name, 0.0)))
+        metric_name, settings = example.asked.get(name, (claimant, {}))
+        if metric_name != claimant:
+            claim = Claim(name, 0.0)
+        settings = {**claim.options, **settings}
+        metric: Metric = registry.build(MetricEntry, metric_name, **settings) if metric_name else Sqnr()
+        if lenient and "tolerance" not in settings:
+            metric.tolerance *= metric.leniency
+        sqnr = metric if isinstance(metric, Sqnr) else Sqnr()
+        binding = metric is not sqnr and (recipe.by_task or name in example.asked)
+        requirement = requirements[name] = Requirement(name, metric_name, metric, sqnr, decode=claim.decode)
+        requirement.judged = name in judged and (metric.judges or not binding)
+        if requirement.judged:
+            requirement.floor = recipe.min_sqnr if sqnr.floor is None else sqnr.floor
+            requirement.binding, requirement.replaces_floor = binding, recipe.by_task
+    return requirements
+
+
+def _surest_claims(example: Example, registry: Registry) -> dict[str, tuple[str, Claim]]:
+    """By value, a metric's name and its claim. A package that is merely installed has no say."""
+    plugins = [plugin for plugin in registry.plugins if plugin.package == CORE or plugin.package.startswith("script:")]
+    names = sorted({entry.name for plugin in plugins for entry in plugin.entries if isinstance(entry, MetricEntry)})
+    claims = [(name, claim) for name in names for claim in registry.get(MetricEntry, name).load().claims(example)]
+    claims.sort(key=lambda pair: pair[1].sureness)
+    return {claim.name: (name, claim) for name, claim in claims}
+
+
+def asked_metrics(recipe: Recipe, names: Collection[str], registry: Registry) -> dict[str, MetricChoice]:
+    """The metrics that the recipe gives to some of these values. Each pattern must match, and each metric exist."""
+    asked: dict[str, MetricChoice] = {}
+    for pattern, text in recipe.judge.items():
+        registry.build(MetricEntry, text)
+        matching = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        if not matching:
+            raise InputError(f'the pattern "{pattern}" matches no output{suggest(pattern.strip("*"), names)}')
+        asked |= dict.fromkeys(matching, options.parse(text))
+    return asked
+
+
+def _on_host(values: Values, names: Iterable[str]) -> dict[str, Any]:
+    tensors = {name: to_torch(values[name]) for name in names}
+    return {name: value.detach().cpu() if isinstance(value, Tensor) else value for name, value in tensors.items()}
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point() and value.numel() > 0

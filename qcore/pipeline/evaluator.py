@@ -1,0 +1,213 @@
+"""Measuring a model's outputs against those of the float model. Every pass and command gets its figures here."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from qcore.execute.executor import Executor, Watch
+from qcore.execute.padding import tokens_per_sample, without_padding
+from qcore.execute.samples import Batch, Feed, Samples
+from qcore.execute.screening import ALWAYS_ZERO, Screening, screen, without_odd
+from qcore.graph.discrete import held_values, smooth_outputs
+from qcore.graph.graph import Graph
+from qcore.graph.operation import Operation
+from qcore.graph.tensors import to_torch
+from qcore.pipeline.evaluation import Evaluation, asked_metrics, choose_requirements
+from qcore.pipeline.metric import Example, Values
+from qcore.pipeline.requirement import allowed_noise
+from qcore.pipeline.sqnr import Sqnr
+from qcore.pipeline.states import config_state, graph_state, same_objects
+
+if TYPE_CHECKING:
+    from qcore.pipeline.job import Job
+
+#: Anything that maps a feed to outputs by name, such as a file in its runtime.
+Run = Callable[[Feed], Values]
+
+#: The bytes of float outputs that are kept: the logits of 2,048 tokens over a vocabulary of 65,000.
+_ROOM = 512 << 20
+#: Where a model has an output for each token, this many tokens say as much as one sample of another model.
+_TOKENS_IN_A_SAMPLE = 64
+#: Fewer samples than this give no standard error, however long they are.
+FEWEST_CHECKED = 8
+
+
+class Evaluator:
+    """It keeps the float model's outputs, and its own figures, until the job changes.
+
+    `lenient` widens the metrics' default tolerances, for a file whose recipe is not known.
+    """
+
+    def __init__(self, job: Job, *, lenient: bool = False) -> None:
+        self._job, self._lenient = job, lenient
+        #: What `validate` found in the samples.
+        self.screening = Screening()
+        #: By the batches that it was measured on: the state of the job then, and its evaluation.
+        self.known: dict[tuple[int, ...], tuple[list[object], Evaluation]] = {}
+        self._graph_state: list[object] = []
+        self._float_values: dict[int, tuple[Batch, dict[str, Any]]] = {}
+        self._room = _ROOM
+
+    def validate(self) -> None:
+        """Before any pass: refuse a wrong metric or pattern, and leave out or warn of samples that would mislead."""
+        job = self._job
+        if job.recipe.judge:
+            asked_metrics(job.recipe, self._shown(), job.registry)
+        if not (job.data and job.recipe.quantizes):
+            return
+        self.screening = screen(job.data)
+        job.warnings += self.screening.warnings
+        if self.screening.odd:
+            job.data = without_odd(job.data, self.screening.odd)
+            job.warnings[-1] += ", and was left out"
+        job.graph.metadata[ALWAYS_ZERO] = self.screening.always_zero
+        job.check_samples = self.enough_samples(job.check_samples, FEWEST_CHECKED)
+
+    def enough_samples(self, usual: int, fewest: int = 1) -> int:
+        """How many samples a measurement needs: the `usual` number, or fewer of long texts."""
+        job, info = self._job, self._job.value_info()
+        tokens = tokens_per_sample(job.samples[0], [info[name].shape for name in job.graph.outputs if name in info])
+        worth = max(tokens / _TOKENS_IN_A_SAMPLE, 1)
+        return max(math.ceil(usual / worth), min(fewest, usual))
+
+    def judged(self) -> list[str]:
+        """The values that must stay accurate: the float outputs, or what a discrete output is chosen by."""
+        floats = {name: info.dtype.is_floating_point for name, info in self._job.value_info().items()}
+        return smooth_outputs(self._job.graph, floats)
+
+    def _shown(self) -> list[str]:
+        return list(dict.fromkeys([*self._job.graph.outputs, *self.judged()]))
+
+    def requirements(self) -> Evaluation:
+        """What the recipe requires of the outputs and the `judged` values, with no figures yet."""
+        job, names, batch = self._job, self._shown(), self._job.held_out().batches[0]
+        self._follow_graph()
+        values = self._in_float(job.executor(quantized=False), batch, _with_held_values(job.graph, names))
+        return self._require(batch.read(), {name: values[name] for name in names}, self.judged())
+
+    def _require(self, feed: Feed, values: Values, judged: Collection[str]) -> Evaluation:
+        job, recipe = self._job, self._job.recipe
+        values = {name: to_torch(value) for name, value in values.items()}
+        example = Example(job.graph, feed, values, asked_metrics(recipe, values, job.registry), recipe.by_task)
+        requirements = choose_requirements(example, recipe, job.registry, judged, lenient=self._lenient)
+        return Evaluation(requirements, allowed_noise(recipe.min_sqnr))
+
+    def evaluate(self, samples: Samples | None = None) -> Evaluation:
+        """The figures of the job's simulation as it now is, by default on the held-out samples."""
+        job = self._job
+        samples = job.held_out() if samples is None else samples
+        self._follow_graph()
+        aims = [job.data, job.check_samples, job.recipe.min_sqnr, job.recipe.judge, job.recipe.by_task]
+        state = [self._graph_state, *aims, *samples.batches, *config_state(job.config)]
+        key = tuple(map(id, samples.batches))
+        if key not in self.known or not same_objects(state, self.known[key][0]):
+            self.known[key] = state, self._simulate(samples)
+        return self.known[key][1]
+
+    def _simulate(self, samples: Samples) -> Evaluation:
+        job, evaluation, own = self._job, self.requirements(), self._job.team.share(samples)
+        names = list(evaluation.requirements)
+        exact, wanted = job.executor(quantized=False), _with_held_values(job.graph, names)
+        with torch.no_grad(), job.executor().frozen() as quantized:
+            for batch, numbers in zip(job.progress(own.batches, "checking"), own.numbers, strict=True):
+                feed, expected = batch.read(), self._in_float(exact, batch, wanted)
+                evaluation.add(feed, expected, _run_beside(quantized, feed, expected, names), numbers)
+        evaluation, *others = job.team.gather(evaluation)
+        for other in others:
+            evaluation.merge(other)
+        return evaluation
+
+    def measure(self, run: Run, reference: Run, samples: Samples, into: Evaluation | None = None) -> Evaluation:
+        """The figures of any model against any float one. Each is called once for each feed, in order.
+
+        They are added `into` some `requirements()`. Without those, every tensor that `reference` gives is judged.
+        """
+        with torch.no_grad():
+            for feed, numbers in zip(self._job.progress(samples, "measuring"), samples.numbers, strict=True):
+                found, expected = run(feed), reference(feed)
+                if into is None:
+                    tensors = {name: value for name, value in expected.items() if isinstance(value, Tensor)}
+                    into = self._require(feed, tensors, judged=tensors)
+                into.add(feed, expected, found, numbers)
+        assert into is not None, "there are no samples"
+        return into
+
+    def sweep(self, values: Sequence[str], watch: Callable[[int], Watch], feeds: Iterable[int]) -> None:
+        """Run some feeds in float as far as `values`. Held-out ones run to the end, which saves `evaluate` a sweep."""
+        job, executor = self._job, self._job.executor(quantized=False)
+        self._follow_graph()
+        held_out, outputs = set(map(id, job.held_out().batches)), _with_held_values(job.graph, self._shown())
+        for index in feeds:
+            batch = job.samples.batches[index]
+            self._run_in_float(executor, batch, outputs if id(batch) in held_out else [], values, watch(index))
+
+    # Old names, until calibration, qcore_blocktune and qcore_targets use `evaluate`, `screening` and `job.trial()`.
+    scores = evaluate
+
+    @property
+    def unusual(self) -> set[int]:
+        return self.screening.unusual
+
+    def loss(self, feed: Values, reference: Values, found: Values) -> Tensor:
+        known = self.known.get(tuple(map(id, self._job.held_out().batches)))
+        return (known[1] if known else self.evaluate()).loss(feed, reference, found)
+
+    def _follow_graph(self) -> None:
+        """Forget the float outputs if the graph has changed."""
+        if not same_objects(state := graph_state(self._job.graph), self._graph_state):
+            self._graph_state, self._float_values, self._room = state, {}, _ROOM
+
+    def _in_float(self, executor: Executor, batch: Batch, names: list[str]) -> dict[str, Any]:
+        _, known = self._float_values.get(id(batch), (batch, {}))
+        if known.keys() >= set(names):
+            return {name: known[name] for name in names}
+        return self._run_in_float(executor, batch, names)
+
+    def _run_in_float(
+        self, executor: Executor, batch: Batch, kept: list[str], others: Iterable[str] = (), watch: Watch | None = None
+    ) -> dict[str, Any]:
+        def observe(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
+            if watch:
+                watch(operation, inputs, list(outputs))  # what it replaced would pass for the float model's
+
+        with torch.no_grad():
+            values = executor.run(batch.read(), [*kept, *others], watch=observe)
+        values = {name: values[name] for name in kept}
+        sizes = [value.untyped_storage().nbytes() if isinstance(value, Tensor) else _ROOM for value in values.values()]
+        if kept and sum(sizes) < self._room:
+            self._float_values[id(batch)] = batch, values
+            self._room -= sum(sizes)
+        return values
+
+
+def compare(
+    reference: Executor, other: Executor, feeds: Iterable[Values], names: Iterable[str] | None = None
+) -> dict[str, Sqnr]:
+    """Run two executors side by side, and measure the SQNR of the outputs or of the named values."""
+    measures = {name: Sqnr() for name in (reference.graph.outputs if names is None else names)}
+    wanted = _with_held_values(reference.graph, measures)
+    with torch.no_grad(), other.frozen():
+        for feed in feeds:
+            expected = reference.run(feed, wanted)
+            found = _run_beside(other, feed, expected, measures)
+            for name, sqnr in measures.items():
+                sides = [value if isinstance(value, list) else [value] for value in (expected[name], found[name])]
+                for before, after in zip(*sides, strict=False):
+                    if isinstance(before, Tensor):
+                        sqnr.accumulate(without_padding(feed, before), without_padding(feed, after))
+    return measures
+
+
+def _with_held_values(graph: Graph, names: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys([*names, *held_values(graph)]))
+
+
+def _run_beside(executor: Executor, feed: Values, expected: Values, names: Collection[str]) -> dict[str, Any]:
+    """The named values, given the float model's `held_values`, without which the two would compute other things."""
+    held = {name: value for name, value in expected.items() if name not in names and executor.graph.producer(name)}
+    return executor.run({**feed, **held}, names)

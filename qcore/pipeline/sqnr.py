@@ -1,0 +1,242 @@
+"""The signal-to-noise ratio, which is measured of every output, and on which a recipe sets its floor."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from qcore.pipeline.metric import Claim, Example, Metric
+
+#: Reported for equal values, so that every figure is finite.
+EXACT_DB = 200.0
+#: Slices whose power is this far below that of all the others are another kind of quantity: scores beside boxes.
+_GAP = 400.0
+#: Anything this far below the rest is rounding residue.
+_RESIDUE = 1e-12
+#: Values from this size up are a mask's, if a gap parts them from all the others.
+_MASK = 5000.0
+#: The squares of many errors of this size still sum to a float32.
+_LARGEST_ERROR = 1e15
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return EXACT_DB
+    return max(-EXACT_DB, min(EXACT_DB, 10 * math.log10(signal / noise))) if signal / noise > 0 else -EXACT_DB
+
+
+def _unmasked(reference: Tensor, found: Tensor) -> Tensor:
+    """Leave out what says nothing about noise: NaN, infinity, and a mask's value that both runs have."""
+    sizes = reference.float().abs()
+    real = sizes < 1e18
+    if (huge := real & (sizes >= _MASK)).any():
+        rest = sizes.where(real & ~huge, 0).max()
+        if rest > 0 and sizes[huge].min() > rest * _GAP**0.5:
+            real &= ~huge | ~((reference.float() - found).abs() < 1e-3 * sizes)
+    return real
+
+
+def _signal_and_error(reference: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
+    """Both are zero where the reference holds a mask's value, and the error is finite."""
+    reference, found = reference.float(), found.float()
+    if reference.numel() and not reference.abs().max() < _MASK:
+        real = _unmasked(reference, found)
+        reference, found = reference.where(real, 0), found.where(real, 0)
+    return reference, (found - reference).nan_to_num_(_LARGEST_ERROR).clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
+
+
+def _share(signal: float, noise: float) -> float:
+    if not signal:
+        return math.inf if noise else 0.0
+    return noise / signal
+
+
+@dataclass
+class Sqnr(Metric):
+    """The signal-to-noise ratio against float: of the whole, of a small-valued part, and of the typical sample.
+
+    A small-valued part is a set of slices along one axis that lie 26 dB or more below all the others. Probabilities
+    that sum to 1 are taken whole. A mask's values, such as −10,000, are left out.
+
+    An output that is not float, or is chosen by ArgMax, TopK or NMS, is judged by the values that it is chosen by.
+    Where layers work on such a choice, as on a detector's proposals, the choice is held at the float run's, and those
+    layers are judged too.
+
+    Random numbers, and the results of Ceil, Floor and Round, are also held at the float run's, so that a speech model's
+    two waveforms have the same noise and durations. What is rounded is judged too.
+    """
+
+    tolerance: float = field(default=1.0, init=False)
+    #: The least ratio in dB, in place of the recipe's `min_sqnr`.
+    floor: float | None = None
+
+    title = "SQNR"
+
+    def __post_init__(self) -> None:
+        self.signal = self.noise = self._overlap = 0.0
+        self.is_float = True
+        #: The number of elements seen.
+        self.count = self._equal = 0
+        #: Of what may be scores over classes: all rows, and those whose largest value stays in its place.
+        self._rows = self._same_top = 0
+        #: Over the samples, the sums of products of their signal and noise.
+        self._products = torch.zeros(2, 2, dtype=torch.float64)
+        #: For each axis that may hold parts: signal and noise of each slice. None until a tensor shows its axes.
+        self._slices: dict[int, Tensor] | None = None
+
+    @classmethod
+    def whole(cls) -> Self:
+        """One that looks for no small-valued parts, which is quicker."""
+        sqnr = cls()
+        sqnr._slices = {}
+        return sqnr
+
+    @classmethod
+    def claims(cls, example: Example) -> Iterator[Claim]:
+        return (Claim(name, 0.0) for name in example.values)
+
+    def add(self, sample: int, reference: Tensor, found: Tensor) -> None:
+        share = self.accumulate(reference, found)
+        if self.is_float:
+            self.errors[sample] = math.inf if math.isnan(share) else share
+            self._count_top_choices(reference, found)
+
+    def error(self, reference: Tensor, found: Tensor) -> float:
+        return self.whole().accumulate(reference, found)
+
+    def accumulate(self, reference: Tensor, found: Tensor) -> float:
+        """Add two tensors, of any number of samples, to the sums. Returns their own share of noise."""
+        self.is_float = reference.is_floating_point()
+        if reference.shape != found.shape:  # a selection came out differently: all of the signal is lost
+            found = torch.zeros_like(reference)
+        reference, found = reference.detach().cpu(), found.detach().cpu()
+        self.count += reference.numel()
+        if not self.is_float:
+            self._equal += int((reference == found).sum())
+            return 0.0
+        reference, error = _signal_and_error(reference, found)
+        powers = torch.stack([reference, error]).square_()
+        samples = len(reference) if reference.ndim > 1 and reference.numel() else 1
+        rows = powers.reshape(2, samples, -1).sum(2).double()
+        signal, noise = rows.sum(1).tolist()
+        self.signal += signal
+        self.noise += noise
+        self._overlap += float(torch.dot(reference.flatten(), error.flatten()))
+        self._products = self._products + rows @ rows.T
+        self._add_slices(reference, powers)
+        return _share(signal, noise)
+
+    def _add_slices(self, reference: Tensor, powers: Tensor) -> None:
+        """An axis is given up as soon as its length varies."""
+        first_axis = 1 if reference.ndim > 1 else 0
+        axes = range(first_axis, reference.ndim) if self._slices is None else list(self._slices)
+        earlier, self._slices = self._slices or {}, {}
+        for axis in axes:
+            if axis >= reference.ndim or reference.shape[axis] <= 1 or not reference.numel():
+                continue
+            sums = powers.movedim(axis + 1, 1).unsqueeze(-1).sum(list(range(2, powers.ndim + 1))).double()
+            # Probabilities are all one kind of quantity, however small some are.
+            are_shares = bool(((reference.sum(axis) - 1).abs() < 1e-2).all())
+            if not are_shares and earlier.get(axis, sums).shape == sums.shape:
+                self._slices[axis] = sums + earlier.get(axis, 0)
+
+    def _count_top_choices(self, reference: Tensor, found: Tensor) -> None:
+        if reference.ndim > 2 and reference.shape[2:].numel() == 1:  # scores straight from a pooled Conv
+            reference, found = reference.flatten(1), found.flatten(1)
+        if reference.ndim == 2 and reference.shape[1] > 1:
+            self._rows += len(reference)
+            if reference.shape == found.shape:
+                self._same_top += int((reference.argmax(1) == found.argmax(1)).sum())
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        self.is_float &= other.is_float
+        self.signal += other.signal
+        self.noise += other.noise
+        self.count += other.count
+        self._overlap += other._overlap
+        self._equal += other._equal
+        self._rows += other._rows
+        self._same_top += other._same_top
+        self._products = self._products + other._products
+        if self._slices is None:
+            self._slices = other._slices
+        elif other._slices is not None:
+            both = ((axis, sums, other._slices[axis]) for axis, sums in self._slices.items() if axis in other._slices)
+            self._slices = {axis: ours + theirs for axis, ours, theirs in both if ours.shape == theirs.shape}
+
+    def show(self, error: float) -> str:
+        return f"{decibels(1, error):.1f} dB"
+
+    def describe(self) -> str:
+        part = f" ({self.worst:.1f} dB in its small-valued part)" if self.worst < self.overall else ""
+        return f"SQNR {self.overall:.1f} dB{part}"
+
+    @property
+    def overall(self) -> float:
+        """The ratio of the whole, in dB."""
+        return decibels(self.signal, self.noise)
+
+    @property
+    def worst(self) -> float:
+        """The lowest ratio of the whole and of its small-valued parts, in dB."""
+        return min([self.overall, *(decibels(signal, noise) for _, _, signal, noise in self._parts())])
+
+    @property
+    def typical(self) -> float:
+        """The median sample's ratio, in dB. One loud sample cannot hide the others from it."""
+        return decibels(1, statistics.median(self.errors.values()) if self.errors else 0)
+
+    @property
+    def share(self) -> float:
+        """The noise as a share of the signal."""
+        return _share(self.signal, self.noise)
+
+    @property
+    def cosine(self) -> float | None:
+        """Between all the float values and all the others; None if either are all zero."""
+        powers = self.signal * (self.signal + 2 * self._overlap + self.noise)
+        return max(-1.0, min((self.signal + self._overlap) / math.sqrt(powers), 1.0)) if powers > 0 else None
+
+    @property
+    def uncertainty_db(self) -> float:
+        """The standard error of `overall`, from how much the samples differ."""
+        if not (self.signal and self.noise):
+            return 0.0
+        slope = torch.tensor([1 / self.signal, -1 / self.noise], dtype=torch.float64)
+        return 10 / math.log(10) * math.sqrt(max(float(slope @ self._products @ slope), 0))
+
+    @property
+    def agreement(self) -> float:
+        """For integers: the share that is equal."""
+        return self._equal / self.count if self.count else 1.0
+
+    @property
+    def top1_agreement(self) -> float | None:
+        """For a matrix: the share of the rows whose largest value stays in its place."""
+        return self._same_top / self._rows if self._rows else None
+
+    def _parts(self) -> list[tuple[int, Tensor, float, float]]:
+        """The small-valued parts: an axis, which of its slices, and their signal and noise."""
+        found = []
+        for axis, (signal, noise) in (self._slices or {}).items():
+            levels = signal[signal > signal.max() * _RESIDUE].sort().values
+            for level in levels[:-1][levels[1:] > levels[:-1] * _GAP]:
+                chosen = signal <= level
+                found.append((axis, chosen, float(signal[chosen].sum()), float(noise[chosen].sum())))
+        return found
+
+    def importance(self, value: Tensor) -> Tensor:
+        """For each element, one over the signal of the smallest part that it belongs to."""
+        weights = value.new_full((), 1 / self.signal if self.signal else 0.0)
+        for axis, chosen, signal, _ in self._parts():
+            shaped = chosen.reshape(-1, *[1] * (value.ndim - axis - 1)).to(value.device)
+            if len(chosen) == value.shape[axis]:
+                weights = torch.maximum(weights, shaped * (1 / signal))
+        return weights
