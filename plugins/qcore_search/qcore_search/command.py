@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import qcore
-from qcore.accuracy import time_export
 from qcore.arguments import add_job_arguments, job_settings
-from qcore.data import load_function
 
 
 def _load_metric(reference: str, plan: qcore.FilePlan) -> Any:
     """The function, whose file is then one of the plan's inputs."""
+    from qcore.data import load_function
+
     metric, where = load_function(reference), reference.rpartition(":")[0]
     plan.add_inputs([getattr(sys.modules.get(where), "__file__", None) or where])
     return metric
@@ -54,7 +54,7 @@ class Search:
     3. If the recipe has `scale-channels`, that is extended to the noisy layers with dynamic ranges, which keep their
        kernels.
     4. Neighbours share scales, and a float layer among integer ones needs conversions. A minimum cut counts both, and
-       gives the best choice for any price of noise. The choices form a ladder from the cheapest to the most accurate.
+       gives the best choice for any price of noise. The choices run in order from the cheapest to the most accurate.
     5. A few rungs are exported and measured, each chosen by how far the last one missed or cleared the bound.
     6. The winning recipe runs from the start, and its file is measured. If it fails, the search climbs on.
 
@@ -95,6 +95,7 @@ class Search:
         else:
             plan.add_side_files(output, [recipe])
 
+        from qcore.accuracy import time_export
         from qcore_search import BoundNotMet, search, write_recipe
 
         request = {
