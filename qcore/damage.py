@@ -29,8 +29,16 @@ def missing(path: Path, what: str) -> InputError:
 
 def damaged(path: Path, kind: str) -> str:
     """What is wrong with a file that is not of its `kind`, to follow its name."""
-    size = path.stat().st_size
-    return f"is truncated, or is not {kind}{pointer_hint(size)}" if size else "is empty"
+    if not path.stat().st_size:
+        return "is empty"
+    if is_pointer(path):
+        return f'is a Git LFS pointer, and not yet {kind}; run "git lfs pull"'
+    return f"is truncated, or is not {kind}"
+
+
+def is_pointer(path: Path) -> bool:
+    """Whether Git LFS left the file in place of the real one."""
+    return path.stat().st_size < _POINTER_BYTES and path.read_bytes().startswith(b"version https://git-lfs")
 
 
 def pointer_hint(size: int) -> str:

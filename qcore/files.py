@@ -7,42 +7,70 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from qcore.errors import InputError, suggest
+from qcore.damage import missing
+from qcore.errors import InputError
 
-__all__ = ["read_text", "read_toml", "relative_name"]
+__all__ = ["read_lines", "read_text", "read_toml", "relative_name"]
+
+
+def read_lines(path: Path, what: str, longest: int = -1) -> Iterator[tuple[int, str]]:
+    """The lines of a text file, each with its number. One of over `longest` characters comes in several pieces.
+
+    The file is UTF-8, or UTF-16 or UTF-32 with a BOM, with any line ends. `what` names it in errors.
+    """
+    subject, number = f'the {what} "{path}"', 1
+    try:
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.peek(4))
+            stream = io.TextIOWrapper(raw, encoding if encoding in ("utf-16", "utf-32") else "utf-8-sig")
+            try:
+                for line in iter(partial(stream.readline, longest), ""):
+                    if "\0" in line:
+                        raise InputError(
+                            f"{subject} has a NUL in line {number}, as binary data or UTF-16 without a BOM does; "
+                            "remove it, or save the file as UTF-8"
+                        )
+                    yield number, line
+                    number += line.endswith("\n")
+            except UnicodeDecodeError as error:
+                raise InputError(f"{subject} {_undecodable(error, number, raw.tell())}") from error
+    except FileNotFoundError:
+        raise missing(path, what) from None
+    except OSError as error:
+        raise InputError(f"{subject} cannot be read: {error.strerror}") from error
+
+
+def _undecodable(error: UnicodeDecodeError, line: int, end: int) -> str:
+    """The place and the cure. The error is about a piece of the file that begins in `line` and ends at byte `end`."""
+    before = error.object[: error.start].decode(error.encoding)
+    line += len(re.findall(r"\r\n?|\n", before))
+    place = f"line {line}, at byte {end - len(error.object) + error.start + 1:,}"
+    if error.reason in ("unexpected end of data", "truncated data"):
+        return f"ends inside a character in {place}; cut it at the end of a line"
+    return (
+        f"is not valid {error.encoding.upper()} in {place} (0x{error.object[error.start]:02X}); "
+        "repair that place, or save the file as UTF-8 if it is in another encoding"
+    )
 
 
 def read_text(path: Path, what: str) -> str:
-    """A text file in Unicode, with or without a BOM, and with any line ends. `what` names it in errors."""
-    try:
-        raw = path.read_bytes()
-    except FileNotFoundError:
-        neighbours = [file.name for file in path.parent.glob(f"*{path.suffix}")]
-        hint = suggest(path.name, neighbours) if neighbours else ""
-        raise InputError(f'the {what} "{path}" does not exist{hint}') from None
-    except OSError as error:
-        raise InputError(f'the {what} "{path}" cannot be read: {error.strerror}') from error
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError:  # recipes of the first release may be in Windows-1252, and must still open
-        text = raw.decode("cp1252", errors="replace")
-    return io.StringIO(text, newline=None).read()
+    """A whole text file, read as `read_lines` reads."""
+    return "".join(line for _, line in read_lines(path, what))
 
 
 def read_toml(path: Path, what: str) -> dict[str, Any]:
-    """A TOML file, read as `read_text` reads."""
-    text = read_text(path, what)
-    with suppress(tomllib.TOMLDecodeError):
-        return tomllib.loads(text)
-    try:  # the first release also took Python's True, which no TOML library does
-        return tomllib.loads(re.sub(r"(?i)=\s*(true|false)\b", lambda found: found[0].lower(), text))
+    """A TOML file, read as `read_lines` reads."""
+    try:
+        return tomllib.loads(read_text(path, what))
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f'the {what} "{path}" is not valid TOML: {error}') from error
+        is_value = "Invalid value" in str(error)
+        cure = '; text goes in "straight quotes", and true and false in lower case' if is_value else ""
+        raise InputError(f'the {what} "{path}" is not valid TOML: {error}{cure}') from error
 
 
 def relative_name(name: str) -> PurePosixPath:

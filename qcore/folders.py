@@ -16,6 +16,7 @@ ARRAYS = re.compile(r".*\.np[yz]", re.IGNORECASE)
 TENSORS = re.compile(r"input_\d+\.pb")
 IMAGES = re.compile(r".*\.(jpe?g|jfif|png|webp|bmp|tiff?|gif|p[pg]m|avif|hei[cf])", re.IGNORECASE)
 AUDIO = re.compile(r".*\.(wav|flac|ogg|mp3)", re.IGNORECASE)
+TEXT = re.compile(r".*\.(txt|jsonl)", re.IGNORECASE)
 CSV = re.compile(r".*\.[ct]sv", re.IGNORECASE)
 PARQUET = re.compile(r".*\.(parquet|pq)", re.IGNORECASE)
 SAFETENSORS = re.compile(r".*\.safetensors", re.IGNORECASE)
@@ -67,10 +68,14 @@ def by_folder(files: Iterable[Path]) -> dict[Path, list[Path]]:
 
 
 def _walk(root: Path, errors: list[OSError]) -> Iterator[tuple[str, list[str]]]:
-    """Each folder and the names of its files, but for hidden ones. Links are followed, each folder once."""
+    """Each folder and the names of its files, but for hidden ones and virtual environments.
+
+    Links are followed, each folder once.
+    """
     seen = set[Path]()
     for folder, inner, names in os.walk(root, onerror=errors.append, followlinks=True):
-        if (real := Path(folder).resolve()) in seen or (seen and _DUMP.issubset(names)):
+        is_no_data = _DUMP.issubset(names) or "pyvenv.cfg" in names
+        if (real := Path(folder).resolve()) in seen or (seen and is_no_data):
             inner.clear()
             continue
         seen.add(real)

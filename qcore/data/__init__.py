@@ -1,7 +1,24 @@
 """What readers of samples are made of."""
 
 from qcore.data.padding import has_mask, real_rows, without_padding
+from qcore.data.pixels import read_images
+from qcore.data.sound import audio_length, read_audio
 from qcore.execute.samples import spread
+from qcore.folders import AUDIO, IMAGES, TEXT, count_files, list_files
 from qcore.plugin.usercode import load_function
 
-__all__ = ["has_mask", "load_function", "real_rows", "spread", "without_padding"]
+__all__ = [
+    "AUDIO",
+    "IMAGES",
+    "TEXT",
+    "audio_length",
+    "count_files",
+    "has_mask",
+    "list_files",
+    "load_function",
+    "read_audio",
+    "read_images",
+    "real_rows",
+    "spread",
+    "without_padding",
+]

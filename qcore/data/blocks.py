@@ -16,8 +16,9 @@ from qcore.errors import InputError
 from qcore.graph.operation import ValueType
 from qcore.graph.tensors import raw_bytes
 
-#: What the arrays are meant as: samples to cut into batches, a loader's batch, or a complete feed to keep as it is.
-Form = Literal["samples", "batch", "feed"]
+#: What the arrays are meant as: samples to cut into batches, a loader's batch, a complete feed to keep as it is,
+#: or one sample for a model without a batch axis.
+Form = Literal["samples", "batch", "feed", "unbatched"]
 #: A file with more samples than this is a shard of the data rather than one feed.
 _LARGEST_FEED = 64
 
@@ -68,8 +69,9 @@ def arrange(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], origin
     for name, kind in inputs.items():
         declared[name] = (None,) * len(arrays[name].shape) if kind.shape is None else kind.shape
     stacked = [name for name, dims in declared.items() if len(arrays[name].shape) == len(dims) + 1]
+    unbatched = _lacks_batch(arrays, inputs, declared)
     if not stacked:
-        block = _block(arrays, inputs, declared, origin, form)
+        block = _block(arrays, inputs, declared, origin, "unbatched" if unbatched else form)
         return [block] if block.size else []
     count = arrays[stacked[0]].shape[0]
     for name in stacked:
@@ -86,9 +88,19 @@ def arrange(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], origin
     blocks, first = [], origin.first
     for index in range(count):
         feed = {name: _share(array, declared[name], index, count) for name, array in arrays.items()}
-        blocks.append(_block(feed, inputs, declared, Origin(origin.file, first), "feed"))
+        blocks.append(_block(feed, inputs, declared, Origin(origin.file, first), "unbatched" if unbatched else "feed"))
         first += blocks[-1].size
     return [block for block in blocks if block.size]
+
+
+def _lacks_batch(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], declared: Mapping[str, Dims]) -> bool:
+    """Whether the leading input takes one whole sample, and its array holds one or a stack of them."""
+    lead = shapes.leading_input(declared, shapes.batch_symbol(declared))
+    if lead is None or inputs[lead].shape is None or conversion.is_text(inputs[lead]):
+        return False
+    dims, shape = declared[lead], arrays[lead].shape
+    is_whole = fits(shape[-len(dims) :], dims)
+    return is_whole and shapes.lacks_batch(dims, only_input=len(inputs) == 1, stacked=len(shape) > len(dims))
 
 
 def _share(array: Array, dims: Dims, index: int, count: int) -> Array:
@@ -112,12 +124,13 @@ def _block(
     symbol = shapes.batch_symbol(declared)
     arrays = {name: _with_all_axes(given[name], dims, symbol) for name, dims in declared.items()}
     lead = shapes.leading_input(declared, symbol)
-    axes = _batch_axes(arrays, declared, symbol, lead) if lead else {}
+    axes = _batch_axes(arrays, declared, symbol, lead) if lead and form != "unbatched" else {}
     for name, dims in declared.items():
         if not fits(arrays[name].shape, dims, but=axes.get(name)):
             raise InputError(shapes.mismatch(name, dims, given[name].shape, str(origin)))
     if lead not in axes:
-        return Block(arrays, inputs, origin, 1, {}, 1)
+        is_empty = lead is not None and arrays[lead].shape[0] == 0
+        return Block(arrays, inputs, origin, 0 if is_empty else 1, {}, 1)
     size = arrays[lead].shape[axes[lead]]
     shared = {name: array for name, array in arrays.items() if name not in axes}
     for name, array in shared.items():

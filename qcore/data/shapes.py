@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -15,6 +16,10 @@ _BATCH = 8
 #: Activations grow with the input, so large samples and long sequences go in smaller batches.
 _BATCH_BYTES = 6 << 20
 _BATCH_TOKENS = 512
+#: Short names for a batch, which count only on the first axis.
+_BATCH_NAME = re.compile(r"n|b|bs|bsz", re.IGNORECASE)
+#: Names of axes that lie within one sample.
+_INNER_NAME = re.compile(r"[tlhc]|.*(time|seq|len|frames|tokens|steps|height|channels).*", re.IGNORECASE)
 
 
 def fits(shape: Sequence[int], dims: Dims, *, but: int | None = None) -> bool:
@@ -34,6 +39,27 @@ def batch_symbol(declared: Mapping[str, Dims]) -> str | None:
 
 def batch_axis(dims: Dims, symbol: str | None) -> int:
     return dims.index(symbol) if symbol and symbol in dims else 0
+
+
+def lacks_batch(dims: Dims, *, only_input: bool, stacked: bool = False) -> bool:
+    """Whether a shape is that of one whole sample, such as a waveform [T], features [T, F] or an image [3, H, W].
+
+    `stacked` says that the data has an axis more, which then counts the samples unless the shape shows a batch.
+    """
+    if not 1 <= len(dims) <= 3 or any("batch" in str(dim).casefold() for dim in dims):
+        return False
+    first = dims[0]
+    if isinstance(first, str) and _INNER_NAME.fullmatch(first):
+        return True
+    if len(dims) == 1:
+        return first != 1 and (only_input or stacked)
+    if len(dims) == 3 and first == 3:
+        return True
+    if (isinstance(first, int) and first <= _BATCH) or _BATCH_NAME.fullmatch(str(first)):
+        return False
+    # An image's height and width are both fixed or both open, unlike the batch and the points of a point cloud.
+    is_image = len(dims) == 3 and dims[2] == 3 and isinstance(first, int) == isinstance(dims[1], int)
+    return is_image or (stacked and len(dims) == 2)
 
 
 def leading_input(declared: Mapping[str, Dims], symbol: str | None) -> str | None:

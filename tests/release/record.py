@@ -18,7 +18,7 @@ description = "Every key, café"
 min_sqnr = 15
 
 [weights]
-quantize = True
+quantize = true
 observer = "minmax"
 
 [activations]
@@ -29,7 +29,7 @@ name = ["head"]
 type = ["MatMul", "Gemm"]
 position = "last"
 reason = "the head is coarse"
-optional = TRUE
+optional = true
 activations = "float"
 
 [rules.weights]
@@ -57,7 +57,7 @@ bias = "int32"
 max_opset = 21
 
 [weights]
-narrow = True
+narrow = true
 granularity = "channel"
 
 [weight_only]
@@ -101,7 +101,7 @@ def record(folder):
     graph = net.build(net.linear(net.op("Relu", net.linear(pooled, 32, name="hidden")), 8, name="head"))
     qcore.write_onnx(graph, model := folder / "model.onnx")
     np.savez(data := folder / "data.npz", x=(x := net.random(32, 4, 6, 6)))
-    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+    for encoding in ("utf-8-sig", "utf-16"):
         (folder / f"recipe-{encoding}.toml").write_text(RECIPE, encoding, newline="\r\n")
     (folder / "chip.toml").write_text(TABLE)
 

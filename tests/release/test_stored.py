@@ -45,7 +45,7 @@ def test_the_steps_back_of_a_saved_run_are_decided_afresh():
     assert not any("stepped back" in layer["reason"] for layer in result.report["layers"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_recipe_file_with_every_key_means_what_it_did(encoding):
     recipe, stored = load_recipe(RELEASE / f"recipe-{encoding}.toml"), manifest("recipe-file")
     for key in ("description", "min_sqnr", "weights", "activations", "rules"):

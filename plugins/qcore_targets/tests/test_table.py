@@ -39,7 +39,7 @@ def test_a_table_changes_only_the_keys_it_gives(tmp_path, residual, plain):
 
 
 def test_letter_case_in_a_value_changes_nothing(tmp_path, residual, plain):
-    text = 'extends = "DPU"\nbias = "Int32"\n[weights]\nrounding = "HALF_UP"\npower_of_two = True\n'
+    text = 'extends = "DPU"\nbias = "Int32"\n[weights]\nrounding = "HALF_UP"\npower_of_two = true\n'
     text += '[limits.Conv]\nauto_pad = "NOTSET"\ngrouping = "None"'
     layers = qcore.quantize(*residual, plain, describe(tmp_path, text)).report["layers"]
     assert {layer["mode"] for layer in layers} == {"integer"}

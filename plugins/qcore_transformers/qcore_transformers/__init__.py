@@ -27,9 +27,12 @@ def is_model(source: object) -> float:
 
 
 def is_text(source: object) -> float:
-    return (
-        0.4 if isinstance(source, str | os.PathLike) and Path(source).suffix.casefold() in (".txt", ".jsonl") else 0.0
-    )
+    """Text files beside samples of another kind are more likely to be their labels."""
+    from qcore.data import TEXT, count_files  # it imports torch, which listing the plugins must not
+
+    if not (isinstance(source, str | os.PathLike) and count_files(source, TEXT)):
+        return 0.0
+    return 0.12 if Path(source).expanduser().is_dir() else 0.4
 
 
 @qcore.hookimpl

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,34 +13,31 @@ import torch
 from torch import Tensor
 
 from qcore import Graph, InputError, ReadRequest
-from qcore_transformers import media, origin, text
+from qcore.data import AUDIO, IMAGES, TEXT, audio_length, count_files, list_files, read_audio, read_images
+from qcore_transformers import origin, text
 from qcore_transformers.capture import feed_for
 from qcore_transformers.pretrained import Medium, Pretrained, quiet
 
-_ENDINGS = {
-    "text": (".txt", ".jsonl"),
-    "audio": (".wav", ".flac", ".mp3", ".ogg"),
-    "images": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff"),
-}
+Inputs = Mapping[str, Tensor]
+
+_FILES = {"text": TEXT, "audio": AUDIO, "images": IMAGES}
+_EXAMPLES = {"text": ".txt, .jsonl", "audio": "such as .wav", "images": "such as .jpg"}
 #: How many samples are taken unless a number is asked for.
 _SAMPLES = {"decoder": 64, "encoder": 256, "encoder-decoder": 64}
 #: The longest clip, for a processor that has no length of its own.
 _SECONDS = 10
+#: Little audio is cut into shorter clips, so that some are left to check on, but not into shorter ones than this.
+_FEWEST_CLIPS, _SHORTEST_SECONDS = 8, 5
 #: The most tokens that a decoder behind an encoder writes for one sample.
 _ANSWER_TOKENS = 64
-
-
-def _files(path: Path, endings: tuple[str, ...]) -> list[Path]:
-    files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
-    return [file for file in files if file.suffix.casefold() in endings]
 
 
 def is_raw(medium: Medium, source: object) -> float:
     """A folder with files of the model's medium; or a file of any, so as to say if it is the wrong one."""
     if not isinstance(source, str | os.PathLike):
         return 0.0
-    path = Path(source).expanduser()
-    return 0.8 if _files(path, _ENDINGS[medium] if path.is_dir() else sum(_ENDINGS.values(), ())) else 0.0
+    kinds = [_FILES[medium]] if Path(source).expanduser().is_dir() else _FILES.values()
+    return 0.8 if any(count_files(source, kind) for kind in kinds) else 0.0
 
 
 @dataclass(frozen=True)
@@ -58,38 +56,37 @@ class ProcessorReader:
 
     def check(self, model: Pretrained, path: Path) -> None:
         """Refuse data that cannot serve, without the model's weights."""
-        list(self._inputs(model, self._files(model, path), 1))
+        list(self._inputs(model, self._files(model, path, []), 1, []))
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> list[dict[str, Tensor]]:
         model = self.model(request.graph)
         if request.images:
             raise InputError(f'"{model}" has a processor of its own, so the options for images do not apply')
-        request.sources += (files := self._files(model, Path(source).expanduser()))
-        inputs = self._inputs(model, files, request.limit or _SAMPLES[model.task])
+        request.sources += (files := self._files(model, Path(source).expanduser(), request.notes))
+        inputs = self._inputs(model, files, request.limit or _SAMPLES[model.task], request.notes)
         if model.task == "encoder-decoder":
             inputs = _with_answers(model, inputs)
         return [feed_for(request.graph, given) for given in inputs]
 
-    def _files(self, model: Pretrained, path: Path) -> list[Path]:
-        if not path.exists():
-            raise InputError(f'the data "{path}" does not exist')
-        if not (files := _files(path, _ENDINGS[model.medium])):
-            raise InputError(f'"{model}" takes {model.medium} ({", ".join(_ENDINGS[model.medium])}); "{path}" has none')
-        return files
+    def _files(self, model: Pretrained, path: Path, notes: list[str]) -> list[Path]:
+        if path.exists() and not count_files(path, _FILES[model.medium]):
+            raise InputError(f'"{model}" takes {model.medium} ({_EXAMPLES[model.medium]}); "{path}" has none')
+        return list_files(path, _FILES[model.medium], notes)
 
-    def _inputs(self, model: Pretrained, files: list[Path], count: int) -> Iterator[Mapping[str, Tensor]]:
+    def _inputs(self, model: Pretrained, files: list[Path], count: int, notes: list[str]) -> Iterator[Inputs]:
         """Each sample alone, so that none is padded."""
         if model.medium == "text":
-            yield from self._texts(model, files, count)
+            yield from self._texts(model, files, count, notes)
         elif model.medium == "images":
-            for file in text.evenly(files, count):
-                yield model.processor(media.read_image(file), return_tensors="pt")
+            for _, image in read_images(files, count, notes):
+                yield model.processor(image.convert("RGB"), return_tensors="pt")
         else:
             rate, longest = model.processor.sampling_rate, getattr(model.processor, "chunk_length", _SECONDS)
-            for clip in media.read_clips(files, rate, longest, count):
-                yield model.processor(clip, sampling_rate=rate, return_tensors="pt")
+            for file, start, frames in _clips(files, longest, count):
+                waveform, _ = read_audio(file, 1, rate, start, frames)
+                yield model.processor(waveform[:, 0], sampling_rate=rate, return_tensors="pt")
 
-    def _texts(self, model: Pretrained, files: list[Path], count: int) -> Iterator[Mapping[str, Tensor]]:
+    def _texts(self, model: Pretrained, files: list[Path], count: int, notes: list[str]) -> Iterator[Inputs]:
         documents, tokenizer = text.read_documents(files, by_line=model.task != "decoder"), model.tokenizer
         if not documents:
             raise InputError(f'the text "{files[0]}" is empty')
@@ -99,6 +96,8 @@ class ProcessorReader:
                 f'"{files[0]}" is too little text: {len(tokens)} tokens, where {text.FEWEST_TOKENS} are the least, '
                 "and tens of thousands are usual"
             )
+        if warning := text.repetition(documents):
+            notes.append(f"Warning: {warning}")
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", self.length)
         length = min(self.length, positions, tokenizer.model_max_length)
         if model.task == "decoder":
@@ -106,10 +105,23 @@ class ProcessorReader:
                 yield {"input_ids": torch.tensor([window])}
             return
         for document in text.evenly(documents, count):
-            yield tokenizer(text.as_text(tokenizer, document), truncation=True, max_length=length, return_tensors="pt")
+            texts = document if isinstance(document, tuple) else [text.as_text(tokenizer, document)]
+            yield tokenizer(*texts, truncation=True, max_length=length, return_tensors="pt")
 
 
-def _with_answers(model: Pretrained, inputs: Iterator[Mapping[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+def _clips(files: list[Path], longest: float, count: int) -> list[tuple[Path, int, int]]:
+    """At most `count` clips of up to `longest` seconds, each as its file, its first frame and its length."""
+    lengths = {file: audio_length(file) for file in text.evenly(files, count)}
+    total = sum(frames / rate for frames, rate in lengths.values())
+    seconds = min(longest, max(total / _FEWEST_CLIPS, _SHORTEST_SECONDS))
+    clips = []
+    for file, (frames, rate) in lengths.items():
+        parts = max(1, math.ceil(frames / rate / seconds))
+        clips += [(file, part * (frames // parts), frames // parts) for part in range(parts)]
+    return text.evenly(clips, count)
+
+
+def _with_answers(model: Pretrained, inputs: Iterator[Inputs]) -> Iterator[dict[str, Tensor]]:
     """What the float model writes for each sample is the input of its decoder."""
     module = model.module()
     longest = min(_ANSWER_TOKENS, getattr(model.config, "max_target_positions", _ANSWER_TOKENS * 2) // 2)

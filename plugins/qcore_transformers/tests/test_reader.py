@@ -1,13 +1,17 @@
 import json
 import shutil
+import tracemalloc
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 import transformers
 from PIL import Image
 
 import qcore
 from qcore import InputError
+from qcore_transformers import text as texts
 
 
 def test_a_decoder_gets_windows_that_begin_as_its_texts_do(zoo):
@@ -64,6 +68,9 @@ def test_pictures_and_recordings_go_through_the_processor(zoo):
         ("a.txt", "abcde\0fg" * 100, "binary data"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', 'line 2 of ".*" is not valid JSON'),
         ("a.jsonl", '{"prompt": "a"}', 'must have "text", or "messages" .* it has "prompt"'),
+        ("a.jsonl", '{"text": "a"}\n{"text": "cut \\ud83d"}', r"line 2 of .*a\.jsonl.* lone surrogate"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "\\udc00"}]}', "line 1 of .* lone surrogate"),
+        ("a.jsonl", '{"text": "a", "text_pair": 1}', "must both be strings"),
         ("a.wav", "", r"takes text \(\.txt, \.jsonl\)"),
         ("missing.txt", None, "does not exist"),
     ],
@@ -79,3 +86,74 @@ def test_bad_text_is_refused_before_the_weights_are_read(zoo, tmp_path, name, co
 def test_a_saved_run_still_reads_text(zoo, tmp_path):
     qcore.quantize(zoo.graph("bert"), recipe="w8").save(run := tmp_path / "run.qcore")
     assert qcore.quantize(run, zoo.text, samples=5).report["samples"] == 5
+
+
+def test_a_pair_is_tokenized_as_one(zoo, tmp_path):
+    (file := tmp_path / "pairs.jsonl").write_text('{"text": "a small model", "text_pair": "reads rows"}\n' * 40)
+    feed = qcore.read_samples(file, zoo.graph("bert"))[0]
+    assert feed["input_ids"].tolist() == [zoo.tokenizer("bert")("a small model", "reads rows")["input_ids"]]
+
+
+def test_hidden_folders_and_environments_are_no_data(zoo, tmp_path):
+    for name in ("text.txt", ".venv/lib/LICENSE.txt", "env/lib/LICENSE.txt", "env/pyvenv.cfg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(zoo.text, tmp_path / name)
+    assert qcore.read_samples(tmp_path, zoo.graph("bert"), limit=2).sources == (tmp_path / "text.txt",)
+
+
+def test_one_line_over_and_over_is_warned_of_in_the_summary(zoo, tmp_path):
+    (file := tmp_path / "same.txt").write_text("a small model reads rows\n" * 300)
+    summary = str(qcore.quantize(zoo.graph("llama"), file, "w8", samples=4))
+    assert "Warning: the text repeats itself, with 1 distinct in 300 lines" in summary
+    assert texts.repetition([f"line {number % 100}" for number in range(300)]) is None
+
+
+def test_the_processor_gets_what_the_shared_decoders_give(zoo, tmp_path):
+    ramp = np.arange(256).reshape(16, 16)
+    Image.fromarray((ramp * 257).astype(np.uint16)).save(tmp_path / "deep.png")
+    processor = transformers.AutoImageProcessor.from_pretrained(zoo.folder("vit"))
+    expected = processor(Image.fromarray(ramp.astype(np.uint8)).convert("RGB"), return_tensors="pt")["pixel_values"]
+    (feed,) = qcore.read_samples(tmp_path, zoo.graph("vit"), reader="processor")
+    torch.testing.assert_close(feed["pixel_values"], expected, atol=0.01, rtol=0)
+
+    soundfile.write(tmp_path / "loud.wav", np.full(1600, 20000.0), 16000, "FLOAT")
+    with pytest.raises(InputError, match=r'loud\.wav" has float values up to 20000'):
+        qcore.read_samples(tmp_path, zoo.graph("whisper"), reader="processor")
+
+
+@pytest.fixture
+def small_bound(monkeypatch):
+    monkeypatch.setattr(texts, "_MOST_CHARACTERS", 20_000)
+    monkeypatch.setattr(texts, "_STRETCH", 500)
+
+
+@pytest.mark.usefixtures("small_bound")
+@pytest.mark.parametrize("by_line", [False, True])
+@pytest.mark.parametrize(("name", "form"), [("a.txt", "{}\n"), ("a.txt", "{}"), ("a.jsonl", '{{"text": "{}"}}\n')])
+def test_a_long_text_is_sampled_in_bounded_memory_and_checked_to_its_end(tmp_path, name, form, by_line):
+    parts = ["early " * 40] * 4000 + ["late " * 48] * 4000
+    (file := tmp_path / name).write_text("".join(map(form.format, parts)))
+    tracemalloc.start()
+    kept = "".join(texts.read_documents([file], by_line=by_line))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < file.stat().st_size / 10
+    assert min(kept.count("early"), kept.count("late")) > 500
+    file.write_bytes((good := file.read_bytes()) + b"\xff")
+    with pytest.raises(InputError, match=f"at byte {len(good) + 1:,} "):
+        texts.read_documents([file], by_line=by_line)
+
+
+@pytest.mark.usefixtures("small_bound")
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"text": "word " * 50_000},
+        {"text": "a", "text_pair": "word " * 50_000},
+        {"messages": [{"role": "user", "content": "word " * 5000}] * 10},
+    ],
+    ids=["text", "pair", "chat"],
+)
+def test_one_long_record_is_cut(tmp_path, record):
+    (file := tmp_path / "a.jsonl").write_text(json.dumps(record))
+    assert 500 <= len(str(texts.read_documents([file], by_line=False))) <= 20_000

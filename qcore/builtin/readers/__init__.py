@@ -10,13 +10,15 @@ these rules hold:
 - Values are converted to the input's type. A fraction or an overflow is an error, and so is uint8 for a float input,
   which is likely to be raw pixels. NaN is an error; infinities are allowed, for masks.
 - A missing batch axis is added. It need not be the first axis, as in a recurrent state.
+- A model has no batch axis if its first axis has a name such as `time`, `seq` or `height`, or if it takes one vector or
+  one image, as `[T]`, `[3, H, W]` or `[H, W, 3]`. Its samples are never cut or joined. An axis called `batch` is one.
 - A scalar input takes one value for all samples, or one for each.
 - A batch has 8 samples, or fewer to stay within 6 MB and 512 tokens. A loader's batches keep their size. Where the
   model's batch is fixed, samples are cut to it, and the last batch is filled with repeats.
 - `--samples N` takes exactly N, spread over the data and the same at every run. From a generator or a shuffled loader
   it takes the first N.
 
-Compressed arrays wait in a temporary file, and so do iterables and decoded images past the first 32 MB. That file is in
+An .npz's arrays wait in a temporary file, and so do iterables and decoded images past the first 32 MB. That file is in
 `TMPDIR`, which should be a disk and not a RAM file system. It is gone however the process ends.
 
 No output replaces a file that a reader adds to `request.sources` or, if it adds none, any file in the folder that it

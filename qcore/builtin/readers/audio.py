@@ -5,23 +5,21 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
-from qcore.damage import reading, require
-from qcore.data.arrays import in_memory
+from qcore.data.arrays import Array, in_memory
 from qcore.data.blocks import Origin
 from qcore.data.intake import Intake
+from qcore.data.naming import Key
+from qcore.data.shapes import lacks_batch
+from qcore.data.sound import Waveform, read_audio
 from qcore.errors import InputError
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples, spread
 from qcore.folders import AUDIO
 from qcore.graph.operation import ValueType
-
-Waveform = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class AudioReader:
     """A .wav, .flac, .ogg or .mp3 file, or a folder of them, as waveforms in -1..1.
 
     It needs the extra `audio`. Recordings are mixed to the model's channels, and cut to its length or to `seconds`.
+    A float recording on another scale, such as ±32768, is refused.
     """
 
     #: The model's sample rate in Hz, to which recordings are resampled. Without it, all must have one rate.
@@ -49,7 +48,9 @@ class AudioReader:
         files = intake.files(source, AUDIO)
         first_rate = None
         for index in spread(len(files), request.limit or len(files)):
-            waveform, rate = self._decode(files[index], channels, "int16" if kind.dtype == torch.int16 else "float32")
+            waveform, rate = read_audio(files[index], channels, self.rate)
+            if kind.dtype == torch.int16:
+                waveform = (waveform * 32768).round().clip(-32768, 32767).astype(np.int16)
             if rate != (first_rate := first_rate or rate):
                 raise InputError(
                     f'"{files[index]}" has {rate} Hz and those before it {first_rate}; '
@@ -57,27 +58,14 @@ class AudioReader:
                 )
             clip_length = length or (max(1, round(self.seconds * rate)) if self.seconds else len(waveform))
             for number, clip in enumerate(_clips(waveform, clip_length, pad=bool(length))):
-                sample = {"NT": clip[:, 0], "NCT": clip.T, "NTC": clip}[axes][None]
-                intake.add({(name,): in_memory(sample)}, Origin(str(files[index]), number), "samples", keep=True)
+                sample = {"T": clip[:, 0], "CT": clip.T, "TC": clip}[axes.removeprefix("N")]
+                leaves: dict[Key, Array] = {(name,): in_memory(sample[None] if "N" in axes else sample)}
+                origin = Origin(str(files[index]), number)
+                intake.add(leaves, origin, "samples" if "N" in axes else "unbatched", keep=True)
         rate_used = f"resampled to {self.rate} Hz" if self.rate else f"{first_rate} Hz, not resampled"
         cut = f"clips of {clip_length} values" if length or self.seconds else "whole recordings"
         intake.notes.append(f"audio: {'mono' if channels == 1 else 'stereo'}, {rate_used}, {cut}")
         return intake.samples(f'"{source}" has no samples')
-
-    def _decode(self, file: Path, channels: int, dtype: str) -> tuple[Waveform, int]:
-        """Time × channels, and the rate."""
-        soundfile = require("soundfile", "audio")
-        with reading(file, "a recording"), file.open("rb") as stream:
-            waveform, rate = soundfile.read(stream, dtype="float32", always_2d=True)
-        if not len(waveform):
-            raise InputError(f'"{file}" holds no sound; remove it')
-        if waveform.shape[1] != channels:
-            waveform = waveform.mean(1, keepdims=True).repeat(channels, 1)
-        if self.rate not in (None, rate):
-            waveform = require("soxr", "audio").resample(waveform, rate, self.rate)
-        if dtype == "int16":
-            waveform = (waveform * 32768).round().clip(-32768, 32767)
-        return waveform.astype(dtype, copy=False), self.rate or rate
 
 
 def _layout(name: str, kind: ValueType) -> tuple[str, int, int | None]:
@@ -85,7 +73,13 @@ def _layout(name: str, kind: ValueType) -> tuple[str, int, int | None]:
     sizes = [size if isinstance(size, int) else None for size in kind.shape or (None, None)]
     if kind.dtype is None or kind.dtype.is_floating_point or kind.dtype == torch.int16:
         match sizes:
-            case [_, length]:
+            case [length]:
+                return "T", 1, length
+            case [length, 1 | 2 as channels]:
+                return "TC", channels, length
+            case [2, length]:
+                return "CT", 2, length
+            case [_, length] if not lacks_batch(kind.shape or (), only_input=True):
                 return "NT", 1, length
             case [_, 1 | 2 as channels, length]:
                 return "NCT", channels, length

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
-from collections import Counter
 from dataclasses import dataclass
-from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
-from torch import Tensor
 
-from qcore.damage import damaged
 from qcore.data.arrays import Array
 from qcore.data.blocks import Origin
 from qcore.data.intake import Intake
-from qcore.data.shapes import Dims
-from qcore.errors import InputError, first_line, listing, suggest
+from qcore.data.pixels import read_images
+from qcore.data.shapes import Dims, lacks_batch
+from qcore.errors import InputError, suggest
 from qcore.execute.reading import ReadRequest
-from qcore.execute.samples import Samples, spread
+from qcore.execute.samples import Samples
 from qcore.folders import IMAGES
 from qcore.graph.operation import ValueType
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Resize = Literal["crop", "stretch", "letterbox"]
 _CHANNELS = (1, 3, 4)
@@ -91,55 +88,25 @@ class ImageReader:
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
         intake = Intake(request, images=True)
-        _read_images(intake, intake.files(source, IMAGES), request.images or ImageOptions(), Path(source).expanduser())
+        files, options = intake.files(source, IMAGES), request.images or ImageOptions()
+        name, kind = intake.only_input("images")
+        layout = _layout(name, kind, options.input_shape)
+        _check(options, name, kind, layout)
+        intake.notes.append(_describe(options, kind, layout))
+        decoded: dict[Path, Array] = {}
+        for file, image in read_images(files, request.limit or len(files), intake.notes, layout.channels):
+            decoded[file] = _spooled(intake, image, options, kind, layout)
+            if not (layout.height or layout.width) and decoded[file].shape != next(iter(decoded.values())).shape:
+                raise InputError(
+                    f'input "{name}" leaves the image size open and the images differ in size; '
+                    "choose one with --input-shape, as in 224,224"
+                )
+        for file in files:
+            if file in decoded:
+                intake.add(
+                    {(name,): decoded[file]}, Origin(str(file)), "samples" if "N" in layout.axes else "unbatched"
+                )
         return intake.samples(f'"{source}" has no samples')
-
-
-def _read_images(intake: Intake, files: list[Path], options: ImageOptions, root: Path) -> None:
-    name, kind = intake.only_input("images")
-    if find_spec("PIL") is None:
-        raise InputError('reading images needs Pillow; install it with "pip install pillow"')
-    from qcore.data.pixels import decode, missing_decoders
-
-    missing = missing_decoders()
-    undecodable = Counter(missing[file.suffix.lower()] for file in files if file.suffix.lower() in missing)
-    intake.notes += [f"skipped {count} images, which need {decoder}" for decoder, count in undecodable.items()]
-    if not (files := [file for file in files if file.suffix.lower() not in missing]):
-        raise InputError(f'the images in "{root}" need {next(iter(undecodable))}')
-    layout = _layout(name, kind, options.input_shape)
-    _check(options, name, kind, layout)
-    wanted = min(intake.request.limit or len(files), len(files))
-    decoded: dict[int, Array] = {}
-    skipped: list[Path] = []
-    brightest = 0.0
-    for index in dict.fromkeys([*spread(len(files), wanted), *range(len(files))]):  # the rest replace unreadable ones
-        try:
-            pixels = decode(files[index], layout.channels, (layout.height, layout.width), options.resize)
-        except InputError:
-            raise
-        except Exception as error:  # the decoders' exceptions share no base class
-            log.info("skipped the image %s: %s", files[index], first_line(error))
-            skipped.append(files[index])
-            continue
-        brightest = max(brightest, float(pixels[:, :, :3].max()))
-        decoded[index] = _spooled(intake, torch.from_numpy(pixels), options, kind, layout)
-        if not (layout.height or layout.width) and decoded[index].shape != next(iter(decoded.values())).shape:
-            raise InputError(
-                f'input "{name}" leaves the image size open and the images differ in size; '
-                "choose one with --input-shape, as in 224,224"
-            )
-        if len(decoded) == wanted:
-            break
-    if not decoded:
-        raise InputError(f'no image in "{root}" can be read: "{skipped[0]}" {damaged(skipped[0], "an image")}')
-    for index in sorted(decoded):
-        intake.add({(name,): decoded[index]}, Origin(str(files[index])), "samples" if "N" in layout.axes else "feed")
-    intake.notes.append(_describe(options, kind, layout))
-    if 0 < brightest < 1:
-        intake.notes.append("the images are almost black: white is 65535 in an image of 16 or 32 bits")
-    if skipped:
-        names = listing(f'"{file.relative_to(root)}"' for file in skipped)
-        intake.notes.append(f"skipped {len(skipped)} unreadable image{'s' * (len(skipped) > 1)}: {names}")
 
 
 def _layout(name: str, kind: ValueType, given: tuple[int, ...] | None) -> _Layout:
@@ -157,8 +124,12 @@ def _layout(name: str, kind: ValueType, given: tuple[int, ...] | None) -> _Layou
     for offset, size in enumerate(reversed(given[-3:]) if given and len(given) > 2 else ()):
         settle(-1 - offset, size)
     if len(dims) == 3:
-        grey = dims[-1] not in _CHANNELS and dims[0] not in (3, 4)
-        axes = "NHW" if grey else "CHW" if dims[0] in (3, 4) else "HWC"
+        if dims[0] in (3, 4):
+            axes = "CHW"
+        elif dims[-1] in _CHANNELS:
+            axes = "HWC"
+        else:
+            axes = "CHW" if lacks_batch(declared, only_input=True) else "NHW"
     else:
         axes = "NHWC" if dims[3] in _CHANNELS and dims[1] not in _CHANNELS else "NCHW"
     if given and len(given) == 2:
@@ -188,9 +159,12 @@ def _check(options: ImageOptions, name: str, kind: ValueType, layout: _Layout) -
             )
 
 
-def _spooled(intake: Intake, pixels: Tensor, options: ImageOptions, kind: ValueType, layout: _Layout) -> Array:
+def _spooled(intake: Intake, image: Image, options: ImageOptions, kind: ValueType, layout: _Layout) -> Array:
     """The image as a sample. It waits as bytes, a quarter of the size, and is normalized when read."""
-    spool, key = intake.spool, intake.spool.put(pixels)
+    from qcore.builtin.readers.resizing import resized_pixels  # it needs Pillow
+
+    pixels = resized_pixels(image, layout.channels, (layout.height, layout.width), options.resize)
+    spool, key = intake.spool, intake.spool.put(torch.from_numpy(pixels))
     order = ["NHWC".index(axis) for axis in layout.axes]
     shape = tuple((1, *pixels.shape)[axis] for axis in order)
 

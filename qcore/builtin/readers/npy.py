@@ -1,7 +1,7 @@
 """Samples from .npy and .npz files, a few rows at a time and with no pickle.
 
 `np.load` reads an archive's arrays whole, and the pages of one lasting memory map count as resident. So that memory
-stays flat, each array's place in its file is noted, and it is mapped anew for every read.
+stays flat, an archive's arrays are unpacked to a temporary file, and each array is mapped anew for every read.
 """
 
 from __future__ import annotations
@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import os
 import shutil
-import struct
 import tempfile
 import weakref
 import zipfile
@@ -23,7 +22,8 @@ import numpy as np
 
 from qcore import limits
 from qcore.builtin.readers.images import ImageReader
-from qcore.damage import reading
+from qcore.builtin.readers.other_files import no_reader
+from qcore.damage import is_pointer, reading
 from qcore.data.arrays import Array, copied
 from qcore.data.blocks import Origin
 from qcore.data.intake import Intake
@@ -36,8 +36,6 @@ from qcore.folders import ARRAYS, IMAGES, by_folder, count_files
 _KIND = "an .npz or .npy file of numbers (pickled objects are never loaded)"
 #: The most that is mapped at once of an array in Fortran order.
 _BAND_BYTES = 16 << 20
-#: The lengths of the name and the extra field, which stand between a zip entry's header and its content.
-_ZIP_HEADER = struct.Struct("<26xHH")
 
 #: The file that holds an array's values, and where they start.
 Place = tuple[Path | IO[bytes], int]
@@ -61,7 +59,7 @@ class ArrayReader:
         files = intake.files(source, ARRAYS)
         singles = [file for file in files if file.suffix.lower() == ".npy"]
         if not Path(source).expanduser().is_dir():
-            intake.add(file_keys(opener.arrays(files[0])), Origin(str(files[0])), "samples")
+            intake.add(file_keys(_arrays_of_any_name(opener, files[0])), Origin(str(files[0])), "samples")
         elif set(intake.inputs) <= {file.stem for file in singles}:
             folders = by_folder(singles)
             for folder, group in folders.items():
@@ -73,8 +71,18 @@ class ArrayReader:
         return intake.samples(f'"{source}" has no samples')
 
 
+def _arrays_of_any_name(opener: _Opener, path: Path) -> dict[str, Array]:
+    """This reader gets the files that no other takes, so it is the one to say that a file holds no samples."""
+    try:
+        return opener.arrays(path)
+    except InputError as error:
+        if ARRAYS.fullmatch(path.name) or isinstance(error.__cause__, PermissionError) or is_pointer(path):
+            raise
+        raise InputError(no_reader(path)) from error
+
+
 class _Opener:
-    """Opens files. Their compressed arrays are unpacked when first read, all into one temporary file."""
+    """Opens files. The arrays of archives are unpacked when first read, all into one temporary file."""
 
     def arrays(self, path: Path) -> dict[str, Array]:
         """The arrays of an .npz by name, or that of an .npy as "arr_0". Only headers are read."""
@@ -111,14 +119,9 @@ class _Opener:
             )
         if not 0 <= math.prod(shape) * dtype.itemsize <= entry.file_size - header:
             raise InputError(f'"{name}" in "{path}" is truncated: it has too few bytes for its shape {list(shape)}')
-        return _array(path, shape, fortran, dtype, cache(partial(self._locate, path, entry, header)))
+        return _array(path, shape, fortran, dtype, cache(partial(self._unpack, path, entry, header)))
 
-    def _locate(self, path: Path, entry: zipfile.ZipInfo, header: int) -> Place:
-        if entry.compress_type == zipfile.ZIP_STORED:  # `zipfile` does not tell where the content starts
-            with path.open("rb") as file:
-                file.seek(entry.header_offset)
-                lengths = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
-                return path, file.tell() + sum(lengths) + header
+    def _unpack(self, path: Path, entry: zipfile.ZipInfo, header: int) -> Place:
         start = self._unpacked.seek(0, os.SEEK_END)
         with zipfile.ZipFile(path) as archive, archive.open(entry) as packed:
             try:

@@ -21,14 +21,16 @@ from qcore.data.blocks import Origin
 from qcore.data.conversion import is_text
 from qcore.data.intake import Intake
 from qcore.data.naming import Key
+from qcore.data.shapes import Dims, lacks_batch
 from qcore.errors import InputError, listing, suggest
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples
+from qcore.files import read_lines
 from qcore.folders import CSV, PARQUET
 from qcore.graph.operation import ValueType
 
 _ROWS = 256
-_DIALECT = "if need be, describe the file, as in --reader 'csv:delimiter=;,decimal=,,skip=1,header=yes'"
+_DIALECT = "if need be, give --reader csv: with skip=LINES for a title, delimiter=CHARACTER, or decimal=,"
 #: A number whose point may as well group thousands, where cells are separated as in locales with a decimal comma.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 #: Without these, pyarrow loads a whole row group, which may be the whole file.
@@ -54,20 +56,22 @@ class _TableReader:
         """Match the columns to the inputs. Those in `lists` have several values in a cell."""
         for name in (*self.columns, *self.drop):
             if name not in names:
-                raise InputError(f'"{file}" has no column "{name}"{suggest(name, names)}')
+                is_title = sum(map(bool, names)) == 1
+                hint = f', only "{"".join(names)}"; {self.too_few}' if is_title else suggest(name, names)
+                raise InputError(f'"{file}" has no column "{name}"{hint}')
         kept = [name for name in self.columns or names if name and name not in self.drop]
         (first, kind), *others = intake.inputs.items()
-        if others or (first in kept and (first in lists or _width(kind) == 1)):
+        if others or (first in kept and (first in lists or _width(intake, first) == 1)):
             if lacking := next((name for name in intake.inputs if name not in kept), None):
                 raise InputError(f'"{file}" has no column for the input "{lacking}"{suggest(lacking, kept)}')
             choice = {name: [name] for name in intake.inputs}
         elif vectors := [name for name in kept if name in lists]:
             choice = {first: kept if self.columns else vectors}
-        elif kept and _width(kind) in (None, len(kept)):
+        elif kept and _width(intake, first) in (None, len(kept)):
             choice = {first: kept}
         else:
             found = f"{len(kept)} column{'s' * (len(kept) != 1)} ({listing(kept, 12)})"
-            too_many = len(kept) > (_width(kind) or 0)
+            too_many = len(kept) > (_width(intake, first) or 0)
             advice = f"leave some out, as in --reader {self.name}:drop={kept[-1]}" if too_many else self.too_few
             raise InputError(f'input "{first}" takes {kind}, but "{file}" has {found}; {advice}')
         used, counts = dict.fromkeys(itertools.chain(*choice.values())), Counter(names)
@@ -83,18 +87,16 @@ class CsvReader(_TableReader):
     """A .csv or .tsv file, or a folder of them, with a sample in each row.
 
     An input takes the column of its name. Failing that, a model's only input takes all columns in order, or those in
-    `columns`. Describe an unusual file as in `--reader csv:decimal=,,skip=1,encoding=cp1252`.
+    `columns`. Nothing about the file is guessed: describe it as in `--reader 'csv:delimiter=;,decimal=,,skip=1'`.
     """
 
-    #: What separates cells: one character, or `tab`. By default the first row's tabs, semicolons or commas.
+    #: What separates cells: one character, or `tab`. By default a comma, or a tab in a .tsv file.
     delimiter: str | None = None
-    #: The decimal mark. By default a point.
+    #: The decimal mark. By default a point, but between semicolons a number such as 1.234 is then refused.
     decimal: Literal[".", ","] | None = None
-    #: As Python names it, such as `utf-16` or `cp1252`.
-    encoding: str = "utf-8-sig"
     #: Lines to pass over at the start, such as a title.
     skip: int = 0
-    #: Whether the first row names the columns. By default it does, unless it holds numbers other than 0, 1, 2 and on.
+    #: Whether the first row names the columns. It must be given if that row holds a number.
     header: bool | None = None
 
     name = "csv"
@@ -105,10 +107,6 @@ class CsvReader(_TableReader):
             raise InputError(f'the delimiter must be one character or "tab", not "{self.delimiter}"')
         if self.skip < 0:
             raise InputError("the lines to skip cannot be fewer than 0")
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise InputError(f'there is no encoding "{self.encoding}"') from None
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
         intake, order = Intake(request), _ColumnOrder()
@@ -116,10 +114,9 @@ class CsvReader(_TableReader):
             rows = self._rows(file)
             if (top := next(rows, None)) is None:
                 continue
-            names = top[1]
-            if not (self._is_header(names) if self.header is None else self.header):
-                names, rows = [str(number) for number in range(1, len(names) + 1)], itertools.chain([top], rows)
-                intake.notes.append("the first row was read as a sample, and the columns are numbered from 1")
+            names = self._names(file, *top)
+            if self.header is False:
+                rows = itertools.chain([top], rows)
             choice = order.keep(file, self._choose(intake, file, names))
             first, totals = 0, _Totals()
             while chunk := list(itertools.islice(rows, _ROWS)):
@@ -133,44 +130,32 @@ class CsvReader(_TableReader):
 
     def _rows(self, file: Path) -> Iterator[Row]:
         """The rows that are not blank, all of one length."""
-        with reading(file, "a CSV file"), file.open(encoding=self.encoding, newline="") as stream:
-            lines, ahead = itertools.tee(itertools.islice(stream, self.skip, None))
-            width = None
-            try:
-                delimiter = self._delimiter(file, next(filter(str.strip, ahead), ""))
-                del ahead  # or it would keep every line
-                table = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-                for cells in table:
-                    if not any(cells := [cell.strip() for cell in cells]):
-                        continue
-                    if len(cells) != (width := width or len(cells)):
-                        raise csv.Error(f"it has {len(cells)} cells, and the first row has {width}")
-                    if (
-                        delimiter == ";"
-                        and not self.decimal
-                        and (cell := next(filter(_AMBIGUOUS.fullmatch, cells), ""))
-                    ):
-                        raise csv.Error(f'the point in "{cell}" may group thousands, unless decimal=. is given')
-                    yield self.skip + table.line_num, cells
-            except csv.Error as error:
-                raise InputError(f'"{file}", line {self.skip + table.line_num}: {error}; {_DIALECT}') from error
-            except UnicodeError as error:
-                advice = "save it as UTF-8, or name its encoding, as in --reader csv:encoding=utf-16"
-                raise InputError(f'"{file}" is not in {self.encoding.removesuffix("-sig")}; {advice}') from error
+        delimiter = self.delimiter or ("tab" if file.suffix.casefold() == ".tsv" else ",")
+        lines = (line for number, line in read_lines(file, "table") if number > self.skip)
+        table = csv.reader(lines, delimiter=delimiter.replace("tab", "\t"), skipinitialspace=True, strict=True)
+        width = None
+        try:
+            for cells in table:
+                if not any(cells := [cell.strip() for cell in cells]):
+                    continue
+                if len(cells) != (width := width or len(cells)):
+                    raise csv.Error(f"it has {len(cells)} cells, and the first row has {width}")
+                yield self.skip + table.line_num, cells
+        except csv.Error as error:
+            raise InputError(f'"{file}", line {self.skip + table.line_num}: {error}; {_DIALECT}') from error
 
-    def _delimiter(self, file: Path, first_line: str) -> str:
-        if self.delimiter:
-            return self.delimiter.replace("tab", "\t")
-        unquoted = "".join(first_line.strip().split('"')[::2])
-        if file.suffix.casefold() == ".tsv" or re.search(r"[^,;]\t", unquoted):
-            return "\t"
-        return ";" if ";" in unquoted else ","
-
-    def _is_header(self, cells: list[str]) -> bool:
-        """pandas names columns 0, 1, 2 and so on, and gives its index no name."""
-        named = cells[1:] if cells[0] == "" else cells
-        is_count = len(cells) > 1 and named == [str(number) for number in range(len(named))]
-        return is_count or not any(self._number(cell) is not None for cell in cells)
+    def _names(self, file: Path, line: int, cells: list[str]) -> list[str]:
+        """The names of the columns, from the first row."""
+        place = f'"{file}", line {line}'
+        if len(cells) == 1 and not self.delimiter and (found := re.search(r"[;|\t]", cells[0])):
+            mark = found[0].replace("\t", "tab")
+            raise InputError(f"{place}: it is one cell, with {found[0]!r} in it; give --reader 'csv:delimiter={mark}'")
+        if self.header is None and any(map(_is_number, cells)):
+            raise InputError(
+                f"{place}: the first row holds a number; give --reader csv:header=no if it is a sample, "
+                "header=yes if it names the columns, or skip=LINES if it is a title"
+            )
+        return [str(number) for number in range(1, len(cells) + 1)] if self.header is False else cells
 
     def _values(self, file: Path, rows: list[Row], names: list[str], columns: list[str], kind: ValueType) -> Any:
         places = {name: place for place, name in enumerate(names)}
@@ -178,20 +163,35 @@ class CsvReader(_TableReader):
             return np.array([[cells[places[column]] for column in columns] for _, cells in rows])
         values = []
         for (line, cells), column in itertools.product(rows, columns):
-            if (number := self._number(cell := cells[places[column]])) is None:
-                found = f'"{cell[:40]}" is no number; {_DIALECT}' if cell else "it is empty; fill it, or remove the row"
-                raise InputError(f'"{file}", line {line}, column "{column}": {found}')
-            values.append(number)
+            try:
+                values.append(self._number(cells[places[column]]))
+            except InputError as error:
+                raise InputError(f'"{file}", line {line}, column "{column}": {error}') from None
         return np.array(values).reshape(len(rows), -1)
 
-    def _number(self, cell: str) -> int | float | None:
-        if self.decimal == "," and "." in cell:  # it may group thousands
-            return None
+    def _number(self, cell: str) -> int | float:
+        if not cell:
+            raise InputError("it is empty; fill it, or remove the row")
+        if self.decimal == "," and "." in cell:
+            raise InputError(f'"{cell[:40]}" has a point, though decimal=, is given; save it without grouped thousands')
+        if self.decimal is None and self.delimiter == ";" and _AMBIGUOUS.fullmatch(cell):
+            raise InputError(f'the point in "{cell}" may group thousands; if it does not, add decimal=.')
         try:
             number = float(cell.replace(self.decimal or ".", "."))
         except ValueError:
-            return None
+            raise InputError(
+                f'"{cell[:40]}" is no number; write it plainly, as in -1234.5, or drop=COLUMN; {_DIALECT}'
+            ) from None
         return int(cell) if cell.lstrip("+-").isdecimal() and abs(number) < 2**63 else number  # ids need all 64 bits
+
+
+def _is_number(cell: str) -> bool:
+    """With either decimal mark."""
+    try:
+        float(cell.replace(",", "."))
+    except ValueError:
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,7 @@ def _add_batch(intake: Intake, cells: Mapping[str, list[Any]], choice: Choice, o
         for name, columns in choice.items():
             values = [cells[column][number] for column in columns]
             try:
-                row[name] = np.array(values[0]) if len(values) == 1 else np.hstack(values)
+                row[name] = np.array(values[0], ndmin=1) if len(values) == 1 else np.hstack(values)
             except ValueError:  # lists of lists that are not square
                 row[name] = np.array(None)
             if row[name].dtype.hasobject:
@@ -271,14 +271,22 @@ def _add(intake: Intake, values: Mapping[str, Any], origin: Origin) -> None:
     """Take rows, each in the shape of one of the model's samples if it has that many values."""
     leaves: dict[Key, Any] = {}
     for name, rows in values.items():
-        kind = intake.inputs[name]
-        if rows.ndim < 3 and kind.shape and _width(kind) == rows[0].size:
-            rows = rows.reshape(len(rows), *kind.shape[1:])
+        if rows.ndim < 3 and _width(intake, name) == rows[0].size:
+            rows = rows.reshape(len(rows), *_sample_dims(intake, name))
         leaves[(name,)] = in_memory(rows)
     intake.add(leaves, origin, "samples", keep=True)
 
 
-def _width(kind: ValueType) -> int | None:
-    """The values in one sample, if the model fixes that."""
-    sizes = [size for size in (kind.shape or ())[1:] if isinstance(size, int)]
-    return math.prod(sizes) if kind.shape is not None and len(sizes) == len(kind.shape[1:]) else None
+def _sample_dims(intake: Intake, name: str) -> Dims:
+    """An input's shape without its batch axis, if it has one."""
+    kind = intake.inputs[name]
+    dims = kind.shape or ()
+    is_whole = not is_text(kind) and lacks_batch(dims, only_input=len(intake.inputs) == 1)
+    return dims if is_whole else dims[1:]
+
+
+def _width(intake: Intake, name: str) -> int | None:
+    """The values in one sample of an input, if the model fixes that."""
+    dims = _sample_dims(intake, name)
+    sizes = [size for size in dims if isinstance(size, int)]
+    return math.prod(sizes) if intake.inputs[name].shape is not None and len(sizes) == len(dims) else None

@@ -76,3 +76,19 @@ def test_what_does_not_fit_a_waveform_is_refused(model, tmp_path, inputs, reader
     record(tmp_path / "a.wav", tone(16000))
     with pytest.raises(InputError, match=message):
         read_samples(tmp_path, model(**inputs), reader=reader)
+
+
+@pytest.mark.parametrize(("declared", "shape"), [(("t",), (8000,)), (("t", 1), (8000, 1)), ((2, None), (2, 8000))])
+def test_a_model_without_a_batch_axis_gets_whole_recordings(model, tmp_path, declared, shape):
+    for name in "abc":
+        record(tmp_path / f"{name}.wav", tone(16000))
+    samples = read_samples(tmp_path, model(x=declared))
+    assert (samples.size, [feed["x"].shape for feed in samples]) == (3, [shape] * 3)
+
+
+def test_a_float_recording_may_overshoot_but_not_be_on_another_scale(model, tmp_path):
+    soundfile.write(tmp_path / "a.wav", 2.6 * tone(16000), 16000, "FLOAT")
+    assert float(read_samples(tmp_path, model(x=("n", "t")))[0]["x"].max()) == pytest.approx(1.3)
+    soundfile.write(tmp_path / "a.wav", 40000 * tone(16000), 16000, "FLOAT")
+    with pytest.raises(InputError, match=r'a\.wav" has float values up to 20000.*32768'):
+        read_samples(tmp_path, model(x=("n", "t")))

@@ -171,3 +171,42 @@ def test_wrong_samples_are_refused(model, kind, data, message):
 def test_inputs_need_the_same_number_of_samples(model, shape):
     with pytest.raises(InputError, match=r"has [79] samples but .* has [79]"):
         read_samples({"x": np.zeros((9, 2)), "y": np.zeros(shape)}, model(x=("batch", 2), y=("batch", 2)))
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape"),
+    [
+        (("T",), (600,)),
+        ((None,), (600,)),
+        ((600,), (600,)),
+        (("frames", 5), (100, 5)),
+        (("seq_len", 1, 5), (100, 1, 5)),
+        ((3, "H", "W"), (3, 10, 12)),
+        ((3, 10, 12), (3, 10, 12)),
+        ((None, None, 3), (70, 12, 3)),
+        ((70, 12, 3), (70, 12, 3)),
+    ],
+)
+def test_a_model_without_a_batch_axis_gets_whole_samples(model, tmp_path, declared, shape):
+    x, graph = numbered(5, *shape), model(x=declared)
+    np.savez(tmp_path / "stack", x=x.numpy())
+    (tmp_path / "each").mkdir()
+    for index, sample in enumerate(x):
+        np.save(tmp_path / "each" / str(index), sample.numpy())
+    for data in (x, list(x), tmp_path / "stack.npz", tmp_path / "each"):
+        samples = read_samples(data, graph, batch_size=2)
+        assert samples.size == 5
+        assert torch.stack([feed["x"] for feed in samples]).equal(x)
+        assert [feed["x"].shape for feed in read_samples(data, graph, limit=2)] == [shape] * 2
+    assert read_samples(x[0], graph).sizes == [1]
+
+
+@pytest.mark.parametrize("declared", [(None, 5), (100, 5)])
+def test_a_stack_of_features_counts_its_items(model, declared):
+    samples = read_samples(numbered(4, 100, 5), model(x=declared))
+    assert (samples.size, samples[0]["x"].shape) == (4, (100, 5))
+
+
+@pytest.mark.parametrize("declared", [("batch",), ("n", 12), (None, 12), (None, 12, 3), ("n", "points", 3)])
+def test_an_axis_that_may_be_a_batch_is_one(model, declared):
+    assert read_samples(numbered(*(20, 12, 3)[: len(declared)]), model(x=declared)).sizes == [8, 8, 4]

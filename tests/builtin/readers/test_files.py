@@ -198,7 +198,7 @@ def test_safetensors_hold_samples_as_an_npz_does(model, tmp_path):
 def test_a_damaged_file_and_a_missing_library_are_named(model, tmp_path, monkeypatch, name, module):
     pytest.importorskip(module)
     (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1")
-    with pytest.raises(InputError, match=f'{name}" is truncated, or is not .* Git LFS'):
+    with pytest.raises(InputError, match=f'{name}" is a Git LFS pointer'):
         read_samples(tmp_path, model(x=("batch", 3)))
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=f"pip install {module.partition('.')[0]}"):
@@ -210,3 +210,25 @@ def test_arrays_are_read_beside_any_number_of_recordings_or_tables(model, tmp_pa
     for index, ending in itertools.product(range(3), ["wav", "csv", "parquet", "safetensors"]):
         (tmp_path / f"{index}.{ending}").write_text("what the features were made from")
     np.testing.assert_array_equal(joined(read_samples(tmp_path, model(x=("batch", 3, 5)))), X)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "advice"),
+    [
+        ("data.yaml", b"train: images/train\n", "give the folder of samples that it names"),
+        ("imatrix.gguf", b"GGUF\x03" + bytes(300), "importance matrix holds no samples, so give calibration text"),
+        ("images.zip", b"PK\x05\x06" + bytes(18), "unpack it"),
+        ("clip.mp4", b"ftyp", "give .npz, .npy or .safetensors arrays"),
+    ],
+)
+def test_a_file_that_no_reader_takes_is_not_called_damaged(model, tmp_path, name, content, advice):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InputError, match=f'no reader takes .*{name}": .*{advice}') as caught:
+        read_samples(tmp_path / name, model(x=("batch", 3)))
+    assert "truncated" not in str(caught.value)
+
+
+def test_only_a_real_pointer_is_taken_for_one(model, tmp_path):
+    (tmp_path / "data.npy").write_bytes(b"small")
+    with pytest.raises(InputError, match=r"never loaded\)$"):
+        read_samples(tmp_path / "data.npy", model(x=("batch", 3)))

@@ -107,7 +107,7 @@ def test_a_limit_spreads_over_classes_and_unreadable_images_are_named(model, tmp
     graph = model(x=ValueType(torch.uint8, ("batch", 1, 2, 2)))
     samples = read_samples(tmp_path, graph)
     assert (samples.sizes, len(samples.sources)) == ([8, 8, 3], 20)
-    assert samples.notes[1].replace("\\", "/") == 'skipped 1 unreadable image: "class 3/3.png"'
+    assert samples.notes[1] == f'skipped 1 unreadable image: "{tmp_path / "class 3" / "3.png"}"'
     assert read_samples(tmp_path, graph, limit=4)[0]["x"].unique().tolist() == [0, 1, 2, 3]
     assert read_samples(tmp_path, graph, limit=18).size == 18
 
@@ -184,7 +184,7 @@ def test_photos_without_their_decoder_are_counted_with_its_package(model, tmp_pa
     for limit in (None, 1):
         samples = read_samples(tmp_path, model(x=NCHW), limit=limit)
         assert samples.size == 1
-        assert samples.notes[0] == 'skipped 50 images, which need a decoder for HEIC: "pip install pillow-heif"'
+        assert samples.notes[1] == 'skipped 50 images, which need a decoder for HEIC: "pip install pillow-heif"'
     (tmp_path / "photo.png").unlink()
     with pytest.raises(InputError, match="pillow-heif"):
         read_samples(tmp_path, model(x=NCHW))
@@ -219,3 +219,12 @@ def test_a_little_overshoot_is_clipped_and_bytes_in_a_deep_image_are_noted(model
     assert read_samples(tmp_path, graph)[0]["x"].flatten().tolist() == [0, 0.5, 1]
     Image.fromarray(np.int32([[0, 128, 255]])).save(tmp_path / "scan.tif")
     assert "almost black" in read_samples(tmp_path, graph).notes[-1]
+
+
+@pytest.mark.parametrize("declared", [(3, 6, 8), (4, 6, 8), (6, 8, 3), (6, 8, 1), ("channels", 6, 8)])
+def test_a_model_without_a_batch_axis_counts_images(model, tmp_path, declared):
+    for index in range(5):
+        Image.new("RGB", (8, 6), (index, 0, 0)).save(tmp_path / f"{index}.png")
+    samples = read_samples(tmp_path, model(x=declared), limit=2)
+    shape = tuple(3 if dim == "channels" else dim for dim in declared)
+    assert (samples.size, [feed["x"].shape for feed in samples]) == (2, [shape] * 2)

@@ -38,22 +38,22 @@ def write_parquet(tmp_path):
     ("content", "options"),
     [
         ("a,b,c\n1.5,-2,3e3\n4,5.25,6\n", ""),
-        ("1.5,-2,3000\n4,5.25,6", ""),
+        ("1.5,-2,3000\n4,5.25,6", "header=no"),
         ('\ufeff\r\n"a", "b", "c"\r\n"1.5", -2 ,+3000\r\n,,\r\n4,5.25,6\r\n\r\n', ""),
         ("a,b,c,\r1.5,-2,3000,\r4,5.25,6,\r", ""),
-        ("\na;b, net;c\n1.5;-2;3000\n4;5.25;6\n", ""),
+        ("\na;b, net;c\n1.5;-2;3000\n4;5.25;6\n", "delimiter=;"),
         ('"a;b",b,c\n1.5,\t-2,3000\n4,5.25,6\n', ""),
-        ("1.5\t-2\t3000\n4\t5.25\t6\n", ""),
-        ("a;b;c\n1.500;-2;3000\n4;5.250;6\n", "decimal=."),
-        ("0,1,2\n1.5,-2,3000\n4,5.25,6\n", ""),
-        (",0,1,2\n0,1.5,-2,3000\n1,4,5.25,6\n", ""),
+        ("1.5\t-2\t3000\n4\t5.25\t6\n", "delimiter=tab,header=no"),
+        ("a;b;c\n1.500;-2;3000\n4;5.250;6\n", "delimiter=;,decimal=."),
+        ("0,1,2\n1.5,-2,3000\n4,5.25,6\n", "header=yes"),
+        (",0,1,2\n0,1.5,-2,3000\n1,4,5.25,6\n", "header=yes"),
         ("x,y,z\n1.5,-2,3000\n4,5.25,6\n", ""),
         ("400,410,420\n1.5,-2,3000\n4,5.25,6\n", "header=yes"),
         ("a,label,b,c\n1.5,cat,-2,3000\n4,,5.25,6\n", "drop=label"),
-        ("1.5,-2,3000,cat\n4,5.25,6,dog\n", "drop=4"),
+        ("1.5,-2,3000,cat\n4,5.25,6,dog\n", "header=no,drop=4"),
         ("c,b,id,a\n3000,-2,7,1.5\n6,5.25,8,4\n", "columns=a,b,c"),
         ("Export\na;b;c\n1,5;-2;3000\n4;5,25;6\n", "delimiter=;,decimal=,,skip=1"),
-        ("é\tb\tc\n1.5\t-2\t3000\n4\t5.25\t6\n".encode("utf-16"), "encoding=utf-16,delimiter=tab"),
+        ("é\tb\tc\n1.5\t-2\t3000\n4\t5.25\t6\n".encode("utf-16"), "delimiter=tab"),
     ],
 )
 def test_every_way_to_write_a_table_gives_its_rows(read, content, options):
@@ -64,20 +64,24 @@ def test_every_way_to_write_a_table_gives_its_rows(read, content, options):
     ("content", "options", "message"),
     [
         ("a,b,c,label\n1,2,3,0\n", "", r"has 4 columns \(a, b, c, label\).*csv:drop=label"),
-        ("a|b|c\n1|2|3\n", "", "has 1 column .*delimiter="),
-        ("a;b;c\n1.234;2;3\n", "", 'line 2: the point in "1.234" may group thousands'),
-        ("a;b;c\n1,5;2;3\n", "", '"1,5" is no number.*decimal=,'),
+        ("a|b|c\n1|2|3\n", "", r"line 1: .*csv:delimiter=\|"),
+        ("a;b;c\n1,5;2;3\n", "", "line 1: .*csv:delimiter=;"),
+        ("a\tb\tc\n1\t2\t3\n", "", "line 1: .*csv:delimiter=tab"),
+        ("Export\na,b,c\n1,2,3\n", "", r"1 column \(Export\).*skip=LINES"),
+        ("Export,,\na,b,c\n1,2,3\n", "drop=c", 'only "Export".*skip=LINES'),
+        ("0,1,2\n4,5,6\n", "", "line 1: .*header=no if it is a sample"),
+        ("a;b;c\n1.234;2;3\n", "delimiter=;", 'line 2, column "a": the point in "1.234" may group thousands'),
+        ("a;b;c\n1,5;2;3\n", "delimiter=;", '"1,5" is no number.*decimal=,'),
         ("a,b,c\n1,2,3\n1,5,2,3\n", "", "line 3: it has 4 cells, and the first row has 3"),
         ('a,b,c\n1,2,3\n"1,234",2,3\n', "", 'line 3, column "a": "1,234" is no number'),
-        ("a;b;c\n1.234;2;3\n", "delimiter=;,decimal=,", '"1.234" is no number'),
+        ("a;b;c\n1.234;2;3\n", "delimiter=;,decimal=,", '"1.234" has a point'),
         ("a,b,c\n1,,3\n", "", 'line 2, column "b": it is empty'),
         ("a,b,c\n1,nan,3\n", "", "sample 0 .* has NaN"),
-        ("1,n/a,3\n1,2,3\n", "", '"n/a" is no number'),
+        ("1,n/a,3\n1,2,3\n", "header=no", '"n/a" is no number'),
         ('a,b,c\n1,2,"3\n', "", "line 2"),
         ("a,a,c\n1,2,3\n", "", 'two columns called "a"'),
         ("a,b,c\n1,2,3\n", "drop=C", 'no column "C"; did you mean "c"'),
-        ("a,b,c\n1,2,3\n".encode("utf-16"), "", "not in utf-8.*encoding="),
-        ("a,b,c\n", "encoding=ansi-ish", "no encoding"),
+        ("a,b,é\n1,2,3\n".encode("cp1252"), "", "not valid UTF-8 in line 1, at byte 5"),
         ("a,b,c\n", "", "no samples"),
         ("", "", "no samples"),
     ],
@@ -103,7 +107,7 @@ def test_columns_feed_the_inputs_of_their_names(read, model):
 
 
 def test_a_long_table_takes_the_models_shape_and_a_limit_spreads_over_it(model, tmp_path):
-    np.savetxt(tmp_path / "data.csv", x := np.arange(1000 * 4).reshape(1000, 4) + 0.5, delimiter=",")
+    np.savetxt(tmp_path / "data.csv", x := np.arange(1000 * 4).reshape(1000, 4) + 0.5, delimiter=",", header="a,b,c,d")
     graph = model(x=("batch", 1, 2, 2))
     samples = read_samples(tmp_path, graph)
     assert (joined(samples), set(samples.sizes)) == (x.reshape(1000, 1, 2, 2).tolist(), {8})
@@ -138,3 +142,11 @@ def test_parquet_lists_of_several_lengths_share_no_feed(model, write_parquet):
 def test_a_null_in_parquet_is_named(model, write_parquet, columns):
     with pytest.raises(InputError, match=r"sample 1 of .* is empty"):
         read_samples(write_parquet(**columns), model(x=("batch", 2)))
+
+
+@pytest.mark.parametrize("declared", [("time",), (3,), (3, 1, 1)])
+def test_each_row_is_a_whole_sample_for_a_model_without_a_batch_axis(read, model, write_parquet, declared):
+    graph = model(x=declared)
+    for samples in (read("a,b,c\n1.5,-2,3000\n4,5.25,6\n", graph=graph), read_samples(write_parquet(x=ROWS), graph)):
+        assert (samples.size, samples[0]["x"].ndim) == (2, len(declared))
+        assert [feed["x"].flatten().tolist() for feed in samples] == ROWS
