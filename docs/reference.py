@@ -37,6 +37,7 @@ LIBRARIES = (
     "onnx",
     "pipeline",
     "quant",
+    "scratch",
     "testing",
 )
 INTERFACES = ("Backend", "Job", "Metric", "NumberFormat", "Observer", "Target", "WeightInput")

@@ -4,7 +4,7 @@ from importlib import import_module
 
 #: Where each public name is. `__init__.pyi` says the same to type checkers.
 _MODULES = {
-    "builtin.outputs.plan": "FilePlan",
+    "pipeline.plan": "FilePlan",
     "builtin.readers.images": "ImageOptions",
     "builtin.verify.report": "verify",
     "errors": "InputError",

@@ -1,4 +1,3 @@
-from qcore.builtin.outputs.plan import FilePlan as FilePlan
 from qcore.builtin.readers.images import ImageOptions as ImageOptions
 from qcore.builtin.verify.report import verify as verify
 from qcore.errors import InputError as InputError
@@ -14,6 +13,7 @@ from qcore.graph.operation import ValueType as ValueType
 from qcore.pipeline.backend import Backend as Backend
 from qcore.pipeline.job import Job as Job
 from qcore.pipeline.metric import Metric as Metric
+from qcore.pipeline.plan import FilePlan as FilePlan
 from qcore.pipeline.recipe import Recipe as Recipe
 from qcore.pipeline.result import Result as Result
 from qcore.pipeline.result import load_result as load_result

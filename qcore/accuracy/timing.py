@@ -5,11 +5,9 @@ from __future__ import annotations
 import itertools
 import logging
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 
 from qcore.errors import InputError
 from qcore.graph.graph import CUSTOM_OPS
@@ -18,6 +16,7 @@ from qcore.onnx.ending import was_cut
 from qcore.onnx.session import as_arrays
 from qcore.pipeline.backend import load_backend
 from qcore.pipeline.result import Export, Result
+from qcore.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -38,10 +37,10 @@ def time_export(result: Result, export: Export) -> dict[str, float]:
     if sum(tensor.nbytes for tensor in graph.constants.values()) > _MOST_BYTES or graph.metadata.get(CUSTOM_OPS):
         return {}
     arrays = as_arrays(result.example.read())
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         original = next((file for file in graph.sources[:1] if file.suffix.casefold() == ".onnx"), None)
         if original is None or was_cut(graph):
-            write_onnx(graph, original := Path(scratch, "float.onnx"))
+            write_onnx(graph, original := scratch / "float.onnx")
         try:
             before, after = (partial(opener(file), arrays) for file in (original, export.files[0]))
             return measure([(before, after)], _GLANCE_SECONDS) | {"timed_batch": result.example.size}

@@ -7,11 +7,10 @@ from qcore.builtin import (
     onnx,
     onnxruntime,
     operators,
-    outputs,
     place,
     readers,
     recipes,
     simplify,
 )
 
-PLUGINS = (onnx, operators, readers, simplify, place, calibrate, accuracy, onnxruntime, outputs, recipes, commands)
+PLUGINS = (onnx, operators, readers, simplify, place, calibrate, accuracy, onnxruntime, recipes, commands)

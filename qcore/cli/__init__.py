@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from qcore.cli.allocator import collect_seldom, keep_freed_memory
 from qcore.cli.heartbeat import heartbeat
@@ -18,7 +18,25 @@ from qcore.plugin.entries import CommandEntry
 from qcore.plugin.registry import CORE, Registry
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value, where argparse would let a second one replace the first in silence."""
+
+    given = False
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, flag: str | None = None
+    ) -> None:
+        if self.given and values != getattr(namespace, self.dest):
+            parser.error(f"{flag} is given twice, and takes one value")
+        self.given = True
+        setattr(namespace, self.dest, values)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, _Once)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f'{message}; see "{self.prog} --help"')
 

@@ -94,6 +94,7 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = Fal
     add_outputs_argument(parser)
     add_judge_argument(parser)
     parser.add_argument("--device", help="a torch device, such as cuda")
+    parser.add_argument("--force", action="store_true", help="also replace files that qcore did not write")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     add_data_arguments(parser, required=needs_data)
 

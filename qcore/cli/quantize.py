@@ -45,7 +45,6 @@ class Quantize:
         parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
         parser.add_argument("--save", metavar="RUN", type=Path, help="also keep the run, to export or tune it later")
         parser.add_argument("--min-sqnr", metavar="DB", type=float, help="in place of the recipe's floor for outputs")
-        parser.add_argument("--force", action="store_true", help="let side files replace others, even if OUT is new")
         add_job_arguments(parser)
 
     def _settings(self, arguments: argparse.Namespace, registry: Registry) -> dict[str, Any]:
@@ -54,9 +53,9 @@ class Quantize:
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
         from qcore.accuracy.timing import time_export
-        from qcore.builtin.outputs.plan import FilePlan
         from qcore.pipeline import saved, stages
         from qcore.pipeline.backend import backend_for
+        from qcore.pipeline.plan import FilePlan
         from qcore.pipeline.report import describe_gain, summarize
 
         if _under_torchrun():  # only the first process has a plan, and all must choose alike
@@ -72,7 +71,7 @@ class Quantize:
             before, left_out = job.graph.source_bytes, job.graph.left_out
             result = stages.finish(job)
         if arguments.save:
-            result.save(arguments.save)
+            result.save(arguments.save, force=arguments.force)
         export = result.export(output, plan=plan)
         report = result.report | time_export(result, export) | {"notes": [*result.report["notes"], *export.notes]}
         if arguments.json:

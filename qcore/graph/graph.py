@@ -17,10 +17,6 @@ from qcore.graph.operation import Body, Operation, ValueType
 
 #: The key in `Graph.metadata` of the paths of custom-op libraries. It is never saved, nor read from a file.
 CUSTOM_OPS = "custom_ops"
-
-
-#: The key in `Graph.metadata` of the name and size of each file that the float model was read from.
-MODEL_FILES = "model_files"
 #: The key in `Graph.metadata` of the type, domain and attributes that some operations, by name, only approximate.
 APPROXIMATED = "approximated"
 
@@ -48,6 +44,8 @@ class Graph(Body):
         self.metadata: dict[str, Any] = {}
         #: The files this was read from, which no export may overwrite.
         self.sources: tuple[Path, ...] = ()
+        #: What a saved run knows those files by, wherever they are now.
+        self.source_stamps: frozenset[str] = frozenset()
         #: The size of the float model as the user has it. Where a frontend leaves it at 0, `load` works it out.
         self.source_bytes = 0
         #: The files that travel with the model, such as its tokenizer, by relative name. A saved run holds them.
@@ -277,7 +275,7 @@ class Graph(Body):
         twin.constants, twin.opsets = dict(self.constants), dict(self.opsets)
         twin.metadata, twin.declared = dict(self.metadata), dict(self.declared)
         twin.attachments, twin.source_bytes = dict(self.attachments), self.source_bytes
-        twin.left_out = list(self.left_out)
+        twin.left_out, twin.source_stamps = list(self.left_out), self.source_stamps
         twin.sources, twin.readers, twin.envelope = self.sources, self.readers, self.envelope
         pending: list[tuple[Body, Body]] = [(self, twin)]
         while pending:

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from qcore.errors import InputError
 from qcore.graph.graph import Graph
+from qcore.pipeline.plan import FilePlan
 from qcore.plugin import options
 from qcore.plugin.entries import BackendEntry
 from qcore.plugin.registry import Registry, confidence
@@ -47,6 +48,16 @@ def load_backend(text: str | os.PathLike[str], registry: Registry) -> Backend:
     arguments = () if entry.name == name else (name,)
     backend: Backend = options.build(entry.load(), settings, f'the backend "{name}"', *arguments)
     return backend
+
+
+def plan_export(plan: FilePlan, backend: str, graph: Graph, registry: Registry) -> None:
+    """Check the files that a backend will write against the plan's inputs and what exists."""
+    plan.add_sources(graph)
+    if plan.model is not None:
+        writer, output = load_backend(backend, registry), Path(plan.model).expanduser()
+        side_files = writer.side_files(graph, output) if hasattr(writer, "side_files") else []
+        plan.describe_model(folder=backend_entry(backend, registry).folder, side_files=side_files)
+    plan.check()
 
 
 def backend_for(output: str | os.PathLike[str], registry: Registry) -> str | None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from qcore.errors import listing
 from qcore.execute.executor import Executor
 from qcore.execute.operators import find_weights
 from qcore.execute.precision import full_precision
@@ -19,9 +20,11 @@ from qcore.graph.graph import Graph
 from qcore.graph.paging import check_unchanged
 from qcore.graph.writing import set_property
 from qcore.pipeline import saved
-from qcore.pipeline.backend import backend_entry, load_backend
-from qcore.pipeline.outputs import Outputs, destinations, new_plan
+from qcore.pipeline.backend import backend_entry, load_backend, plan_export
+from qcore.pipeline.endings import backend_to_write
+from qcore.pipeline.plan import FilePlan
 from qcore.pipeline.recipe import Recipe, parse_recipe
+from qcore.pipeline.records import holds_run
 from qcore.pipeline.report import summarize
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
@@ -70,14 +73,15 @@ class Result:
         backend: str | None = None,
         *,
         force: bool = False,
-        plan: Outputs | None = None,
+        plan: FilePlan | None = None,
     ) -> Export:
         """Write the model for its backend, or for another that can express the same formats.
 
-        With `force`, side files replace existing ones even if `path` is new. `plan` is the one that `quantize` had.
+        With `force`, it also replaces files that qcore did not write. `plan` is the one that `quantize` had.
         """
-        plan = plan if plan and Path(plan.model or "") == Path(path) else new_plan(self.registry, path, force=force)
-        backend, graph = plan.choose_backend(backend, self.backend, self.registry), copy.copy(self.graph)
+        plan = plan if plan and Path(plan.model or "") == Path(path) else FilePlan(path)
+        plan.force |= force
+        backend, graph = backend_to_write(path, backend, self.backend, self.registry), copy.copy(self.graph)
         writer = load_backend(backend, self.registry)
         target = writer.target
         for port, quantizer in self.config.items():
@@ -86,19 +90,22 @@ class Result:
         if self.config.quantizers():
             set_property(graph, "qcore.recipe", self.recipe.name)
         check_unchanged(graph.constants.values())
-        plan.add_export(writer, graph)
-        path = Path(path).expanduser()
+        plan_export(plan, backend, graph, self.registry)
         with plan.write(path, folder=backend_entry(backend, self.registry).folder) as scratch:
-            notes = writer.write(graph, self.config, scratch, self.registry)
-            files = tuple(destinations(scratch, path).values())
+            notes = list(writer.write(graph, self.config, scratch, self.registry))
+        files = tuple(plan.written.files)
+        if plan.written.removed:
+            notes.append(
+                f"Removed what belonged to the earlier model: {listing(f.name for f in plan.written.removed)}."
+            )
         patterns = getattr(writer, "companions", ())
-        return Export(files, (*notes, *plan.notes), tuple(file for file in files[1:] if any(map(file.match, patterns))))
+        return Export(files, tuple(notes), tuple(file for file in files[1:] if any(map(file.match, patterns))))
 
     def _is_weight(self, operation: str, value: str) -> bool:
         return value in self.graph.constants and bool(find_weights(self.registry, self.graph, self.graph[operation]))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Keep the whole run in one file, for `load_result`."""
+    def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Keep the whole run in one file, for `load_result`. `force` is as in `export`."""
         about = {
             "recipe": self.recipe.to_dict(),
             "name": self.recipe.name,
@@ -107,8 +114,8 @@ class Result:
         }
         check_unchanged(self.graph.constants.values())
         path = Path(path).expanduser()
-        inputs = () if saved.is_run(os.path.realpath(path)) else self.graph.sources  # a run may replace its own file
-        with new_plan(self.registry).write(path, inputs) as scratch:
+        made_from = None if holds_run(path) else self.graph  # a run may replace the one that it continues
+        with FilePlan(force=force).write(path, made_from) as scratch:
             saved.write_run(scratch, self.graph, self.config, about)
 
     def __str__(self) -> str:

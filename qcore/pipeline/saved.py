@@ -21,16 +21,17 @@ from qcore import limits
 from qcore.errors import InputError, first_line
 from qcore.files import relative_name
 from qcore.graph import tensors
-from qcore.graph.graph import CUSTOM_OPS, MODEL_FILES, Graph
+from qcore.graph.graph import CUSTOM_OPS, Graph
 from qcore.graph.reading import from_onnx
 from qcore.graph.writing import to_onnx
+from qcore.pipeline.migrations import migrate
+from qcore.pipeline.records import RUN_MANIFEST, content_stamp, holds_run
 from qcore.plugin.registry import Registry
 from qcore.quant.config import Port, QuantConfig
 from qcore.quant.quantizer import Quantizer
 from qcore.quant.spec import QuantSpec
 
 FORMAT = 3
-_MANIFEST = "run.json"
 _GRID = ("scale", "zero_point", "codes")
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -51,7 +52,7 @@ def is_run(source: object) -> bool:
     if not isinstance(source, str | os.PathLike):
         return False
     path = Path(source).expanduser()
-    return path.suffix.casefold() == ".qcore" or (zipfile.is_zipfile(path) and zipfile.Path(path, _MANIFEST).exists())
+    return path.suffix.casefold() == ".qcore" or holds_run(path)
 
 
 def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, Any]) -> None:
@@ -76,6 +77,7 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
         # Opening a run must never load a library that the file names.
         "metadata": {key: value for key, value in graph.metadata.items() if key != CUSTOM_OPS},
         "source_bytes": graph.source_bytes,
+        "source_stamps": sorted(graph.source_stamps | _stamps(graph)),
         "left_out": graph.left_out,
         "attachments": list(graph.attachments),
         "integer_bias": config.integer_bias,
@@ -90,12 +92,19 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
         ],
     }
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr(zipfile.ZipInfo(_MANIFEST), json.dumps(manifest))
+        archive.writestr(zipfile.ZipInfo(RUN_MANIFEST), json.dumps(manifest))
         archive.writestr(zipfile.ZipInfo("graph.onnx"), model.SerializeToString())
         for index, content in enumerate(graph.attachments.values()):
             archive.writestr(zipfile.ZipInfo(f"attachments/{index}"), content)
         for index, tensor in enumerate(stored):
             archive.writestr(zipfile.ZipInfo(f"tensors/{index}"), tensors.raw_bytes(tensor))
+
+
+def _stamps(graph: Graph) -> set[str]:
+    """Not those of the attachments, as each export has copies of them; nor a run's, which its successor may replace."""
+    attached = {(Path(name).name, len(content)) for name, content in graph.attachments.items()}
+    files = [file for file in graph.sources if file.is_file() and (file.name, file.stat().st_size) not in attached]
+    return {content_stamp(file) for file in files if file.suffix != ".qcore"}
 
 
 @contextmanager
@@ -106,12 +115,11 @@ def read_run(path: Path, registry: Registry) -> Iterator[tuple[Graph, QuantConfi
     try:
         with zipfile.ZipFile(path) as archive:
             limits.UNPACKED_BYTES.check(sum(item.file_size for item in archive.infolist()), "it")
-            manifest = json.loads(archive.read(_MANIFEST))
+            manifest = json.loads(archive.read(RUN_MANIFEST))
             _check_readable(path, manifest, registry)
-            if manifest["format"] == 1:
-                _mark_steps_back(manifest)
+            migrate(manifest)
             graph, config = _unpack(archive, manifest, registry)
-            graph.sources = (path,)
+            graph.sources = (path.absolute(),)
             yield graph, config, manifest
     except _NeedsMore:
         raise
@@ -135,14 +143,6 @@ def _check_readable(path: Path, manifest: dict[str, Any], registry: Registry) ->
         raise _NeedsMore(f'"{path}" needs the plugin of one of its number formats: {error}') from error
 
 
-def _mark_steps_back(manifest: dict[str, Any]) -> None:
-    """From format 1, whose rules do not say which of them are `automatic`."""
-    if "step-back" in manifest["report"].get("details", {}):
-        for rule in manifest["recipe"]["rules"]:
-            if rule.get("optional") and rule.get("reason", "").startswith("stepped back to "):
-                rule["automatic"] = True
-
-
 def _unpack(archive: zipfile.ZipFile, manifest: dict[str, Any], registry: Registry) -> tuple[Graph, QuantConfig]:
     def read(file: str, type: int, shape: list[int]) -> Tensor:
         dtype = tensors.TORCH_TYPES[type]
@@ -158,10 +158,9 @@ def _unpack(archive: zipfile.ZipFile, manifest: dict[str, Any], registry: Regist
 
     graph = from_onnx(onnx.ModelProto.FromString(archive.read("graph.onnx")), read_tensor)
     graph.metadata = {key: value for key, value in manifest["metadata"].items() if key != CUSTOM_OPS}
-    files = sum(size for _, size in graph.metadata.get(MODEL_FILES, ()))
-    graph.source_bytes = manifest.get("source_bytes", max(files, graph.weight_bytes()))
-    graph.left_out = manifest.get("left_out", [])
-    for index, name in enumerate(manifest.get("attachments", ())):  # since format 3
+    graph.source_bytes = manifest["source_bytes"] or graph.weight_bytes()
+    graph.source_stamps, graph.left_out = frozenset(manifest["source_stamps"]), manifest["left_out"]
+    for index, name in enumerate(manifest["attachments"]):
         graph.attachments[str(relative_name(name))] = archive.read(f"attachments/{index}")
     config = QuantConfig(integer_bias=manifest["integer_bias"], bias_bits=manifest["bias_bits"])
     config.reasons = manifest["reasons"]

@@ -8,6 +8,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,12 +20,13 @@ from qcore.execute.precision import full_precision
 from qcore.execute.processes import ProcessGroup
 from qcore.execute.reading import read_samples
 from qcore.files import sources_of
-from qcore.graph.graph import CUSTOM_OPS, MODEL_FILES, Graph
+from qcore.graph.graph import CUSTOM_OPS, Graph
 from qcore.graph.tensors import digest
 from qcore.pipeline import saved
-from qcore.pipeline.backend import backend_entry, load_backend
+from qcore.pipeline.backend import backend_entry, load_backend, plan_export
+from qcore.pipeline.endings import backend_to_write
 from qcore.pipeline.job import Job
-from qcore.pipeline.outputs import Outputs, new_plan
+from qcore.pipeline.plan import FilePlan
 from qcore.pipeline.recipe import Recipe, load_recipe
 from qcore.pipeline.report import make_report
 from qcore.pipeline.result import Result, load_result
@@ -65,8 +67,7 @@ def load(
         settings, [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     )
     graph: Graph = options.build(cls, written | settings, f'the frontend "{entry.name}"').load(model, data)
-    if files := [Path(file) for file in dict.fromkeys(graph.sources) if Path(file).is_file()]:
-        graph.metadata[MODEL_FILES] = [[file.name, file.stat().st_size] for file in files]
+    files = [Path(file) for file in dict.fromkeys(graph.sources) if Path(file).is_file()]
     graph.source_bytes = graph.source_bytes or max(sum(file.stat().st_size for file in files), graph.weight_bytes())
     graph.sources = (*graph.sources, *(file.absolute() for file in sources_of(model, graph.sources)))
     return graph
@@ -101,7 +102,7 @@ def start(
     device: torch.device | str | None = None,
     distributed: bool = False,
     custom_ops: Iterable[str | os.PathLike[str]] = (),
-    plan: Outputs | None = None,
+    plan: FilePlan | None = None,
     registry: Registry | None = None,
     **frontend_options: Any,
 ) -> Job:
@@ -109,8 +110,12 @@ def start(
     registry = (registry or Registry()).copy()
     earlier = load_result(model, registry=registry) if saved.is_run(model) else model
     earlier = earlier if isinstance(earlier, Result) else None
-    plan = plan or new_plan(registry)
-    backend = plan.choose_backend(os.fspath(backend or ""), earlier.backend if earlier else "onnxruntime", registry)
+    plan, usual = plan or FilePlan(), earlier.backend if earlier else "onnxruntime"
+    if plan.model is None:
+        backend = os.fspath(backend or usual)
+    else:
+        backend = backend_to_write(plan.model, os.fspath(backend or ""), usual, registry)
+        plan.describe_model(folder=backend_entry(backend, registry).folder)
     writer = load_backend(backend, registry)
     target = writer.target
     if earlier and recipe is None:
@@ -166,7 +171,8 @@ def start(
         job.notes += job.data.notes
     elif "place" in job.pending and _has_static_ranges(job):
         job.samples  # noqa: B018  (it raises, before any work)
-    plan.add_job(job, [model, data, *libraries], [frontend, reader])
+    job.graph.sources += (*_existing([model, data, *libraries]), *_named_files(job, [frontend, reader]))
+    plan_export(plan, backend, job.graph, registry)
     job.judge.validate()
     for step in built:
         if callable(validate := getattr(step, "validate", None)):
@@ -203,6 +209,24 @@ def quantize(
     its options. The other keywords are those of `start`.
     """
     return finish(start(model, data, recipe=recipe, backend=backend, passes=passes, **settings))
+
+
+def _named_files(job: Job, choices: list[str | None]) -> list[Path]:
+    """The files that the recipe and the options name. A folder may be one that a pass writes to."""
+    values = [value for settings in job.recipe.passes.values() for value in settings.values()]
+    for name, settings in map(options.parse, filter(None, [job.backend, *job.recipe.judge.values(), *choices])):
+        values += [name, *settings.values()]
+    return [*job.recipe.sources, *(path for path in _existing(values) if path.is_file())]
+
+
+def _existing(values: Iterable[Any]) -> list[Path]:
+    """Those of any values that are paths of something."""
+    paths = []
+    for value in values:
+        with suppress(OSError, RuntimeError):  # text that is too long for a path, or starts as "~nobody" does
+            if isinstance(value, str | os.PathLike) and value and Path(value).expanduser().exists():
+                paths.append(Path(value).expanduser().absolute())
+    return paths
 
 
 def _check_recipe(recipe: Recipe, target: Target) -> None:

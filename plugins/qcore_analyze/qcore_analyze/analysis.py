@@ -39,6 +39,8 @@ class Analysis:
     result: qcore.Result
     _job: qcore.Job
     _charts: dict[str, Any]
+    #: Whether those methods also replace files that qcore did not write.
+    force: bool = False
 
     def write_html(self, path: str | os.PathLike[str]) -> None:
         """One file that needs nothing else to be read."""
@@ -51,10 +53,11 @@ class Analysis:
 
     def dump(self, folder: str | os.PathLike[str]) -> None:
         """Each layer's float and integer values for the first sample, with an `index.json`."""
-        write_dump(self._job, Path(folder).expanduser())
+        with qcore.FilePlan(force=self.force).write(folder, self.result.graph, folder=True) as scratch:
+            write_dump(self._job, scratch)
 
     def _write(self, path: str | os.PathLike[str], content: bytes) -> None:
-        with qcore.FilePlan().write(path, self.result.graph.sources) as scratch:
+        with qcore.FilePlan(force=self.force).write(path, self.result.graph) as scratch:
             scratch.write_bytes(content)
 
     def __str__(self) -> str:

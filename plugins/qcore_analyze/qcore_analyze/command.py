@@ -71,6 +71,7 @@ class Analyze:
 
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             analysis = analyze(**job_settings(arguments), min_sqnr=arguments.min_sqnr, plan=plan, registry=registry)
+        analysis.force = arguments.force
         outputs = {
             analysis.write_html: arguments.output,
             analysis.write_csv: arguments.csv,
@@ -88,11 +89,10 @@ class Analyze:
 
 
 def _plan(arguments: argparse.Namespace) -> qcore.FilePlan:
-    plan = qcore.FilePlan()
+    plan = qcore.FilePlan(force=arguments.force)
     for file in filter(None, (arguments.output, arguments.csv)):
         plan.add_output(file)
     if arguments.dump:
         folder = arguments.dump.expanduser()
-        plan.add_output(folder, folder=True)
-        plan.add_side_files(folder / "index.json", [folder / "index.json", folder / "feed.npz"])
+        plan.add_output(folder, folder=True, side_files=[folder / "index.json", folder / "feed.npz"])
     return plan

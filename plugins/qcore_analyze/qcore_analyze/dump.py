@@ -33,19 +33,19 @@ def write_dump(job: qcore.Job, folder: Path) -> None:
     wanted = {*tails, *tails.values()}
     floats, simulated = _record(exact, feed, wanted), _record(job.executor(), feed, wanted)
 
-    folder.mkdir(parents=True, exist_ok=True)
-    with qcore.FilePlan().write(folder / "index.json", graph.sources) as index:
-        # A model's names may be anything, and those in an archive become file names.
-        _save(index.with_name("feed.npz"), {f"input{at}": value for at, value in enumerate(feed.values())})
-        entries: list[dict[str, str]] = []
-        for head, tail in ((head, tail) for head, tail in tails.items() if tail in floats and tail in simulated):
-            file = f"{len(entries):04}-{re.sub(r'[^A-Za-z0-9]+', '_', head.name).strip('_')[-80:]}.npz"
-            arrays = _inputs(job, head, simulated[head][0]) | {"float": floats[tail][1]}
-            arrays |= _output(config.output(tail), simulated[tail][1])
-            _save(index.with_name(file), arrays)
-            about = {"name": head.name, "type": head.kind, "file": file, "value": tail.outputs[0]}
-            entries.append(about | describe(job, head.name))
-        index.write_text(json.dumps({"inputs": list(feed), "layers": entries}, indent=2), encoding="utf-8")
+    # A model's names may be anything, and those in an archive become file names.
+    _save(folder / "feed.npz", {f"input{at}": value for at, value in enumerate(feed.values())})
+    entries: list[dict[str, str]] = []
+    for head, tail in ((head, tail) for head, tail in tails.items() if tail in floats and tail in simulated):
+        file = f"{len(entries):04}-{re.sub(r'[^A-Za-z0-9]+', '_', head.name).strip('_')[-80:]}.npz"
+        arrays = _inputs(job, head, simulated[head][0]) | {"float": floats[tail][1]}
+        arrays |= _output(config.output(tail), simulated[tail][1])
+        _save(folder / file, arrays)
+        about = {"name": head.name, "type": head.kind, "file": file, "value": tail.outputs[0]}
+        entries.append(about | describe(job, head.name))
+    (folder / "index.json").write_text(
+        json.dumps({"inputs": list(feed), "layers": entries}, indent=2), encoding="utf-8"
+    )
 
 
 def _record(

@@ -73,7 +73,7 @@ class Checkpoint:
         """Keep a block's entry in the report, and the tensors that it changed, each under a tuple."""
         header = {"format": FORMAT, "origin": self.origin, "record": record, "keys": list(changed)}
         arrays: dict[str, Any] = {str(n): t.cpu().numpy() for n, t in enumerate(changed.values()) if t is not None}
-        with qcore.FilePlan().write(self._path(index)) as scratch:
+        with qcore.FilePlan(force=True).write(self._path(index)) as scratch:
             np.savez(scratch, header=np.array(json.dumps(header)), **arrays)
 
     def finished(self) -> Iterator[tuple[dict[str, Any], dict[Any, Any]]]:

@@ -154,7 +154,7 @@ def write(result: Result, path: Path, feed: Mapping[str, Tensor]) -> None:
     if branch := next((operation for operation in result.graph.operations if operation.bodies), None):
         raise InputError(f'a trace would keep only one path through the {branch.kind} "{branch.name}"; export ONNX')
     example, other = _examples(result.graph, feed)
-    with qcore.FilePlan().write(path, result.graph.sources) as scratch, torch.no_grad(), failures.quiet():
+    with qcore.FilePlan().write(path, result.graph) as scratch, torch.no_grad(), failures.quiet():
         module = _module(result)
         try:
             loaded = _save(module, result.graph, example, scratch)

@@ -70,7 +70,6 @@ class Search:
 
     def configure(self, parser: argparse.ArgumentParser) -> None:
         parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
-        parser.add_argument("--force", action="store_true", help="let side files replace others, even if OUT is new")
         parser.add_argument(
             "--save-recipe", metavar="FILE.toml", type=Path, help="default: OUT, ending in .recipe.toml"
         )
@@ -90,10 +89,7 @@ class Search:
         recipe = (arguments.save_recipe or output.parent / f"{output.stem}.recipe.toml").expanduser()
         if recipe.suffix.lower() != ".toml":
             raise qcore.InputError(f'the recipe "{recipe}" needs a name that ends in .toml')
-        if arguments.save_recipe:
-            plan.add_output(recipe)
-        else:
-            plan.add_side_files(output, [recipe])
+        plan.add_output(recipe)
 
         from qcore.accuracy import time_export
         from qcore_search import BoundNotMet, search, write_recipe
@@ -116,7 +112,7 @@ class Search:
         # A model records its recipe's name, so with this one the recipe file gives the same bytes.
         result.recipe = replace(result.recipe, name=recipe.stem)
         export, found = result.export(arguments.output, plan=plan), result.report["details"]["search"]
-        write_recipe(result.recipe, recipe)
+        write_recipe(result.recipe, recipe, force=arguments.force)
         result.report["notes"] += export.notes
         result.report |= time_export(result, export)
         if arguments.json:

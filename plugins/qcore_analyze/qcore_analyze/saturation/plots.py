@@ -35,7 +35,7 @@ class PlotWriter:
             period[html.escape(record.layer, quote=False)] = record.saturation
 
     def flush(self) -> None:
-        with qcore.FilePlan().write(self.path) as scratch:
+        with qcore.FilePlan(force=True).write(self.path) as scratch:
             self.figure().write_html(scratch, include_plotlyjs=True, config={"displaylogo": False})
 
     def figure(self) -> Figure:

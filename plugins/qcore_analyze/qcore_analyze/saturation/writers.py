@@ -18,7 +18,7 @@ from qcore_analyze.tables import csv_bytes
 def writable_path(path: str | os.PathLike[str]) -> Path:
     """Refuses a bad path now, and not after an epoch."""
     path = Path(path).expanduser()
-    with qcore.FilePlan().write(path):
+    with qcore.FilePlan(force=True).write(path):
         return path
 
 
@@ -43,7 +43,7 @@ class CsvWriter(_FileWriter):
             with self.path.open("ab") as file:
                 file.write(csv_bytes(self._rows))
         else:
-            with qcore.FilePlan().write(self.path) as scratch:
+            with qcore.FilePlan(force=True).write(self.path) as scratch:
                 scratch.write_bytes(csv_bytes([("step", "tag", "value"), *self._rows]))
         self._begun, self._rows = True, []
 
@@ -53,7 +53,7 @@ class NpzWriter(_FileWriter):
 
     def flush(self) -> None:
         steps, tags, values = zip(*self._rows, strict=True) if self._rows else ((), (), ())
-        with qcore.FilePlan().write(self.path) as scratch, scratch.open("wb") as file:
+        with qcore.FilePlan(force=True).write(self.path) as scratch, scratch.open("wb") as file:
             np.savez_compressed(file, step=np.array(steps, np.int64), tag=np.array(tags, str), value=np.array(values))
 
 
@@ -80,7 +80,7 @@ class CovarianceWriter:
             if record.indices is not None:
                 arrays[f"indices-{record.mode}-{record.layer}"] = record.indices
         if arrays:
-            with qcore.FilePlan().write(self.folder / f"step-{int(step)}.npz") as scratch:
+            with qcore.FilePlan(force=True).write(self.folder / f"step-{int(step)}.npz") as scratch:
                 np.savez(scratch, **arrays)
 
 

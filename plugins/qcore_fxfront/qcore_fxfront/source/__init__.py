@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 import qcore
 from qcore import Graph, InputError
-from qcore.files import read_text
 from qcore_fxfront.source.forward import Forward
 from qcore_fxfront.source.members import Binding, Members
 from qcore_fxfront.source.words import GLOBALS, identifier
@@ -47,8 +46,6 @@ class Source:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f'the folder "{folder}" cannot be made: {error.strerror}') from error
-        if path.is_file() and not read_text(path, "file").startswith(_HEADER[:27]):
-            raise InputError(f'"{path}" exists and was not written by qcore_fxfront; choose another folder')
         with qcore.FilePlan().write(path) as scratch:
             copies = {key: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for key, t in state.items()}
             save_file(copies, scratch.with_suffix(_WEIGHTS))

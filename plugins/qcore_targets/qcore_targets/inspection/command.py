@@ -35,7 +35,7 @@ class Inspect:
     def run(self, arguments: argparse.Namespace, registry: qcore.Registry) -> int:
         from qcore_targets.inspection.survey import inspect
 
-        plan = qcore.FilePlan()
+        plan = qcore.FilePlan(force=arguments.force)
         if arguments.output:
             plan.add_output(arguments.output)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
@@ -43,7 +43,7 @@ class Inspect:
         if arguments.output:
             headline, _, details = html.escape(str(inspection)).partition("\n")
             page = _PAGE.format(headline=headline, details=details, picture=draw(inspection.report))
-            with qcore.FilePlan().write(arguments.output) as scratch:
+            with plan.write(arguments.output) as scratch:
                 scratch.write_text(page, encoding="utf-8")
         print(json.dumps(inspection.report, indent=2) if arguments.json else inspection)
         return 0

@@ -57,4 +57,5 @@ class OnnxFrontend:
         graph = from_onnx(*inline_functions(model, weights.read, subject))
         check_float_weights(graph, subject)
         graph.sources = (path.absolute(), *weights.files) if path else ()
+        graph.source_bytes = sum(file.stat().st_size for file in set(graph.sources))
         return graph

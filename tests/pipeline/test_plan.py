@@ -126,10 +126,10 @@ def test_a_saved_run_exported_as_ir_keeps_the_float_weights(folder):
 
 
 @pytest.mark.parametrize("backend", ["pair", "declared"])
-def test_a_side_file_replaces_another_only_with_its_main_output_or_by_force(folder, backend):
+def test_a_side_file_replaces_another_only_by_force(folder, backend):
     line = f"quantize m.onnx -o q.pair --backend {backend}"
     Path("q.bin").write_text("someone's")
-    assert_refused(line, '"q.bin", which exists already', before_work=backend == "declared")
+    assert_refused(line, '"q.bin" exists, and qcore has no record', before_work=backend == "declared")
     assert command(f"{line} --force")[0] == 0
     assert Path("q.bin").read_text() == "the export's q.bin"
     assert command(line)[0] == 0
@@ -137,42 +137,33 @@ def test_a_side_file_replaces_another_only_with_its_main_output_or_by_force(fold
 
 def test_a_script_has_the_same_rules(folder):
     Path("q.bin").write_text("someone's")
-    with pytest.raises(qcore.InputError, match="exists already"):
+    with pytest.raises(qcore.InputError, match="has no record"):
         qcore.start("m.onnx", plan=qcore.FilePlan("q.pair"), registry=REGISTRY)
     result = qcore.quantize("m.onnx", backend="pair", registry=REGISTRY)
-    with pytest.raises(qcore.InputError, match="exists already"):
+    with pytest.raises(qcore.InputError, match="has no record"):
         result.export("q.pair")
     assert result.export("q.pair", force=True).files == (Path("q.pair"), Path("q.bin"))
     with contextlib.chdir(folder.parent), pytest.raises(qcore.InputError, match="is an input"):
         result.save(folder / "m.bin")
 
 
-@pytest.fixture
-def marks(folder):
-    try:
-        os.setxattr(folder, "user.trial", b"")
-    except (AttributeError, OSError):
-        pytest.skip("this system has no extended attributes")
-
-
-def test_stale_side_files_go_but_not_edited_ones_copies_or_inputs(marks):
+def test_stale_side_files_go_but_not_edited_ones_copies_or_inputs(folder):
     assert command("quantize m.onnx -o q.onnx --backend pair:endings=.stale,.edited,.toml")[0] == 0
     Path("q.edited").write_text("tuned by hand")
-    os.utime("q.edited", ns=(0, 0))
     shutil.copy2("q.stale", "q.copy")
     status, printed = command("quantize m.onnx -o q.onnx --backend pair:endings=.new,table=q.toml")
-    assert (status, "Removed what the earlier export left: q.stale." in printed) == (0, True)
+    assert (status, "Removed what belonged to the earlier model: q.stale." in printed) == (0, True)
     assert sorted(path.suffix for path in Path().glob("q.*")) == [".copy", ".edited", ".new", ".onnx", ".toml"]
 
 
-def test_a_folder_loses_only_the_stale_parts_of_its_export(marks):
+def test_a_folder_loses_only_the_stale_parts_of_its_export(folder):
     assert command("quantize m.onnx -o out/ --backend folder:endings=.1,.2")[0] == 0
     Path("out/README").write_text("mine")
     assert command("quantize m.onnx -o out/ --backend folder:endings=.1")[0] == 0
-    assert sorted(os.listdir("out")) == ["README", "m.1"]  # noqa: PTH208
+    assert sorted(os.listdir("out")) == [".qcore-files", "README", "m.1"]  # noqa: PTH208
 
 
-def test_the_weights_file_of_a_large_export_goes_with_it(marks, monkeypatch):
+def test_the_weights_file_of_a_large_export_goes_with_it(folder, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("qcore.graph.writing.INLINE_BYTES", 0)
         assert command("quantize m.onnx -o q.onnx --recipe float")[0] == 0
@@ -228,10 +219,10 @@ def test_no_output_replaces_the_script_of_a_metric(folder, monkeypatch, metric):
     assert_refused(f"search m.onnx --data data.npz --metric {metric} --max-drop 1 -o my_task.py", "is an input")
 
 
-def test_the_recipe_beside_a_search_is_a_side_file(folder):
+def test_the_recipe_beside_a_search_is_not_replaced_unasked(folder):
     pytest.importorskip("qcore_search")
     Path("q.recipe.toml").write_text("# tuned by hand")
-    assert_refused(line := "search m.onnx --data data.npz --min-sqnr 9 -o q.onnx", "exists already")
+    assert_refused(line := "search m.onnx --data data.npz --min-sqnr 9 -o q.onnx", "has no record")
     assert command(f"{line} --force")[0] == 0
     assert load_recipe("q.recipe.toml").quantizes
 
@@ -446,7 +437,7 @@ def test_no_run_changes_a_file_that_it_read_or_did_not_announce(inputs, present,
         for name, kind, other in present:
             if not os.path.lexists(name):
                 put(name, kind, other)
-        before, replaces_main = snapshot(), os.path.exists(output)  # noqa: PTH110
+        before = snapshot()
         read_only = {path for path in before if not path.lstat().st_mode & 0o200}
         line = f"quantize {model} --data {data} -o {output} --backend {backend} --json"
         status, printed = command(line + f" --save {save}" * bool(save) + " --force" * force)
@@ -464,8 +455,31 @@ def test_no_run_changes_a_file_that_it_read_or_did_not_announce(inputs, present,
         assert not changed & {*map(Path, inputs)}
         for path in changed & before.keys():
             assert isinstance(before[path], tuple), "a link, pipe or folder was replaced"
-            assert force or replaces_main or (save and path == real(save))
+            assert force
             assert path not in read_only
         if status == 0:
             assert changed >= {*announced}
             assert len({*announced}) == len(announced)
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.bin", "data.npz"])
+def test_a_saved_run_knows_its_inputs_when_they_are_moved_and_it_is_saved_again(folder, name):
+    assert command("quantize m.onnx --data data.npz --recipe w8 -o q.onnx --save first.qcore")[0] == 0
+    assert command("quantize first.qcore -o q.onnx --save second.qcore")[0] == 0
+    Path("moved").mkdir()
+    Path(name).rename("moved/renamed")
+    assert_refused("quantize second.qcore -o moved/renamed --force", "is an input of the saved run")
+    assert folder.name.encode() not in Path("second.qcore").read_bytes()
+
+
+def test_a_dump_does_not_replace_anothers_index(folder):
+    pytest.importorskip("qcore_analyze")
+    Path("index.json").write_text("mine")
+    assert_refused("analyze m.onnx --data data.npz --dump .", '"index.json" exists')
+    for flags in ("--force", ""):
+        assert command(f"analyze m.onnx --data data.npz --dump . {flags}")[0] == 0
+
+
+@pytest.mark.parametrize("flags", ["-o a.onnx --output b.onnx", "-o a.onnx --data data.npz --data m.bin"])
+def test_a_flag_that_takes_one_value_is_refused_twice(folder, flags):
+    assert_refused(f"quantize m.onnx --recipe w8 {flags}", "is given twice")

@@ -1,0 +1,30 @@
+"""Bringing the manifest of a saved run from any earlier format to the present one."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from qcore.pipeline.records import name_stamp
+
+
+def migrate(manifest: dict[str, Any]) -> None:
+    for step in (_from_1, _from_2)[manifest["format"] - 1 :]:
+        step(manifest)
+
+
+def _from_1(manifest: dict[str, Any]) -> None:
+    """Its rules do not say which of them are `automatic`."""
+    if "step-back" in manifest["report"].get("details", {}):
+        for rule in manifest["recipe"]["rules"]:
+            if rule.get("optional") and rule.get("reason", "").startswith("stepped back to "):
+                rule["automatic"] = True
+
+
+def _from_2(manifest: dict[str, Any]) -> None:
+    """It has the name and size of each of the model's files among the metadata, and no attachments."""
+    files = manifest["metadata"].pop("model_files", [])
+    manifest["source_bytes"] = sum(size for _, size in files)
+    if any(name == "config.json" for name, _ in files):  # a model folder, all of which but its weights is copied
+        files = [(name, size) for name, size in files if name.endswith((".safetensors", ".bin"))]
+    manifest["source_stamps"] = [name_stamp(name, size) for name, size in files]
+    manifest["attachments"], manifest["left_out"] = [], []

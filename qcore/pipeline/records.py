@@ -1,0 +1,95 @@
+"""Knowing files again: those that an export wrote, and those that a saved run was made from.
+
+A record has a line for each file of an export, with its SHA-256 and its name. A folder carries its own. That of a
+single file, which has no room for one, is in the user's cache. Without a record, a file is never replaced unasked.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import zipfile
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from qcore.errors import InputError
+from qcore.files import relative_name
+
+FOLDER_RECORD = ".qcore-files"
+RUN_MANIFEST = "run.json"
+#: The key of the metadata that follows the graph in each quantized ONNX file of ours, as protobuf encodes it.
+_ONNX_MARK = b"\n\x0cqcore.recipe"
+#: How much of a file's start tells it from others of its size, and how much of its end holds that metadata.
+_PIECE = 1 << 16
+
+
+def record_of(output: Path, *, folder: bool) -> Path:
+    if folder:
+        return output / FOLDER_RECORD
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111  (it never raises)
+    return cache / "qcore" / "exports" / hashlib.sha256(os.fsencode(output.name)).hexdigest()
+
+
+def record_lines(moves: Mapping[Path, Path], home: Path) -> str:
+    """The lines for new files, by the places below `home` that they will move to."""
+    names = {file: quote(os.fsencode(place.relative_to(home).as_posix())) for file, place in moves.items()}
+    return "".join(f"{_digest(file)}  {name}\n" for file, name in names.items())
+
+
+def append(record: Path, lines: str) -> None:
+    record.parent.mkdir(parents=True, exist_ok=True)
+    with record.open("a", encoding="ascii") as file:
+        file.write(lines)
+
+
+def written_by_qcore(output: Path, *, folder: bool) -> set[Path]:
+    """The files of earlier exports to this output that are still as they were written, or an empty file."""
+    record, home = record_of(output, folder=folder), output if folder else output.parent
+    digests = defaultdict(set)
+    with suppress(OSError):
+        for line in record.read_text(encoding="ascii", errors="replace").splitlines():
+            digest, _, name = line.partition("  ")
+            with suppress(InputError):  # a line that was cut short, or is none of ours
+                digests[home / relative_name(unquote(name, errors="surrogateescape"))].add(digest)
+    files = {file for file, known in digests.items() if file.is_file() and _digest(file) in known}
+    if folder:
+        return files
+    if not output.is_file():  # the side files may serve a model that was renamed
+        return set()
+    if not output.stat().st_size or _has_onnx_mark(output) or holds_run(output):
+        files.add(output)
+    return files if output in files else set()
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _has_onnx_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _PIECE))
+        return _ONNX_MARK in file.read()
+
+
+def holds_run(path: Path) -> bool:
+    return path.is_file() and zipfile.is_zipfile(path) and zipfile.Path(path, RUN_MANIFEST).exists()
+
+
+def content_stamp(path: Path) -> str:
+    """What a saved run keeps of a file that it was made from. It gives away neither its name nor its place."""
+    with path.open("rb") as file:
+        return f"{path.stat().st_size}:{hashlib.sha256(file.read(_PIECE)).hexdigest()[:16]}"
+
+
+def name_stamp(name: str, size: int) -> str:
+    """All that a run of format 2 knows of such a file."""
+    return f"{size}:{name}"
+
+
+def stamps_of(path: Path) -> set[str]:
+    """Each way in which a saved run may know a file."""
+    return {content_stamp(path), name_stamp(path.name, path.stat().st_size)}
