@@ -409,3 +409,25 @@ def test_a_tiny_table_is_decoded_as_the_file_loads_and_a_large_one_by_rows(tmp_p
     options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
     onnxruntime.InferenceSession(tmp_path / "out.onnx", options)
     assert len(onnx.load(tmp_path / "optimized.onnx").graph.node) == kernels
+
+
+@pytest.mark.parametrize("kind", ["Conv", "MatMul"])
+@pytest.mark.parametrize("rules", [[], [{"name": "else*", "activations": "float"}]], ids=["alike", "two modes"])
+def test_weights_that_both_branches_read_are_stored_once(kind, rules):
+    net = GraphBuilder()
+    shape, weight_shape = {"Conv": [(1, 32, 12, 12), (32, 32, 3, 3)], "MatMul": [(1, 8, 256), (256, 256)]}[kind]
+    x, flag = net.input(*shape), net.input(name="flag", dtype=torch.bool)
+    weights = [net.constant(net.random(*weight_shape, scale=0.06)) for _ in range(4)]
+    bodies = {name: Body({}, {name: ValueType(torch.float32)}) for name in ("then_branch", "else_branch")}
+    y = net.op("If", flag, **bodies)
+    for (name, body), activation in zip(bodies.items(), ("Relu", "Tanh"), strict=True):
+        value = x
+        for weight in weights:
+            padding = {"pads": [1] * 4} if kind == "Conv" else {}
+            value = net.op(activation, net.op(kind, value, weight, name=name, into=body, **padding), into=body)
+        net.graph.add("Identity", [value], [name], into=body)
+    graph = net.build(y)
+    feeds = [feed | {"flag": torch.tensor(index % 2 == 0)} for index, feed in enumerate(net.samples())]
+    result = qcore.quantize(graph, feeds, {"extends": "int8", "rules": rules})
+    assert len({layer["mode"] for layer in result.report["layers"]}) == 1 + len(rules)
+    assert assert_matches_runtime(result, feeds[:2]).ByteSize() < graph.weight_bytes() / 3.5

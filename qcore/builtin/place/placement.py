@@ -53,7 +53,7 @@ def place(
             config.set_input(operation, layout.index, _weight_quantizer(regions, operation, layout))
         if reason := _reason(regions, config, operation):
             config.reasons[operation.name] = reason
-    _tie_tables(regions, config)
+    _tie_shared_weights(regions, config)
     if target.integer_io:
         _place_io(regions, config)
     target.adjust(graph, config, requests)
@@ -157,19 +157,18 @@ def _block_axis(shape: Sequence[int], layout: WeightInput, block: int, always: b
     return axis if always or shape[axis] >= min(block, _SHORTEST_BLOCK) else None
 
 
-def _tie_tables(regions: Regions, config: QuantConfig) -> None:
-    """A table that is also a layer's weight takes that layer's pair bound: with equal codes it is stored once."""
-    bounded, tables = set(), []
+def _tie_shared_weights(regions: Regions, config: QuantConfig) -> None:
+    """Where one reader of a weight needs the pair bound, all take it: with equal codes the weight is stored once."""
+    readers = defaultdict(list)
     for operation in regions.operations:
         for layout in regions.layouts(operation):
             if quantizer := config.input(operation, layout.index):
                 memory = regions.graph.constants[operation.inputs[layout.index]].data_ptr()
-                if quantizer.spec.pair_bound:
-                    bounded.add(memory)
-                elif layout.data is None:
-                    tables.append((quantizer, memory))
-    for quantizer, memory in tables:
-        quantizer.spec = replace(quantizer.spec, pair_bound=memory in bounded)
+                readers[memory, replace(quantizer.spec, pair_bound=False, axis=0)].append(quantizer)
+    for quantizers in readers.values():
+        if any(quantizer.spec.pair_bound for quantizer in quantizers):
+            for quantizer in quantizers:
+                quantizer.spec = replace(quantizer.spec, pair_bound=True)
 
 
 def add_borders(graph: Graph) -> None:
