@@ -21,9 +21,11 @@ def observe_inputs(job: Job, feeds: Samples, observers: Mapping[Operation, Calla
         if operation in observers and inputs[0].numel():
             observers[operation](inputs[0], feed)
 
+    if not observers:
+        return
     executor = job.executor(quantized=False)
     with torch.no_grad():
-        for feed in job.progress(feeds if observers else (), "measuring channels"):
+        for feed in job.progress(feeds, "measuring channels"):
             executor.run(feed, watch=partial(watch, feed))
 
 

@@ -252,7 +252,7 @@ class Executor:
 
     def _kernel(self, operation: Operation) -> Callable[..., Any] | None:
         if operation not in self._kernels:
-            # An approximation counts as part of the quantization, so every pass sees its error and may mend it.
+            # An approximation counts as part of the quantization, so every pass sees its error and may correct it.
             exact = {} if self.config else self.graph.metadata.get(APPROXIMATED, {}).get(operation.name, {})
             self._kernels[operation] = find_kernel(self.registry, self.graph, replace(operation, **exact))
         return self._kernels[operation]

@@ -48,7 +48,7 @@ _SHAPE_DEPTH = 64
 _FLOAT = Format(quantize=False)
 _EIGHT = Format(bits=8)
 #: A phone's CPU has fast kernels for these. Those for 16-bit activations are plain loops, far slower than float.
-_LADDER = {
+_FALLBACKS = {
     "4-bit": Rule(weights=Format(bits=4), reason="4-bit weights"),
     "8-bit": Rule(weights=_EIGHT, reason="8-bit weights"),
     "dynamic": Rule(weights=_EIGHT, activations=Format(dynamic=True), reason="dynamic ranges"),
@@ -56,9 +56,9 @@ _LADDER = {
     "float": Rule(weights=_FLOAT, activations=_FLOAT, reason="float"),
 }
 #: A microcontroller or an NPU has only integers.
-_INTEGER_LADDER = {
-    "4-bit": _LADDER["4-bit"],
-    "8-bit": _LADDER["8-bit"],
+_INTEGER_FALLBACKS = {
+    "4-bit": _FALLBACKS["4-bit"],
+    "8-bit": _FALLBACKS["8-bit"],
     "16-bit": Rule(weights=_EIGHT, activations=Format(bits=16), reason="16-bit activations"),
 }
 
@@ -81,7 +81,7 @@ class LiteRtTarget(qcore.Target):
             whole_graph=integer_io,
             integer_io=integer_io,
             formats=frozenset({"int"}),
-            ladder=_INTEGER_LADDER if integer_io else _LADDER,
+            ladder=_INTEGER_FALLBACKS if integer_io else _FALLBACKS,
             passes=("fix-shapes", "prepare-litert"),
             min_opset=20,  # which has Gelu
             channels_last=channels_last,
@@ -117,7 +117,7 @@ class LiteRtTarget(qcore.Target):
         """A transformer's activations have outliers that no fixed range holds. Other layers run on static integers."""
         return operation.kind == "MatMul" and operation.kind in self.dynamic
 
-    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Requests) -> None:
+    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, requested: Requests) -> None:
         for operation in graph.walk():
             if operation.kind in _LAYERS:
                 _adjust_blocks(graph, config, operation, self.activations)
@@ -132,16 +132,16 @@ class LiteRtTarget(qcore.Target):
             if (add := bias_add(graph, operation)) and config.mode(graph, operation) != "float":
                 _fuse_bias(graph, config, operation, add)
         if self.integer_io:
-            self._adjust_borders(graph, config, wishes)
-        _centre_wide_grids(graph, config, wishes)
+            self._adjust_borders(graph, config, requested)
+        _centre_wide_grids(graph, config, requested)
         _fix_output_grids(graph, config)
 
-    def _adjust_borders(self, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Requests) -> None:
+    def _adjust_borders(self, graph: qcore.Graph, config: qcore.QuantConfig, requested: Requests) -> None:
         """A border has the recipe's width, whichever layers are widened. Each part of a split output has a grid."""
         for border in (operation for operation in graph.operations if operation.kind == "Identity"):
             if (shared := config.output(border)) is None:
                 continue
-            spec = wishes[border].activations.spec(self.activations)
+            spec = requested[border].activations.spec(self.activations)
             concat = joining(graph, border.outputs[0]) if self.split_outputs else None
             own = None
             if concat:
@@ -263,11 +263,11 @@ def _fuse_bias(graph: qcore.Graph, config: qcore.QuantConfig, matmul: qcore.Oper
         config.set_output(chain[-1], 0, final if final and final.spec.dtype == rounding.spec.dtype else rounding)
 
 
-def _centre_wide_grids(graph: qcore.Graph, config: qcore.QuantConfig, wishes: Requests) -> None:
+def _centre_wide_grids(graph: qcore.Graph, config: qcore.QuantConfig, requested: Requests) -> None:
     """The 16-bit kernels take no zero point."""
     for quantizer, ports in config.quantizers().items():
         if quantizer.spec.bits > 8:
-            if any(wishes[graph[port.operation]].activations.symmetric is False for port in ports):
+            if any(requested[graph[port.operation]].activations.symmetric is False for port in ports):
                 raise qcore.InputError("litert takes 16-bit activations only symmetric")
             quantizer.spec = replace(quantizer.spec, symmetric=True)
 

@@ -17,7 +17,7 @@ from qcore.onnx import Shapes, write_onnx
 from qcore_targets.baking import bake
 from qcore_targets.running import Feeds, Worker, check_installed
 from qcore_targets.table import built_in
-from qcore_targets.target import ChipTarget, Wishes, naming
+from qcore_targets.target import ChipTarget, Requests, naming
 
 #: What the converter adds to the name of a Gemm that it has turned into a convolution.
 _FROM_GEMM = "__matmul_converted"
@@ -34,8 +34,8 @@ class MnnTarget(ChipTarget):
     On x86 a MaxPool takes them for larger than the others, and an Add's Relu cuts at the code 0, not at the zero point.
     """
 
-    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Wishes) -> None:
-        super().adjust(graph, config, wishes)
+    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, requested: Requests) -> None:
+        super().adjust(graph, config, requested)
         for operation in graph.walk():
             fused = config.fused(graph, operation)
             quantizer = config.output([operation, *fused][-1])

@@ -16,7 +16,7 @@ from qcore_targets.chip import Chip
 from qcore_targets.limits import grouping
 from qcore_targets.running import Feeds, as_arrays, as_tensor, failures_of, is_installed, require
 from qcore_targets.table import built_in
-from qcore_targets.target import ChipTarget, Wishes, naming, widen
+from qcore_targets.target import ChipTarget, Requests, naming, widen
 
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
 #: By default the plugin rounds the input of a weight-only product to int8, in groups of this many.
@@ -38,8 +38,8 @@ class OpenVinoTarget(ChipTarget):
         spec = super().weight_spec(graph, operation, spec)
         return replace(spec, pair_bound=self._saturates(graph, operation) and not _is_padded(graph, operation))
 
-    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Wishes) -> None:
-        super().adjust(graph, config, wishes)
+    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, requested: Requests) -> None:
+        super().adjust(graph, config, requested)
         for layer in graph.walk():
             is_product = layer.kind in ("Gemm", "MatMul") and config.mode(graph, layer) == "weight-only"
             if is_product and (weight := config.input(layer, 1)):

@@ -34,7 +34,7 @@ def find_residuals(chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig) ->
 
 
 def fuse_residuals(
-    chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Mapping[qcore.Operation, RequestedFormat]
+    chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig, requested: Mapping[qcore.Operation, RequestedFormat]
 ) -> None:
     for layer, adder, skip in list(find_residuals(chip, graph, config)):
         data = config.input(layer)
@@ -42,7 +42,7 @@ def fuse_residuals(
         if config.input(adder, skip):
             config.set_output(layer, 0, None)
             config.set_input(adder, 1 - skip, None)
-        elif wishes[adder].activations.quantize and adder.name not in config.reasons:
+        elif requested[adder].activations.quantize and adder.name not in config.reasons:
             # Placement has passed it over only because the skip comes from a float operator.
             config.set_input(adder, skip, qcore.Quantizer(data.spec, observer=data.observer))
         else:

@@ -92,7 +92,9 @@ def _faults(
 
 def broken_shifts(chip: Chip, graph: qcore.Graph, config: qcore.QuantConfig) -> Iterator[tuple[str, str]]:
     """Each operation whose fix positions the chip cannot shift between, with the rule."""
-    for operation in graph.walk() if chip.shifts else ():
+    if not chip.shifts:
+        return
+    for operation in graph.walk():
         for shift, _ in _faults(chip, graph, config, operation, headroom=1):
             low, high = chip.shifts[shift.name]
             rule = f"{chip.name} takes a {shift.name} shift ({SHIFTS[shift.name]}) from {low} to {high}"

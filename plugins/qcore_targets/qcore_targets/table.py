@@ -192,8 +192,9 @@ def _limits(kind: str, value: Any) -> dict[str, Limit]:
     for key, limit in _section(value, f"[limits.{kind}]", known).items():
         where = f"limits.{kind}.{key}"
         limits[key] = _settings(limit, str, where) if known[key] is str else _range(limit, float, where)
-        for word in limits[key] if key == "grouping" else ():
-            _choice(word, ("none", "depthwise", "grouped"), where)
+        if key == "grouping":
+            for word in limits[key]:
+                _choice(word, ("none", "depthwise", "grouped"), where)
     return limits
 
 

@@ -14,20 +14,21 @@ import qcore
 from qcore.quant import Format, Port, RequestedFormat
 from qcore_targets import limits
 from qcore_targets.chip import BIAS_BITS, Chip
-from qcore_targets.ladder import ChipCosts, ladder
+from qcore_targets.fallbacks import ChipCosts, fallback_formats
 from qcore_targets.residuals import fuse_residuals
 from qcore_targets.shifts import fit_shifts
 
 log = logging.getLogger(__name__)
 
-Wishes = Mapping[qcore.Operation, RequestedFormat]
+Requests = Mapping[qcore.Operation, RequestedFormat]
 #: A quarter of int32: the bias may yet be corrected, and the sum is added to it.
 _BIAS_ROOM = 2.0**29
 
 
 def naming(names: list[str]) -> str:
     """The first few names, and a count of the rest."""
-    return ", ".join(f'"{name}"' for name in names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
+    first = ", ".join(f'"{name}"' for name in names[:3])
+    return f"{first} and {len(names) - 3} more" if len(names) > 3 else first
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +54,7 @@ class ChipTarget(qcore.Target):
             whole_graph=operators.whole_graph,
             costs=ChipCosts.of(chip),
             max_opset=chip.max_opset,
-            ladder=ladder(chip),
+            ladder=fallback_formats(chip),
             passes=("partitions",),
             same_inputs=operators.same_inputs,
             chip=chip,
@@ -81,8 +82,8 @@ class ChipTarget(qcore.Target):
             return replace(spec, granularity="tensor", groups=1)
         return replace(spec, groups=1)
 
-    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Wishes) -> None:
-        self._warn(graph, config, wishes)
+    def adjust(self, graph: qcore.Graph, config: qcore.QuantConfig, requested: Requests) -> None:
+        self._warn(graph, config, requested)
         for port, quantizer in config.items():
             operation = graph[port.operation]
             if port.side == "output":
@@ -90,16 +91,18 @@ class ChipTarget(qcore.Target):
             elif port.value(graph) not in graph.constants:
                 continue
             elif config.mode(graph, operation) == "weight-only":
-                self._adjust_stored(config, port, operation, wishes[operation])
+                self._adjust_stored(config, port, operation, requested[operation])
                 self._fit_blocks(graph, config, port)
             elif operation.kind in self.layers:
-                self._check_weight(operation, quantizer.spec, wishes[operation].weights)
-        fuse_residuals(self.chip, graph, config, wishes)
+                self._check_weight(operation, quantizer.spec, requested[operation].weights)
+        fuse_residuals(self.chip, graph, config, requested)
 
     def constrain(self, graph: qcore.Graph, config: qcore.QuantConfig) -> None:
         if self.chip.shifts:
             fit_shifts(self.chip, graph, config)
-        for layer in graph.walk() if self.integer_bias else ():
+        if not self.integer_bias:
+            return
+        for layer in graph.walk():
             data, weight, bias = config.input(layer, 0), config.input(layer, 1), graph.constant(layer, 2)
             # Calibration makes this room only behind 8-bit inputs.
             if layer.kind in self.layers and data and weight and bias is not None and data.spec.bits > 8:
@@ -108,12 +111,12 @@ class ChipTarget(qcore.Target):
                 least = bias.abs().to(weight.scale.device) / (float(data.scale) * _BIAS_ROOM)
                 widen(weight, least if weight.scale.ndim else least.max())
 
-    def _warn(self, graph: qcore.Graph, config: qcore.QuantConfig, wishes: Wishes) -> None:
+    def _warn(self, graph: qcore.Graph, config: qcore.QuantConfig, requested: Requests) -> None:
         """Say, before anything is calibrated, what the recipe wants in integers and the chip cannot run so."""
         found = defaultdict(list)
-        fused = {member for operation in wishes for member in config.fused(graph, operation)}
-        for operation, wish in wishes.items():
-            if not wish.activations.quantize or operation in fused or operation.name in self._warned:
+        fused = {member for operation in requested for member in config.fused(graph, operation)}
+        for operation, request in requested.items():
+            if not request.activations.quantize or operation in fused or operation.name in self._warned:
                 continue
             mode = config.mode(graph, operation)
             if mode == "weight-only" and operation.kind != "Gather":
@@ -145,7 +148,7 @@ class ChipTarget(qcore.Target):
             quantizer.fixed_range = fixed
 
     def _adjust_stored(
-        self, config: qcore.QuantConfig, port: Port, operation: qcore.Operation, wish: RequestedFormat
+        self, config: qcore.QuantConfig, port: Port, operation: qcore.Operation, request: RequestedFormat
     ) -> None:
         """The weight of a float kernel stays float, unless the runtime can decode it."""
         formats, quantizer = self.chip.weight_only, config.input(operation, port.position)
@@ -154,7 +157,7 @@ class ChipTarget(qcore.Target):
         if rule is None:
             return
         refusal = f"{self.name} takes the weights of a layer with float activations {rule}"
-        if wish.weights.pinned and not wish.activations.quantize and operation.kind != "Gather":
+        if request.weights.pinned and not request.activations.quantize and operation.kind != "Gather":
             raise qcore.InputError(f'{refusal}; the recipe asks for {quantizer.spec} in "{operation.name}"')
         config.set(port, None)
         if operation.kind == "Gather":
@@ -181,12 +184,12 @@ class ChipTarget(qcore.Target):
         else:
             config.set(port, None)
 
-    def _check_weight(self, layer: qcore.Operation, spec: qcore.QuantSpec, wish: Format) -> None:
+    def _check_weight(self, layer: qcore.Operation, spec: qcore.QuantSpec, request: Format) -> None:
         if rule := self.chip.weights.refusal(spec):
             raise qcore.InputError(f"{self.name} takes the weights of an integer layer {rule}")
-        if wish.granularity not in (None, spec.granularity):
+        if request.granularity not in (None, spec.granularity):
             raise qcore.InputError(
-                f'{self.name} takes the weight of "{layer.name}" per {spec.granularity}, not per {wish.granularity}'
+                f'{self.name} takes the weight of "{layer.name}" per {spec.granularity}, not per {request.granularity}'
             )
 
 

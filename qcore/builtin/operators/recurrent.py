@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 
 
 @dataclass(frozen=True)
-class _Layer:
+class _Settings:
     """The attributes that the three operators share."""
 
     activation_alpha: Sequence[float] = ()
@@ -44,7 +44,7 @@ class _Layer:
     layout: int = 0
 
     @classmethod
-    def of(cls, attributes: dict[str, Any]) -> _Layer:
+    def of(cls, attributes: dict[str, Any]) -> _Settings:
         if unknown := attributes.keys() - {field.name for field in fields(cls)}:
             raise NotImplementedError(f"the attributes {unknown}")
         return cls(**attributes)
@@ -119,7 +119,7 @@ def rnn(
     initial_h: Tensor | None = None,
     **attributes: Any,
 ) -> State:
-    layer = _Layer.of(attributes)
+    layer = _Settings.of(attributes)
 
     def cell(side: int) -> Cell:
         (f,), r = layer.functions("tanh")[side], recurrence[side].t()
@@ -140,7 +140,7 @@ def gru(
     linear_before_reset: int = 0,
     **attributes: Any,
 ) -> State:
-    layer, width = _Layer.of(attributes), recurrence.shape[2]
+    layer, width = _Settings.of(attributes), recurrence.shape[2]
     input_bias, state_bias = (x.new_zeros(len(weight), 6 * width) if bias is None else bias).chunk(2, 1)
 
     def cell(side: int) -> Cell:
@@ -176,7 +176,7 @@ def lstm(
     input_forget: int = 0,
     **attributes: Any,
 ) -> State:
-    layer = _Layer.of(attributes)
+    layer = _Settings.of(attributes)
 
     def cell(side: int) -> Cell:
         (f, g, h), r = layer.functions("sigmoid", "tanh", "tanh")[side], recurrence[side].t()

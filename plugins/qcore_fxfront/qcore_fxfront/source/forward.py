@@ -51,7 +51,9 @@ class Forward:
         kind, content = tree
         if kind == "tensor":
             self._values.tensors[content] = text
-        for key, inner in content if kind not in ("tensor", "value") else ():
+        if kind in ("tensor", "value"):
+            return
+        for key, inner in content:
             self._unpack(
                 inner, f"getattr({text}, {literal(key)})" if kind in _BY_ATTRIBUTE else f"{text}[{literal(key)}]"
             )

@@ -58,7 +58,7 @@ class Members:
             attribute = self.root.add(name, f"nn.{'Parameter' if learned else 'Buffer'}({empty})", is_module=False)
             self._bind(name, attribute.key, attribute.expression, False)
         key, transposed = self.bindings[name]
-        return self.expressions[key] + ".T" * transposed
+        return f"{self.expressions[key]}.T" if transposed else self.expressions[key]
 
     def _bind(self, constant: str, key: str, expression: str, transposed: bool) -> None:
         tensor = self.graph.constants[constant].t() if transposed else self.graph.constants[constant]

@@ -151,7 +151,7 @@ def _name_outputs(program: Program, names: list[str]) -> None:
 def _refusal(walk: Walk) -> str:
     lines = []
     for (kind, reason), names in sorted(walk.refused.items()):
-        where = f'"{names[0]}"' + f" and {len(names) - 1} more" * (len(names) > 1)
-        lines.append(f"{kind} ({where})" + f": {reason}" * bool(reason))
+        where = f'"{names[0]}" and {len(names) - 1} more' if len(names) > 1 else f'"{names[0]}"'
+        lines.append(f"{kind} ({where}): {reason}" if reason else f"{kind} ({where})")
     advice = "Export the model without them, and compute that part in the app"
     return f"litert cannot write these operators: {'; '.join(lines)}. {advice}"

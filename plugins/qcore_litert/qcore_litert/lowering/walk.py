@@ -65,7 +65,7 @@ class Walk:
         else:
             results = self._apply(operation, exact)
         if not all(isinstance(result, torch.Tensor) for result in results):
-            raise Unsupported("its outputs must be tensors of numbers" * (operation.kind in LOWERINGS))
+            raise Unsupported("its outputs must be tensors of numbers" if operation.kind in LOWERINGS else "")
         self.examples.update(zip(names, results, strict=False))
         if exact or (results and not any(result.numel() for result in results)):
             self.known.update(names)
@@ -82,7 +82,7 @@ class Walk:
         try:
             results = self.executor.apply(operation, inputs)
         except qcore.InputError as error:
-            raise Unsupported(f"with these input shapes, {error}" * (operation.kind in LOWERINGS)) from error
+            raise Unsupported(f"with these input shapes, {error}" if operation.kind in LOWERINGS else "") from error
         return [result for name, result in zip(operation.outputs, results, strict=False) if name]
 
     def _lower(self, operation: qcore.Operation) -> None:
@@ -133,7 +133,8 @@ class Walk:
             self.refused[operation.kind, reason].append(operation.name)
         elif operation.kind not in (*LOWERINGS, "If", "Shape", "Size") and not self.known.issuperset(operation.reads):
             names = self.refused[operation.kind, ""]
-            names += [operation.name] * (operation.name not in names)
+            if operation.name not in names:
+                names.append(operation.name)
         for name in operation.outputs:
             if name in self.examples:
                 self.values[name] = Value.plain(Tensor(tuple(self.examples[name].shape), self.examples[name].dtype))

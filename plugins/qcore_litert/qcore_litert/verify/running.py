@@ -74,7 +74,8 @@ class Runner:
         declared, rank = self.graph.inputs[name].shape or (), len(shape)
         batch = next((axis for axis, size in enumerate(declared) if not isinstance(size, int)), 0)
         wanted = [int(size) for size in port["shape_signature"]]
-        for order in self._orders(name, rank) if rank == len(wanted) else ():
+        orders = self._orders(name, rank) if rank == len(wanted) else []
+        for order in orders:
             sizes = [wanted[order.index(axis)] for axis in range(rank)]
             sizes = [given if size < 0 else size for size, given in zip(sizes, shape, strict=True)]
             if all(size == shape[axis] or axis == batch for axis, size in enumerate(sizes)):

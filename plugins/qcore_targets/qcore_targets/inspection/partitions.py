@@ -81,7 +81,7 @@ class Partitioning:
         return f"On {name}: {pieces}; {left or 'none'} of {len(self.turns)} operations left to the CPU"
 
     def lines(self, remedies: Mapping[str, str] | None = None) -> list[str]:
-        """A line for each reason. `remedies` has the flag that mends an operation, by the operation's name."""
+        """A line for each reason. `remedies` has the flag that fixes an operation, by the operation's name."""
         groups = defaultdict(list)
         for operation, reason in self.reasons.items():
             groups[operation.kind, reason, (remedies or {}).get(operation.name)].append(operation.name)

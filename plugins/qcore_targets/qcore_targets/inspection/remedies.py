@@ -20,8 +20,8 @@ Flags = dict[tuple[str, str], str]
 @dataclass
 class Remedies:
     flags: Flags = field(default_factory=dict)
-    #: By the name of an operation that leaves the chip, the flag that mends it.
-    mended: dict[str, str] = field(default_factory=dict)
+    #: By the name of an operation that leaves the chip, the flag that fixes it.
+    fixes: dict[str, str] = field(default_factory=dict)
     #: The number of partitions with all the flags.
     partitions: int = 1
 
@@ -37,8 +37,8 @@ def find_remedies(job: qcore.Job, now: Partitioning, nameable: set[str] | None =
     if steps := leaving & {step.name for smooth in swappable for step in smooth.steps}:
         harden(trial, swappable)
         remedies.flags[_HARD] = "swaps smooth activations for those that the chip has"
-        remedies.mended |= dict.fromkeys(steps, " ".join(_HARD))
-    # What the guard has stepped back does not count here.
+        remedies.fixes |= dict.fromkeys(steps, " ".join(_HARD))
+    # What step-back has moved does not count here.
     trial.recipe = replace(job.recipe, rules=tuple(rule for rule in job.recipe.rules if not rule.automatic))
     plan = trial.plan()
     then = Partitioning.of_job(trial, plan)
@@ -48,7 +48,7 @@ def find_remedies(job: qcore.Job, now: Partitioning, nameable: set[str] | None =
     outside = {operation.name for operation in then.reasons if operation not in kept}
     if kept and outside and (nameable is None or nameable.issuperset(ends)):
         remedies.flags["--outputs", ",".join(ends)] = "ends the model before its decoding, which you then run yourself"
-        remedies.mended |= dict.fromkeys(leaving & outside, "--outputs")
+        remedies.fixes |= dict.fromkeys(leaving & outside, "--outputs")
         remedies.partitions = len({turn for op, turn in then.turns.items() if turn % 2 and op in kept})
     return remedies
 
@@ -81,7 +81,7 @@ def _ends(graph: qcore.Graph, kept: set[Operation], partitioning: Partitioning) 
 
 
 def for_chip(job: qcore.Job, remedies: Remedies) -> Flags:
-    """What else a chip needs whose only step back leaves it: no guard, and passes that make up for that."""
+    """What else a chip needs whose only step back leaves it: no step-back, and passes that make up for that."""
     if not job.target.whole_graph or not job.recipe.quantizes:
         return {}
     hardened = _HARD in remedies.flags or "hard-activations" in job.history
@@ -97,7 +97,7 @@ def for_accuracy(job: qcore.Job, *, hardened: bool = False) -> Flags:
     passes = {}
     if job.target.weights.granularity == "tensor":
         passes["equalize:strength=0.6,relu6=skip"] = "evens out the channels that must share one scale"
-    if hardened or "step-back" not in job.recipe.passes:  # the guard does this by itself
+    if hardened or "step-back" not in job.recipe.passes:  # step-back does this by itself
         passes["ranges-by-effect"] = "spends the codes where the outputs need them"
     passes["gptq"] = "fits each layer to the errors of those before it"
     if hardened or "hard-activations" in job.history:

@@ -73,7 +73,7 @@ def _cost_of_stepping_back(job: qcore.Job, now: Partitioning) -> str | None:
     handed = sum(info[name].elements for name in now.crossings if name in info)
     others = "--recipe w8a16 or --skip step-back" if "16-bit" in job.target.ladder else "--skip step-back"
     return (
-        f"For accuracy, the guard moved {len(moved)} operations with {share:.0%} of the multiplications to the CPU. "
+        f"For accuracy, step-back moved {len(moved)} operations with {share:.0%} of the multiplications to the CPU. "
         f"That took the partitions from {before.count} to {now.count}, and for each sample {handed:,.0f} numbers pass "
         f"between the chip and the CPU. To keep them on the chip, use {others}."
     )

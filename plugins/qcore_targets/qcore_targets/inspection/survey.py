@@ -19,7 +19,7 @@ from qcore_targets.inspection.summary import open_shapes
 
 #: The size of an axis that nothing fixes. Strides of up to 128 divide it.
 _ANY_SIZE = 128
-_GUARD = "That is before the guard, which may step layers back if the samples show that accuracy needs it."
+_BEFORE_STEP_BACK = "That is before step-back, which may move layers if the samples show that accuracy needs it."
 
 
 @dataclass
@@ -43,12 +43,12 @@ def inspect(model: Any, data: Any = None, **settings: Any) -> Inspection:
     flags = remedies.flags | for_chip(job, remedies)
     notes = [f"{sentence}."] if (sentence := open_shapes(job, batch=True)) else []
     if "step-back" in job.pending:
-        notes.append(_GUARD)
+        notes.append(_BEFORE_STEP_BACK)
     report: dict[str, Any] = {"backend": job.backend, "recipe": job.recipe.name} | now.to_dict()
     for entry in report["unsupported"]:
-        entry["remedy"] = remedies.mended.get(entry["name"])
+        entry["remedy"] = remedies.fixes.get(entry["name"])
     report["advice"] = {"flags": [word for flag in flags for word in flag], "partitions": remedies.partitions}
-    lines = [now.headline(), *now.lines(remedies.mended), *notes, *_advice(flags, remedies)]
+    lines = [now.headline(), *now.lines(remedies.fixes), *notes, *_advice(flags, remedies)]
     return Inspection(report | {"notes": notes}, lines)
 
 

@@ -52,8 +52,10 @@ def weight_index(file: QuantizedFile, operation: Operation) -> int | None:
     """The input that holds a layer's weight; None for any other operation."""
     if operation.type in INTEGER:
         candidates = [min(INTEGER[operation.type]), 0]
+    elif operation.type in _EITHER_SIDE:
+        candidates = [1, 0]
     else:
-        candidates = [1, 0] if operation.type in _EITHER_SIDE else [1] * (operation.type in _FLOAT | _PACKED)
+        candidates = [1] if operation.type in _FLOAT | _PACKED else []
     if file.static.issuperset(operation.outputs):
         return None
     return next((index for index in candidates if operation.input(index) in file.static), None)

@@ -1,4 +1,4 @@
-"""Where the guard may move a layer on a chip, and what each step costs there."""
+"""Where `step-back` may move a layer on a chip, and what each step costs there."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _EIGHT, _FLOAT = Format(bits=8), Format(quantize=False)
 _HOST_SLOWDOWN = 100.0
 
 
-def ladder(chip: Chip) -> dict[str, Rule]:
+def fallback_formats(chip: Chip) -> dict[str, Rule]:
     """Empty for a runtime that has float kernels of its own, where any step that it can express will do."""
     if not chip.operators.whole_graph:
         return {}
