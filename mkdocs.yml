@@ -36,6 +36,7 @@ nav:
       - pytorch.md
   - Extending:
       - plugins.md
+      - plugin-rounding.md
       - architecture.md
       - CONTRIBUTING.md
   - Look up:
