@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from qcore.calibration.channels import ChannelMoments, RowDraw, observe_inputs
-from qcore.data.padding import real_rows
 from qcore.execute.layer import Layer
+from qcore.execute.padding import real_rows
 from qcore.execute.samples import Feed, Samples, spread
 from qcore.pipeline.job import Job
 from qcore.quant.quantizer import Quantizer

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from qcore.data.padding import has_mask, real_rows
 from qcore.execute.frontier import Frontier
 from qcore.execute.layer import Layer
+from qcore.execute.padding import has_mask, real_rows
 from qcore.execute.samples import Samples
 from qcore.pipeline.job import Job
 

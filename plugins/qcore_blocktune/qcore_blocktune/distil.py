@@ -15,15 +15,14 @@ from torch import Tensor
 
 import qcore
 from qcore import InputError
+from qcore.accuracy import Evaluation
 from qcore.execute import GraphBlock
-from qcore_blocktune import state
 from qcore_blocktune.blocks import split_into_blocks
 from qcore_blocktune.descent import Descent, gentleness, shuffled
 from qcore_blocktune.pacing import measured_reaches
 from qcore_blocktune.segments import run_segments, split_into_segments
 from qcore_blocktune.student import Student
 from qcore_blocktune.sweep import Sweep, SweepOptions
-from qcore_blocktune.verdict import Standing
 
 #: For the ranges: Adam's first learning rates, times the root of the number of steps. Those of the rest are measured.
 _RATES = {"activation scale": 0.03, "zero point": 0.01}
@@ -61,16 +60,14 @@ class Distil(SweepOptions):
         if not blocks:
             job.notes.append("distil found no quantized layer to tune.")
             return
-        sweep, before = Sweep(job, "distil", self), Standing.of(job)
-        student = self._student(job, sweep, blocks)
+        sweep = Sweep(job, "distil", self)
         steps = math.ceil(self.epochs * len(sweep.training) / job.team.size)
-        taken = self._train(job, sweep, student, steps, before.loss)
-        initial, constants = state.capture(job.config, job.graph.walk()), dict(job.graph.constants)
-        student.commit()
-        job.target.constrain(job.graph, job.config)
-        if not sweep.judge(before, {"iterations": taken}, f"{taken} steps"):
-            state.apply(job.config, initial)
-            job.graph.constants.update(constants)
+        with job.trial() as trial:
+            student = self._student(job, sweep, blocks)
+            taken = self._train(job, sweep, student, steps, trial.before)
+            student.commit()
+            job.target.constrain(job.graph, job.config)
+            sweep.conclude(trial, {"iterations": taken}, f"{taken} steps")
 
     def _student(self, job: qcore.Job, sweep: Sweep, blocks: Sequence[GraphBlock]) -> Student:
         operations = [op for block in blocks for op in block.operations] if self.layers else job.graph.operations
@@ -86,7 +83,7 @@ class Distil(SweepOptions):
             student.learn_norms(self.memory)
         return student
 
-    def _train(self, job: qcore.Job, sweep: Sweep, student: Student, steps: int, error: float) -> int:
+    def _train(self, job: qcore.Job, sweep: Sweep, student: Student, steps: int, before: Evaluation) -> int:
         """Returns the number of steps that were taken."""
         samples, outputs = job.team.share(sweep.training), student.block.outputs
         blocks = split_into_blocks(job.graph, job.config, registry=job.registry)
@@ -97,9 +94,9 @@ class Distil(SweepOptions):
             feed = samples[index]
             student.refresh()
             expected, found = teacher.outputs(index, feed), run_segments(student.run, segments, feed)
-            return job.judge.loss(feed, expected, {name: found.get(name, expected[name]) for name in outputs})
+            return before.loss(feed, expected, {name: found.get(name, expected[name]) for name in outputs})
 
-        descent = Descent(student, self._reaches(job, student, error, partial(loss_of, 0)), steps)
+        descent = Descent(student, self._reaches(job, student, before.noise, partial(loss_of, 0)), steps)
         taken = 0
         for record, snapshot in sweep.finished:
             descent.resume(snapshot)

@@ -6,7 +6,7 @@ import logging
 import math
 import statistics
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -18,14 +18,14 @@ import torch
 
 import qcore
 from qcore import Block, InputError
-from qcore.accuracy import Fidelity
+from qcore.accuracy import Sqnr, Trial
 from qcore.data import has_mask
 from qcore.execute import Frontier, ProcessGroup, Store
 from qcore_blocktune import state
 from qcore_blocktune.checkpoint import Checkpoint, check_folder
 from qcore_blocktune.loss import comparable
 from qcore_blocktune.ties import Ties
-from qcore_blocktune.verdict import Standing, hold_back, is_better, sentence, verdict
+from qcore_blocktune.verdict import hold_back, is_better, sentence, slack, verdict
 
 log = logging.getLogger(__name__)
 
@@ -146,27 +146,25 @@ class Sweep:
         if not blocks:
             self.job.notes.append(f"{self.name} found no quantized layer to tune.")
             return
-        job, before = self.job, Standing.of(self.job)
-        initial = state.capture(job.config, job.graph.walk())
-        for record, changed in self.finished:
-            self._apply(changed)
-            self.records.append(record)
-        self._walk(blocks, efforts, tune)
-        outcomes = [record["outcome"] for record in self.records]
-        counts = ", ".join(f"{outcomes.count(outcome)} {outcome}" for outcome in dict.fromkeys(outcomes))
-        if not self.judge(before, {"blocks": self.records}, f"blocks: {counts}"):
-            state.apply(job.config, initial)
+        with self.job.trial() as trial:
+            for record, changed in self.finished:
+                self._apply(changed)
+                self.records.append(record)
+            self._walk(blocks, efforts, tune)
+            outcomes = Counter(record["outcome"] for record in self.records)
+            counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
+            self.conclude(trial, {"blocks": self.records}, f"blocks: {counts}")
 
-    def judge(self, before: Standing, details: dict[str, Any], remark: str) -> bool:
-        """Report how the whole model has changed. Returns whether the change should stay."""
-        job, after = self.job, Standing.of(self.job)
+    def conclude(self, trial: Trial, details: dict[str, Any], remark: str) -> None:
+        """Keep the pass's work unless it made the whole model worse, and report which it was."""
+        job, before, after = self.job, trial.before.noise, trial.after.noise
         # A few scores for each sample are weak evidence, and must not overrule the fit by less than they can show.
-        found = verdict(before.loss, after.loss, before.slack)
+        found = verdict(before, after, slack(trial.before))
+        if found["outcome"] == "kept":
+            trial.keep()
         held_back = 0 if self.training is self.held else self.held.size
-        kept: bool = found["outcome"] == "kept"
         job.details[self.name] = found | {"held_back": held_back} | details
-        job.notes.append(f"{sentence(self.name, before, after, kept=kept, held_back=held_back)} ({remark}).")
-        return kept
+        job.notes.append(f"{sentence(self.name, before, after, kept=trial.kept, held_back=held_back)} ({remark}).")
 
     def _apply(self, changed: state.State) -> None:
         state.apply(self.job.config, changed)
@@ -204,6 +202,7 @@ class Sweep:
 
     def _tune_block(self, index: int, record: dict[str, Any], task: BlockTask, held: BlockInputs, tune: Tune) -> None:
         job, block = self.job, task.block
+        # A trial of the job would copy the whole graph for each block, and its state is what a checkpoint holds.
         capture = partial(state.capture, job.config, self.ties.reach(block.operations))
         with Store(self.options.cache_limit // 8, cache=self.options.cache) as targets:
             initial, before = capture(), self.loss(block, held, "quantized", targets)
@@ -220,18 +219,18 @@ class Sweep:
 
     def loss(self, block: Block, inputs: BlockInputs, stream: str, targets: Store) -> float:
         """The mean share of noise in a block's outputs as it would be deployed, on the inputs of one of the streams."""
-        own: dict[str, Fidelity] = defaultdict(partial(Fidelity, parts=False))
+        own: dict[str, Sqnr] = defaultdict(Sqnr.whole)
         with torch.no_grad(), block.frozen():
             for index in range(len(inputs)):
                 found = block.run(inputs.feed(stream, index, block.inputs), quantized=True)
                 expected = float_outputs(block, inputs, index, targets)
                 for name, target, given in comparable(inputs.masks(index), expected, found):
-                    own[name].add(target, given)
+                    own[name].accumulate(target, given)
         total, *others = self.job.team.gather(own)
         for theirs in others:
-            for name, fidelity in theirs.items():
-                total[name].merge(fidelity)
-        shares = [fidelity.share if fidelity.signal else fidelity.noise for fidelity in total.values()]
+            for name, sqnr in theirs.items():
+                total[name].merge(sqnr)
+        shares = [sqnr.share if sqnr.signal else sqnr.noise for sqnr in total.values()]
         return statistics.fmean(shares) if shares else 0.0
 
 

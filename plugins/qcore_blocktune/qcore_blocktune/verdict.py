@@ -1,12 +1,12 @@
-"""Judging a pass's work on the whole model, by the job's judge and on the samples that the summary is about."""
+"""Judging a pass's work on the whole model, on the samples that the summary is about."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import qcore
+from qcore.accuracy import Evaluation
 
 #: In dB: however much the samples differ, a model that loses more than this is rolled back.
 _MOST_DOUBT = 1.0
@@ -21,36 +21,9 @@ def hold_back(job: qcore.Job, steps: int | None) -> tuple[qcore.Samples, qcore.S
     return training[:steps] or held, held
 
 
-@dataclass(frozen=True)
-class Standing:
-    """How good the model is at one moment."""
-
-    #: The mean share of noise in the outputs. A task's metric counts as the share that is as far from the floor.
-    loss: float
-    #: The standard error of the loss, in dB.
-    doubt: float
-
-    @classmethod
-    def of(cls, job: qcore.Job) -> Standing:
-        card = job.judge.scores()
-        judged = [score for score in card.scores.values() if score.judged and score.fidelity.is_float]
-        measures = {score.name: _loss_and_doubt(score, card.unit) for score in judged}
-        loss = sum(loss for loss, _ in measures.values()) / max(len(measures), 1)
-        doubt = min((doubt for _, doubt in measures.values()), default=0.0)
-        return cls(loss, doubt)
-
-    @property
-    def slack(self) -> float:
-        """The factor by which the loss can grow without these samples showing it."""
-        return float(10 ** (min(self.doubt, _MOST_DOUBT) / 10))
-
-
-def _loss_and_doubt(score: Any, unit: float) -> tuple[float, float]:
-    metric = score.metric
-    if not score.has_task or score.least_sqnr is not None:
-        return 10 ** (-score.fidelity.worst / 10), score.fidelity.uncertainty
-    doubt = 10 * metric.power * math.log10(1 + metric.uncertainty / metric.mean) if metric.mean else 0.0
-    return unit * (metric.mean / metric.tolerance) ** metric.power, doubt
+def slack(before: Evaluation) -> float:
+    """The factor by which the noise can grow without these samples showing it."""
+    return float(10 ** (min(before.uncertainty_db, _MOST_DOUBT) / 10))
 
 
 def is_better(after: float, before: float) -> bool:
@@ -63,12 +36,12 @@ def verdict(before: float, after: float, slack: float = 1.0) -> dict[str, Any]:
     return losses | {"outcome": "kept" if is_better(after, before * slack) else "rolled back"}
 
 
-def sentence(name: str, before: Standing, after: Standing, *, kept: bool, held_back: int) -> str:
+def sentence(name: str, before: float, after: float, *, kept: bool, held_back: int) -> str:
     """What a pass did. It gives no output's figure, which later passes move and the summary alone states."""
     samples = f"{held_back} held-back samples" if held_back else "the one batch that it was fitted on"
     if not kept:
         return f"{name} was rolled back, as it made the outputs worse on {samples}"
-    if not (before.loss and after.loss and math.isfinite(before.loss)):
+    if not (before and after and math.isfinite(before)):
         return f"{name} had no error in a float output to be judged by"
-    gain = 10 * math.log10(before.loss / after.loss)
+    gain = 10 * math.log10(before / after)
     return f"{name} {'gained' if gain >= 0 else 'lost'} {abs(gain):.1f} dB on {samples}"

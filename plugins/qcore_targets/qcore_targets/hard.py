@@ -152,8 +152,8 @@ class HardActivations:
         counts = dict(Counter(smooth.name for smooth in chosen))
         job.details["hard-activations"] = {"swapped": counts}
         sentence = f"hard-activations swapped {', '.join(f'{count} {name}' for name, count in counts.items())}"
-        if job.data and (weakest := job.judge.scores().weakest()):
-            job.details["hard-activations"]["outputs"] = job.judge.scores().rows()
+        if job.data and (weakest := job.judge.evaluate().weakest()):
+            job.details["hard-activations"]["outputs"] = job.judge.evaluate().rows()
             sentence += f'; that alone, in float, leaves "{weakest.name}" at {weakest.brief()}'
         job.notes.append(f"{sentence}.")
 

@@ -9,12 +9,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from qcore.accuracy.discrete import RANDOM, downstream
-from qcore.data.padding import has_mask, real_rows
 from qcore.errors import check_counts
 from qcore.execute.frontier import Frontier
 from qcore.execute.layer import Layer
+from qcore.execute.padding import has_mask, real_rows
 from qcore.execute.samples import Feed
+from qcore.graph.discrete import RANDOM, downstream
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 from qcore.quant.quantizer import span

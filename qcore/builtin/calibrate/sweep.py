@@ -9,11 +9,10 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from qcore.accuracy.judge import OutputJudge
 from qcore.builtin.calibrate.observers import MeanSquaredError
 from qcore.builtin.calibrate.voting import Diffs, Isotone
-from qcore.data.padding import has_mask, without_padding
 from qcore.errors import InputError
+from qcore.execute.padding import has_mask, without_padding
 from qcore.execute.samples import spread
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
@@ -75,13 +74,13 @@ def _rounds(job: Job) -> Iterator[Sequence[int]]:
     if samples.size <= 2 * _FIRST_ROUND or products < _CHEAP_SWEEP:
         yield range(len(samples))
         return
-    unusual = job.judge.unusual if isinstance(job.judge, OutputJudge) else set()
-    urgent = unusual.union(*job.held_out().numbers)
+    urgent = job.judge.screening.unusual.union(*job.held_out().numbers)
     feeds = [index for index, numbers in enumerate(samples.numbers) if not urgent.isdisjoint(numbers)]
     unread = sorted(set(range(len(samples))) - set(feeds))
     wanted = round(_FIRST_ROUND * len(samples) / samples.size) - len(feeds)
     while feeds or unread:
-        feeds += [unread[position] for position in spread(len(unread), wanted)] if wanted > 0 else []
+        if wanted > 0:
+            feeds += [unread[position] for position in spread(len(unread), wanted)]
         yield feeds
         unread = sorted(set(unread) - set(feeds))
         feeds, wanted = [], len(samples) - len(unread)
