@@ -4,7 +4,9 @@ import argparse
 import dataclasses
 import importlib
 import inspect
+import json
 import re
+from collections import defaultdict
 from pathlib import Path
 
 import qcore
@@ -14,7 +16,7 @@ from qcore.builtin.operators import KERNELS
 from qcore.execute.control import CONTROL
 from qcore.onnx.opset import convert_opset
 from qcore.pipeline import load_recipe
-from qcore.plugin import hookspecs
+from qcore.plugin import catalog, hookspecs
 
 PAGE = Path(__file__).with_suffix(".md")
 HEAD = """# Reference
@@ -201,9 +203,26 @@ def sections(registry):
         yield from python_names(module)
 
 
+def render_catalog():
+    """The table from which qcore tells what to install."""
+    registry = qcore.Registry()
+    built_in = {ending for entry in registry.plugins[0].entries if entry.kind == "backend" for ending in entry.endings}
+    packages = {}
+    for plugin in registry.plugins:
+        if (PAGE.parent.parent / "plugins" / plugin.package.replace("-", "_")).is_dir():
+            kinds = defaultdict(set)
+            for entry in plugin.entries:
+                kinds[entry.kind].add(entry.key)
+                if entry.kind == "backend" and (endings := set(entry.endings) - built_in):
+                    kinds["ending"] |= endings
+            packages[plugin.package] = {kind: sorted(names) for kind, names in kinds.items()}
+    return json.dumps(packages, indent=1, sort_keys=True) + "\n"
+
+
 def render():
     return "\n".join([HEAD, *sections(qcore.Registry())])
 
 
 if __name__ == "__main__":
     PAGE.write_text(render(), encoding="utf-8")
+    catalog.TABLE.write_text(render_catalog(), encoding="utf-8", newline="\n")

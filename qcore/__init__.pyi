@@ -12,13 +12,15 @@ from qcore.graph.operation import Operation as Operation
 from qcore.graph.operation import ValueType as ValueType
 from qcore.pipeline.backend import Backend as Backend
 from qcore.pipeline.job import Job as Job
+from qcore.pipeline.loading import Frontend as Frontend
+from qcore.pipeline.loading import load as load
 from qcore.pipeline.metric import Metric as Metric
+from qcore.pipeline.passes import Pass as Pass
 from qcore.pipeline.plan import FilePlan as FilePlan
 from qcore.pipeline.recipe import Recipe as Recipe
 from qcore.pipeline.result import Result as Result
 from qcore.pipeline.result import load_result as load_result
 from qcore.pipeline.stages import finish as finish
-from qcore.pipeline.stages import load as load
 from qcore.pipeline.stages import quantize as quantize
 from qcore.pipeline.stages import start as start
 from qcore.plugin.entries import BackendEntry as BackendEntry

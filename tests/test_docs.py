@@ -205,6 +205,7 @@ def test_the_commands_run(files, page):
 def test_the_reference_is_that_of_the_code():
     reference = runpy.run_path(str(ROOT / "docs" / "reference.py"))
     assert reference["PAGE"].read_text(encoding="utf-8") == reference["render"](), "run: python docs/reference.py"
+    assert reference["catalog"].TABLE.read_text(encoding="utf-8") == reference["render_catalog"]()
 
 
 def test_every_public_name_is_in_the_reference():

@@ -27,9 +27,8 @@ _LARGEST_TAIL = 1 << 20
 
 def end_at(graph: Graph, outputs: Iterable[str]) -> None:
     """Make these values the outputs, and drop all that they do not depend on."""
-    words = outputs.split(",") if isinstance(outputs, str) else outputs
     shapes = Shapes(graph)
-    ends = {name: _type(graph, shapes, name) for name in (_value(graph, word.strip()) for word in words)}
+    ends = {name: _type(graph, shapes, name) for name in (_value(graph, word.strip()) for word in outputs)}
     if list(ends) == list(graph.outputs):
         return
     graph.metadata[_TAIL] = _serialized_tail(graph, ends)

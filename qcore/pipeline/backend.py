@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from qcore.errors import InputError
 from qcore.graph.graph import Graph
 from qcore.pipeline.plan import FilePlan
-from qcore.plugin import options
+from qcore.pipeline.recipe import Recipe
+from qcore.plugin import catalog, options
 from qcore.plugin.entries import BackendEntry
 from qcore.plugin.registry import Registry, confidence
 from qcore.quant.config import QuantConfig
 from qcore.quant.target import Target
+
+#: Endings of formats that no backend of ours writes.
+_FOREIGN_ENDINGS = (
+    *(".pte", ".pt", ".pt2", ".pth", ".safetensors", ".ort", ".engine", ".plan", ".mlmodel", ".mlpackage"),
+    *(".dlc", ".xmodel", ".hef"),
+)
 
 
 class Backend(Protocol):
@@ -36,7 +44,24 @@ class Backend(Protocol):
         """
 
 
+@runtime_checkable
+class Screening(Protocol):
+    """A backend that can refuse a run before its model is read."""
+
+    def validate(self, model: Any, data: Any, recipe: Recipe) -> None:
+        """Raise an `InputError` for what `quantize` was given, if it cannot be written."""
+
+
+@runtime_checkable
+class WithSideFiles(Protocol):
+    """A backend that says what else it writes, so that a clash is refused before the work and not after it."""
+
+    def side_files(self, graph: Graph, path: Path) -> list[Path]:
+        """The paths that `write` may fill beside `path`, or in it."""
+
+
 def backend_entry(text: str | os.PathLike[str], registry: Registry) -> BackendEntry:
+    """The entry of `NAME[:key=value,…]`."""
     name = options.parse(os.fspath(text))[0]
     claimants = (entry for entry in registry.entries(BackendEntry) if confidence(entry, name))
     return registry.find(BackendEntry, name) or next(claimants, None) or registry.get(BackendEntry, name)
@@ -55,19 +80,48 @@ def plan_export(plan: FilePlan, backend: str, graph: Graph, registry: Registry) 
     plan.add_sources(graph)
     if plan.model is not None:
         writer, output = load_backend(backend, registry), Path(plan.model).expanduser()
-        side_files = writer.side_files(graph, output) if hasattr(writer, "side_files") else []
+        side_files = writer.side_files(graph, output) if isinstance(writer, WithSideFiles) else []
         plan.describe_model(folder=backend_entry(backend, registry).folder, side_files=side_files)
     plan.check()
 
 
+def default_backend(registry: Registry) -> str:
+    for entry in registry.entries(BackendEntry):
+        if entry.default:
+            return entry.name
+    raise InputError("no backend is the default; choose one with --backend")
+
+
 def backend_for(output: str | os.PathLike[str], registry: Registry) -> str | None:
-    """The name of the backend whose ending an output has, if there is one. A folder's ending is "/"."""
-    text = os.fspath(output).casefold().replace(os.sep, "/")
-    names = [entry.name for entry in registry.entries(BackendEntry) if text.endswith(_own_endings(entry))]
+    """The name of the backend that an output's ending stands for, if there is one. A folder's ending is "/"."""
+    entries = [entry for entry in registry.entries(BackendEntry) if _ends_with(output, entry.endings)]
+    names = [entry.name for entry in entries if entry.default] or [entry.name for entry in entries]
     if len(names) > 1:
         raise InputError(f'the backends {" and ".join(names)} each write "{output}"; choose one with --backend')
     return names[0] if names else None
 
 
-def _own_endings(entry: BackendEntry) -> tuple[str, ...]:
-    return tuple(ending.casefold() for ending in entry.endings if ending != ".onnx")  # which many backends write
+def choose_backend(output: str | os.PathLike[str] | None, asked: str | None, usual: str, registry: Registry) -> str:
+    """The backend that was asked for, or else the usual or default one, unless the ending is of another's format.
+
+    A backend that names no endings may write any format, and is trusted.
+    """
+    chosen = asked or usual or default_backend(registry)
+    entry = backend_entry(chosen, registry)
+    if output is None or not entry.endings or _ends_with(output, entry.endings):
+        return chosen
+    if other := backend_for(output, registry):
+        if asked:
+            raise InputError(f'the backend "{entry.name}" does not write "{output}"; the backend "{other}" does')
+        return other
+    missing = f'no installed backend writes the format of "{output}"'
+    for package, endings in catalog.endings().items():
+        if _ends_with(output, endings):
+            raise InputError(f"{missing}; install {package}")
+    if _ends_with(output, _FOREIGN_ENDINGS):
+        raise InputError(f"{missing}; write an .onnx file, and convert that with the runtime's own tool")
+    return chosen
+
+
+def _ends_with(output: str | os.PathLike[str], endings: Sequence[str]) -> bool:
+    return os.fspath(output).casefold().replace(os.sep, "/").endswith(tuple(map(str.casefold, endings)))

@@ -20,8 +20,7 @@ from qcore.graph.graph import Graph
 from qcore.graph.paging import check_unchanged
 from qcore.graph.writing import set_property
 from qcore.pipeline import saved
-from qcore.pipeline.backend import backend_entry, load_backend, plan_export
-from qcore.pipeline.endings import backend_to_write
+from qcore.pipeline.backend import backend_entry, choose_backend, load_backend, plan_export
 from qcore.pipeline.plan import FilePlan
 from qcore.pipeline.recipe import Recipe, parse_recipe
 from qcore.pipeline.records import holds_run
@@ -53,7 +52,8 @@ class Result:
     graph: Graph
     config: QuantConfig
     recipe: Recipe = field(default_factory=Recipe)
-    backend: str = "onnxruntime"
+    #: As `NAME[:key=value,…]`, or empty for the default one.
+    backend: str = ""
     #: JSON data: outputs, layers, notes, warnings, and the details that passes recorded.
     report: dict[str, Any] = field(default_factory=dict)
     registry: Registry = field(default_factory=Registry)
@@ -81,7 +81,7 @@ class Result:
         """
         plan = plan if plan and Path(plan.model or "") == Path(path) else FilePlan(path)
         plan.force |= force
-        backend, graph = backend_to_write(path, backend, self.backend, self.registry), copy.copy(self.graph)
+        backend, graph = choose_backend(path, backend, self.backend, self.registry), copy.copy(self.graph)
         writer = load_backend(backend, self.registry)
         target = writer.target
         for port, quantizer in self.config.items():

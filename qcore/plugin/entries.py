@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from importlib import import_module
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from qcore.errors import InputError, first_line, suggest
 
-STAGES = ("prepare", "transform", "place", "calibrate", "tune", "finalize")
+if TYPE_CHECKING:
+    from qcore.pipeline.recipe import Recipe
+    from qcore.pipeline.request import Request
+    from qcore.quant.target import Target
+
+STAGES = ("load", "prepare", "transform", "place", "calibrate", "tune", "finalize")
 
 
 def resolve(reference: Any) -> Any:
@@ -41,16 +46,21 @@ class Entry:
 
 @dataclass(frozen=True)
 class PassEntry(Entry):
-    """A dataclass whose fields are its options, with a method `run(job)`.
+    """A dataclass whose fields are its options, which implements `qcore.Pass`.
 
     Passes run stage by stage. Within a stage `after` and `before` come first, then the order they were asked for in.
     What a pass chose stays when layers are stepped back. If it has `repeat(job, operations)`, that is called with them.
+
+    The stage "load" runs before the samples are read, and its passes are not listed in the report. With `implied`, a
+    pass joins each run for which `implied(request, recipe, target)` gives its options and not None. Leave that to what
+    a run cannot do without, as installing a plugin should change no recipe.
     """
 
     stage: str = "transform"
     _: KW_ONLY
     after: Sequence[str] = ()
     before: Sequence[str] = ()
+    implied: Callable[[Request, Recipe, Target], Mapping[str, Any] | None] | None = None
 
     kind = "pass"
 
@@ -66,10 +76,10 @@ class PassEntry(Entry):
 
 @dataclass(frozen=True)
 class FrontendEntry(Entry):
-    """A dataclass whose fields are its options, with a method `load(source, data) -> Graph`.
+    """A dataclass whose fields are its options, which implements `qcore.Frontend`.
 
     `accepts(source)` says how sure it is that a path or object is its own, from 0 or False to 1 or True; the surest
-    frontend reads it. `data` is the user's, or None.
+    frontend reads it.
     """
 
     accepts: Callable[[Any], float]
@@ -94,8 +104,8 @@ class BackendEntry(Entry):
     """A dataclass whose fields are its options, which implements `qcore.Backend`.
 
     With `accepts`, it also serves the other names for which that is true, and gets the name as its first argument.
-    `endings` are those that it writes, if not only ".onnx"; any other than that chooses it for an output. With `folder`
-    it writes a folder, not a file. `recipe` is the one that it takes by default.
+    `endings` are those that it writes. An output with one of them chooses it, unless the `default` backend writes that
+    too. With `folder` it writes a folder, not a file. `recipe` is the one that it takes unless another is asked for.
     """
 
     accepts: Callable[[str], bool] | None = None
@@ -103,6 +113,7 @@ class BackendEntry(Entry):
     endings: Sequence[str] = ()
     folder: bool = False
     recipe: str = "int8"
+    default: bool = False
 
     kind = "backend"
 

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import pluggy
 
 from qcore.errors import InputError, first_line, suggest
-from qcore.plugin import hookspecs, options
+from qcore.plugin import catalog, hookspecs, options
 from qcore.plugin.entries import BackendEntry, Entry, FormatEntry, FrontendEntry, ReaderEntry, ServiceEntry, resolve
 
 E = TypeVar("E", bound=Entry)
@@ -24,15 +24,6 @@ Claimant = TypeVar("Claimant", FrontendEntry, ReaderEntry)
 log = logging.getLogger(__name__)
 
 CORE = "qcore-ptq"
-#: What our own plugins offer, so that a name that is missing can say what to install.
-PACKAGES = {
-    "qcore-equalize": ("equalize", "absorb-bias", "split-channels", "smooth", "awq", "int8-per-tensor"),
-    "qcore-blocktune": ("gptq", "blocktune", "int8-best", "w4a8", "w4a4", "w4"),
-    "qcore-analyze": ("analyze",),
-    "qcore-search": ("search",),
-    "qcore-targets": ("openvino", "ncnn", "tensorrt", "qnn", "dpu"),
-    "qcore-litert": ("litert", "dynamic", "dynamic-w4"),
-}
 
 
 @dataclass
@@ -116,11 +107,15 @@ class Registry:
         """As `find`, but a missing name raises, with the likely cause."""
         if entry := self.find(kind, name):
             return entry
-        package = next((package for package, names in PACKAGES.items() if name in names), None)
-        if package and all(plugin.package != package for plugin in self.plugins):
+        if package := self.not_installed(kind).get(name):
             raise InputError(f'the {kind.kind} "{name}" comes from the package {package}, which is not installed')
         failed = "".join(f" (the plugin {p.package} failed to load: {p.failure})" for p in self.plugins if p.failure)
         raise InputError(f'there is no {kind.kind} "{name}"{failed}{suggest(name, self.names(kind))}')
+
+    def not_installed(self, kind: type[Entry]) -> dict[str, str]:
+        """The names of a kind that the project's own plugins would add, each with its package."""
+        installed = {plugin.package for plugin in self.plugins}
+        return {name: package for name, package in catalog.offered(kind.kind).items() if package not in installed}
 
     def build(self, kind: type[Entry], text: str, /, **settings: Any) -> Any:
         """An instance of the dataclass that `NAME[:key=value,…]` stands for, with these options as well."""

@@ -17,8 +17,9 @@ from qcore.graph.graph import Graph
 from qcore.graph.reading import nested_graphs
 from qcore.onnx.session import Model, Session
 from qcore.pipeline.job import Job
+from qcore.pipeline.request import PassChoice
 from qcore.pipeline.result import Result
-from qcore.pipeline.stages import PassChoice, start
+from qcore.pipeline.stages import start
 
 Feeds = Sequence[Mapping[str, Any]]
 

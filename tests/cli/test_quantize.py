@@ -64,7 +64,8 @@ def test_the_json_report_tells_the_truth(capsys, tmp_path):
 def test_wrong_input_exits_with_one_sentence_before_any_pass(words, message, capsys, monkeypatch, tmp_path):
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
     monkeypatch.setattr(qcore.Job, "run_pass", lambda *_: pytest.fail("a pass ran"))
-    assert main([*COMMAND, *words]) == 2
+    usual = {flag: value for flag, value in (COMMAND[2:4], COMMAND[4:]) if flag not in words}
+    assert main([*COMMAND[:2], *(word for pair in usual.items() for word in pair), *words]) == 2
     error = capsys.readouterr().err
     assert message in error
     assert error.count("\n") == 1
@@ -78,7 +79,7 @@ def test_an_interrupted_export_leaves_the_earlier_output_and_nothing_else(monkey
 
     (tmp_path / "out.onnx").write_bytes(b"earlier")
     monkeypatch.setattr("qcore.builtin.onnxruntime.backend.write_onnx", interrupted)
-    assert main(COMMAND) == 130
+    assert main([*COMMAND, "--force"]) == 130
     assert sorted(file.name for file in tmp_path.iterdir()) == ["data.npz", "model.onnx", "out.onnx"]
     assert (tmp_path / "out.onnx").read_bytes() == b"earlier"
 
@@ -92,7 +93,7 @@ def test_its_own_output_is_refused_as_already_quantized(capsys):
 def test_a_large_output_keeps_its_weights_beside_it_and_can_be_moved(net, monkeypatch, tmp_path):
     monkeypatch.setattr("qcore.graph.writing.INLINE_BYTES", 0)
     (tmp_path / "first").mkdir()
-    assert main([*COMMAND, "-o", "first/out.onnx"]) == 0
+    assert main([*COMMAND[:-1], "first/out.onnx"]) == 0
     (tmp_path / "first").rename("second")
     assert (tmp_path / "second/out.onnx.data").stat().st_size > 2 * 32 * 32 * 9
     (feed,) = net.samples(1)

@@ -1,5 +1,6 @@
 """Choosing scales, codes and biases."""
 
+from qcore.builtin import implied
 from qcore.plugin.entries import ObserverEntry, PassEntry
 from qcore.plugin.hookspecs import hookimpl
 
@@ -9,7 +10,7 @@ def qcore_passes() -> list[PassEntry]:
     at = __name__
     return [
         PassEntry("scale-channels", f"{at}.channel_scaling:ScaleChannels", "transform"),
-        PassEntry("calibrate", f"{at}.calibrate:Calibrate", "calibrate"),
+        PassEntry("calibrate", f"{at}.calibrate:Calibrate", "calibrate", implied=implied.by_quantizing),
         PassEntry("balance-rounding", f"{at}.rounding:BalanceRounding", "calibrate", after=["calibrate"]),
         PassEntry("bias-correction", f"{at}.bias_correction:BiasCorrection", "tune"),
     ]

@@ -1,8 +1,9 @@
-"""ONNX files: the frontend, shape inference, opset conversion and the Q/DQ writer."""
+"""ONNX files: the frontend, and the passes that shape a graph as it is loaded."""
 
 import os
 
-from qcore.plugin.entries import FrontendEntry, ServiceEntry
+from qcore.builtin import implied
+from qcore.plugin.entries import FrontendEntry, PassEntry
 from qcore.plugin.hookspecs import hookimpl
 
 
@@ -19,5 +20,8 @@ def qcore_frontends() -> list[FrontendEntry]:
 
 
 @hookimpl
-def qcore_services() -> list[ServiceEntry]:
-    return [ServiceEntry("opset-conversion", "qcore.onnx.opset:convert_opset")]
+def qcore_passes() -> list[PassEntry]:
+    return [
+        PassEntry("end-at", f"{__name__}.loading:EndAt", "load", implied=implied.by_outputs),
+        PassEntry("convert-opset", f"{__name__}.loading:ConvertOpset", "load", after="end-at", implied=implied.always),
+    ]

@@ -6,7 +6,7 @@ from qcore.plugin.hookspecs import hookimpl
 
 @hookimpl
 def qcore_backends() -> list[BackendEntry]:
-    return [BackendEntry("onnxruntime", f"{__name__}.backend:OnnxRuntime", endings=[".onnx"])]
+    return [BackendEntry("onnxruntime", f"{__name__}.backend:OnnxRuntime", endings=[".onnx"], default=True)]
 
 
 @hookimpl

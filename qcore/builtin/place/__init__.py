@@ -1,5 +1,6 @@
 """Deciding which values are quantized, by a target's rules and a recipe's."""
 
+from qcore.builtin import implied
 from qcore.plugin.entries import FormatEntry, PassEntry, ServiceEntry
 from qcore.plugin.hookspecs import hookimpl
 
@@ -8,7 +9,7 @@ _FORMATS = {"int": "INTEGER", "e4m3": "E4M3", "e5m2": "E5M2"}
 
 @hookimpl
 def qcore_passes() -> list[PassEntry]:
-    return [PassEntry("place", f"{__name__}.place:Place", "place")]
+    return [PassEntry("place", f"{__name__}.place:Place", "place", implied=implied.by_quantizing)]
 
 
 @hookimpl

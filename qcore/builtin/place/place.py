@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from qcore.builtin.place.placement import add_borders
-from qcore.errors import listing
+from qcore.errors import InputError, listing
 from qcore.pipeline.job import Job
 from qcore.plugin.entries import OperatorEntry
 from qcore.quant.inheriting import inherit_ranges
@@ -34,6 +34,11 @@ class Place:
     loads the file. The costs are estimates, fitted to ONNX Runtime's kernels on a CPU without VNNI, so check the speed
     that the summary measures. A pinned format, such as `activations = { bits = 8 }`, gets integer kernels regardless.
     """
+
+    def validate(self, job: Job) -> None:
+        formats = [job.recipe.activations, *(requested.activations for requested in job.requested_formats().values())]
+        if job.data is None and any(format.quantize and not format.dynamic for format in formats):
+            raise InputError(f'the recipe "{job.recipe.name}" needs samples; give them with --data')
 
     def run(self, job: Job) -> None:
         if job.target.integer_io:

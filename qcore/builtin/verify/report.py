@@ -23,7 +23,7 @@ from qcore.files import files_in
 from qcore.graph.graph import CUSTOM_OPS
 from qcore.onnx.session import Session
 from qcore.pipeline import saved, stages
-from qcore.pipeline.backend import backend_for, load_backend
+from qcore.pipeline.backend import backend_for, default_backend, load_backend
 from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.evaluator import Evaluator
 from qcore.pipeline.job import Job
@@ -71,6 +71,7 @@ def verify(
     """
     registry, quantized = registry or Registry(), Path(quantized).expanduser()
     by_ending = backend_for(f"{quantized}/" if quantized.is_dir() else quantized, registry)
+    by_ending = None if by_ending == default_backend(registry) else by_ending
     backend = backend or by_ending
     checker = load_backend(backend, registry) if backend else None
     if checker and not quantized.exists():

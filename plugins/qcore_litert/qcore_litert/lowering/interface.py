@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import qcore
-from qcore.onnx import with_fixed_shapes
+from qcore.onnx import convert_opset, with_fixed_shapes
 from qcore_litert.file.flatbuffer import TYPES
 from qcore_litert.file.program import Grid, Program, Tensor
 from qcore_litert.fusion import joining
@@ -56,7 +56,7 @@ def lower(
     """Raise one error that lists all that LiteRT cannot take."""
     graph = with_fixed_shapes(graph)
     if graph.opset < target.min_opset:  # it was quantized for another backend
-        graph = registry.service("opset-conversion")(graph, target.min_opset)
+        graph = convert_opset(graph, target.min_opset)
     interface = Interface()
     sources = _output_sources(graph, config, target, interface)
     graph.outputs = {value: qcore.ValueType() for value, _ in sources.values()}

@@ -35,7 +35,7 @@ class OnnxFrontend:
 
     These are refused with an `InputError`, which names the cause and what to give instead:
 
-    - A missing file, a folder, an empty or truncated file, or one as small as a Git LFS pointer.
+    - A missing file, a folder, an empty or truncated file, or a Git LFS pointer.
     - A checkpoint (.pt, .pth, .ckpt, .safetensors), another runtime's model, or an archive. A .pt2 or .py file needs
       qcore-fxfront.
     - An opset below 7, or newer than the installed `onnx` knows.

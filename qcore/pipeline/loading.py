@@ -1,0 +1,70 @@
+"""The second step of a run: reading the model through a frontend."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+from qcore.errors import InputError, suggest
+from qcore.execute.precision import full_precision
+from qcore.files import sources_of
+from qcore.graph.graph import Graph
+from qcore.pipeline import saved
+from qcore.pipeline.request import Request
+from qcore.pipeline.result import Result, load_result
+from qcore.plugin import options
+from qcore.plugin.entries import FrontendEntry
+from qcore.plugin.registry import Registry, surest
+
+
+class Frontend(Protocol):
+    """A way to turn a file or an object into a `Graph`: a dataclass whose fields are its options."""
+
+    def load(self, source: Any, data: Any) -> Graph:
+        """The model as a new graph. `data` is the user's, or None; a frontend that traces takes its example from it.
+
+        It names the files that it read in `graph.sources`, or else all of `source` counts as read.
+        """
+
+
+@full_precision()
+def load(
+    model: Any, *, data: Any = None, frontend: str | None = None, registry: Registry | None = None, **settings: Any
+) -> Graph:
+    """Read a model through the frontend that is surest of it, or through `frontend`, as `NAME[:key=value,…]`.
+
+    The other keywords are that frontend's options.
+    """
+    if isinstance(model, Graph | Result) or saved.is_run(model):
+        _check_keywords(settings, [])
+        source = load_result(model, registry=registry) if saved.is_run(model) else model
+        graph = (source if isinstance(source, Graph) else source.graph).copy()
+        graph.source_bytes = graph.source_bytes or graph.weight_bytes()
+        return graph
+    graph = _build_frontend(model, frontend, settings, registry or Registry()).load(model, data)
+    named = [Path(file).absolute() for file in dict.fromkeys(graph.sources)]
+    graph.sources = (*named, *(file.absolute() for file in sources_of(model, named)))
+    if not graph.source_bytes:  # the files may be only a script that builds the model
+        graph.source_bytes = max(sum(file.stat().st_size for file in named if file.is_file()), graph.weight_bytes())
+    return graph
+
+
+def _build_frontend(model: Any, choice: str | None, settings: dict[str, Any], registry: Registry) -> Frontend:
+    name, written = options.parse(choice or "")
+    entry = registry.get(FrontendEntry, name) if name else surest(registry.entries(FrontendEntry), model)
+    if entry is None:
+        others = [f'"{name}" needs {package}' for name, package in registry.not_installed(FrontendEntry).items()]
+        hint = f"; of the others, {' and '.join(others)}" if others else ""
+        raise InputError(f"no installed frontend reads a {type(model).__name__}{hint}")
+    cls = entry.load()
+    _check_keywords(settings, [item.name for item in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else [])
+    built: Frontend = options.build(cls, written | settings, f'the frontend "{entry.name}"')
+    return built
+
+
+def _check_keywords(given: Iterable[str], of_frontend: list[str]) -> None:
+    for keyword in given:
+        if keyword.replace("-", "_") not in of_frontend:
+            raise InputError(f'there is no argument "{keyword}"{suggest(keyword, [*Request.keywords(), *of_frontend])}')

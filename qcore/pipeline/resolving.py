@@ -1,0 +1,171 @@
+"""The first step of a run: from what was asked for to one backend, one recipe and a list of passes."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from qcore.errors import InputError
+from qcore.pipeline import saved
+from qcore.pipeline.backend import Backend, backend_entry, choose_backend, load_backend
+from qcore.pipeline.recipe import Recipe, load_recipe
+from qcore.pipeline.request import PassChoice, Request
+from qcore.pipeline.result import Result, load_result
+from qcore.plugin import options
+from qcore.plugin.entries import STAGES, PassEntry
+from qcore.plugin.registry import Registry
+from qcore.quant.rules import FLOAT, Rule
+from qcore.quant.target import Target
+
+#: By name, each pass's options, or None to leave it out.
+Choices = dict[str, Mapping[str, Any] | None]
+#: The stages whose passes can go on from a finished run.
+_LATE_STAGES = ("tune", "finalize")
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """A request with every choice made."""
+
+    registry: Registry
+    #: As `NAME[:key=value,…]`.
+    backend: str
+    writer: Backend
+    recipe: Recipe
+    #: Those of the recipe's rules that no earlier run has checked against the graph.
+    new_rules: tuple[Rule, ...]
+    #: The passes of the stage "load", in order, with their options.
+    load_passes: Mapping[str, Mapping[str, Any]]
+    #: The other passes, in order.
+    passes: list[str]
+    #: The run that was given as the model.
+    earlier: Result | None
+    #: Whether that run's formats and scales are kept.
+    continues: bool
+
+
+def resolve(request: Request) -> Resolved:
+    registry = (request.registry or Registry()).copy()
+    source = load_result(request.model, registry=registry) if saved.is_run(request.model) else request.model
+    earlier = source if isinstance(source, Result) else None
+    output = request.plan.model if request.plan else None
+    backend = choose_backend(output, os.fspath(request.backend or ""), earlier.backend if earlier else "", registry)
+    writer = load_backend(backend, registry)
+    target = writer.target
+
+    inherited = earlier.recipe if earlier and request.recipe is None else None
+    named = backend_entry(backend, registry).recipe if request.recipe is None else request.recipe
+    asked = _asked_passes(request.passes, registry)
+    recipe = _with_request(_for_target(inherited or load_recipe(named, registry), target, registry), request, asked)
+    _check_recipe(recipe, target)
+
+    implied = _implied_passes(request, recipe, target, registry, asked)
+    at_load = [name for name in {**implied, **recipe.passes} if _stage_of(name, registry) == "load"]
+    load_passes = {name: implied.get(name, {}) for name in _ordered(at_load, registry)}
+    for name, settings in implied.items():
+        if settings and name not in load_passes:  # a saved run or a written recipe must do the same again
+            recipe = recipe.with_pass(name, settings)
+
+    new_rules = recipe.rules[len(inherited.rules) :] if inherited else recipe.rules
+    continues = earlier is not None and backend == earlier.backend and _only_adds_late_passes(request, asked, registry)
+    if continues:
+        names = list(asked)
+    else:  # the steps back of an earlier run are decided afresh
+        names = [name for name in dict.fromkeys([*recipe.passes, *implied, *target.passes]) if name not in load_passes]
+        recipe = replace(recipe, rules=tuple(rule for rule in recipe.rules if not rule.automatic))
+    passes = _ordered(names, registry)
+    return Resolved(registry, backend, writer, recipe, new_rules, load_passes, passes, earlier, continues)
+
+
+def _asked_passes(passes: Iterable[PassChoice], registry: Registry) -> Choices:
+    """An entry among them is registered."""
+    asked: Choices = {}
+    choices = passes.items() if isinstance(passes, Mapping) else passes or ()
+    for choice in [passes] if isinstance(passes, str | PassEntry | type) else choices:
+        named, settings = choice if isinstance(choice, tuple | list) and len(choice) == 2 else (choice, {})
+        if not (isinstance(named, str | PassEntry) and isinstance(settings, Mapping | None)):
+            raise InputError(f"a pass is a name, a PassEntry, or a pair of either and its options; not {choice!r}")
+        if isinstance(named, PassEntry):
+            registry.register(named, named.name)
+            if registry.get(PassEntry, named.name) != named:
+                raise InputError(f'a built-in pass is called "{named.name}" already; choose another name')
+        name, written = (named.name, {}) if isinstance(named, PassEntry) else options.parse(named)
+        registry.get(PassEntry, name)
+        asked[name] = None if settings is None else {**(asked.get(name) or {}), **written, **settings}
+    return asked
+
+
+def _for_target(recipe: Recipe, target: Target, registry: Registry) -> Recipe:
+    """Without what a target's files cannot hold."""
+    if target.weight_only and not recipe.activations.pinned:
+        recipe = replace(recipe, activations=FLOAT)
+    if target.fixed_graph:
+        kept = {name: given for name, given in recipe.passes.items() if _stage_of(name, registry) != "prepare"}
+        recipe = replace(recipe, passes=kept)
+    return recipe
+
+
+def _stage_of(name: str, registry: Registry) -> str | None:
+    """None for a pass that is not installed, which a saved run may still name."""
+    entry = registry.find(PassEntry, name)
+    return entry.stage if entry else None
+
+
+def _with_request(recipe: Recipe, request: Request, asked: Choices) -> Recipe:
+    for name, settings in asked.items():
+        recipe = recipe.with_pass(name, settings)
+    if patterns := (request.keep_float,) if isinstance(request.keep_float, str) else tuple(request.keep_float):
+        recipe = recipe.with_rules(Rule(patterns, weights=FLOAT, activations=FLOAT, reason="kept float on request"))
+    if request.min_sqnr is not None:
+        recipe = replace(recipe, min_sqnr=request.min_sqnr, by_task=False)
+    return recipe.with_judge(request.judge)
+
+
+def _check_recipe(recipe: Recipe, target: Target) -> None:
+    if recipe.min_sqnr is not None and not math.isfinite(recipe.min_sqnr):
+        raise InputError(f"the floor must be a finite number of dB, not {recipe.min_sqnr}")
+    if not recipe.quantizes and (recipe.activations.quantize or target.integer_io):
+        raise InputError(f'the recipe "{recipe.name}" keeps weights in float, so it cannot have integer activations')
+    if recipe.weights.quantize:
+        target.require(recipe.weights.spec(target.weights), "weights")
+    if recipe.activations.quantize:
+        target.require(recipe.activations.spec(target.activations), "activations")
+
+
+def _implied_passes(
+    request: Request, recipe: Recipe, target: Target, registry: Registry, asked: Choices
+) -> dict[str, Mapping[str, Any]]:
+    """The passes that this run needs whether or not its recipe lists them, with their options."""
+    implied = {}
+    for entry in registry.entries(PassEntry):
+        settings = entry.implied(request, recipe, target) if entry.implied else None
+        if settings is None:
+            continue
+        if asked.get(entry.name, {}) is None:
+            raise InputError(f'the pass "{entry.name}" cannot be left out of a run with this recipe and these options')
+        implied[entry.name] = settings
+    return implied
+
+
+def _only_adds_late_passes(request: Request, asked: Choices, registry: Registry) -> bool:
+    new_aims = request.recipe is not None or request.min_sqnr is not None
+    if new_aims or request.keep_float or request.outputs or request.judge:
+        return False
+    return all(given is not None and _stage_of(name, registry) in _LATE_STAGES for name, given in asked.items())
+
+
+def _ordered(names: Sequence[str], registry: Registry) -> list[str]:
+    """By stage, then by `after` and `before`, then as asked for."""
+    waiting = sorted((registry.get(PassEntry, name) for name in names), key=lambda entry: STAGES.index(entry.stage))
+    order = []
+    while waiting:
+        peers = [entry for entry in waiting if entry.stage == waiting[0].stage]
+        free = [e for e in peers if not any(other.name in e.after or e.name in other.before for other in peers)]
+        if not free:
+            raise InputError(f"the passes {', '.join(entry.name for entry in peers)} each ask to run after another")
+        order.append(free[0].name)
+        waiting.remove(free[0])
+    return order

@@ -1,0 +1,28 @@
+"""What the project's own plugins offer, so that a name that is missing can say what to install.
+
+`python docs/reference.py` writes the table from their entries, and a test holds it current.
+"""
+
+from __future__ import annotations
+
+import json
+from functools import cache
+from pathlib import Path
+
+TABLE = Path(__file__).with_suffix(".json")
+
+
+@cache
+def _packages() -> dict[str, dict[str, list[str]]]:
+    packages: dict[str, dict[str, list[str]]] = json.loads(TABLE.read_text(encoding="utf-8"))
+    return packages
+
+
+def offered(kind: str) -> dict[str, str]:
+    """For each name of a kind of entry, its package."""
+    return {name: package for package, kinds in _packages().items() for name in kinds.get(kind, ())}
+
+
+def endings() -> dict[str, list[str]]:
+    """For each package, the endings of the outputs that only its backends write."""
+    return {package: kinds["ending"] for package, kinds in _packages().items() if "ending" in kinds}
