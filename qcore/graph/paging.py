@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -29,10 +30,15 @@ _EXISTS, _OF_A_FILE = np.uint64(3 << 62), np.uint64(1 << 61)
 _maps: weakref.WeakKeyDictionary[mmap.mmap, tuple[int, Path, os.stat_result]] = weakref.WeakKeyDictionary()
 
 
-def map_file(path: Path) -> Tensor:
-    """A file's bytes, read only where they are used. Views of them can be weights; a write never reaches the file."""
+def map_file(source: Path | BinaryIO) -> Tensor:
+    """A file's bytes, read only where they are used. Views of them can be weights; a write never reaches the file.
+
+    An open file is closed, and the map keeps it alive. So it can be a temporary file that has no name.
+    """
+    path = Path(source if isinstance(source, Path) else str(source.name))
     try:
-        with path.open("rb") as file:
+        with path.open("rb") if isinstance(source, Path) else source as file:
+            file.flush()
             if not (status := os.fstat(file.fileno())).st_size:
                 return torch.empty(0, dtype=torch.uint8)
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)

@@ -13,16 +13,22 @@ _TYPES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q6_K", "Q
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 #: The ending of a file, as opposed to that of "Qwen2.5-0.5B".
 _FILE_ENDING = re.compile(r"\.[A-Za-z]+\d?")
+#: Those that mark a file even where it reads as `owner/name`, unlike that of "openai/whisper-tiny.en".
+_MODEL_ENDING = re.compile(
+    r"\.(onnx|ort|pt2?|pth|jit|torchscript|ckpt|pkl|bin|safetensors|gguf|tflite|pb|h5|keras|xml|qcore|py|json|np[yz]|zip)",
+    re.IGNORECASE,
+)
 
 
 def is_model(source: object) -> float:
-    """A folder with a config, or a name that is not a mistyped path."""
+    """A folder with the config of a model or of an adapter, or a name that is not a mistyped file."""
     if not isinstance(source, str | os.PathLike):
         return 0.0
     path = Path(source).expanduser()
     if path.exists():
-        return 0.9 if (path / "config.json").is_file() else 0.0
-    is_name = isinstance(source, str) and _HUB_NAME.fullmatch(source) and not _FILE_ENDING.fullmatch(path.suffix)
+        return 0.9 if (path / "config.json").is_file() or (path / "adapter_config.json").is_file() else 0.0
+    ending = _FILE_ENDING if path.parent.is_dir() else _MODEL_ENDING
+    is_name = isinstance(source, str) and _HUB_NAME.fullmatch(source) and not ending.fullmatch(path.suffix)
     return 0.3 if is_name else 0.0
 
 

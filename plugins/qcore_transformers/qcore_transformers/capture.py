@@ -36,8 +36,11 @@ _SIZES = {"batch_size": 2, "sequence_length": 3, "past_sequence_length": 4, "dec
 _TOKENS = ("batch_size", "sequence_length")
 
 
-def capture(model: Pretrained, module: Any) -> Graph:
-    """The graph of a module, which is used up. Its constants share the memory of the module's weights."""
+def capture(model: Pretrained, module: Any) -> tuple[Graph, set[str]]:
+    """The graph of a module, which is used up, and the names of the weights that reach its outputs.
+
+    Its constants share the memory of the module's weights.
+    """
     call, (example, axes) = _call_of(module, module.forward), _example(model, module)
     try:
         with quiet(), torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -46,9 +49,19 @@ def capture(model: Pretrained, module: Any) -> Graph:
             program = _export(module, call, example | past, axes)
     except Exception as error:  # it runs the model's code
         raise InputError(f'{type(module).__name__} of "{model}" cannot be captured: {first_line(error)}') from error
+    reached = _reached(program, module.state_dict())
     graph = qcore.load(program, frontend="pytorch", consume=True)
     _name_axes(graph, axes)
-    return graph
+    return graph, reached
+
+
+def _reached(program: ExportedProgram, weights: Tensors) -> set[str]:
+    """A tied weight is reached under each of its names."""
+    program.graph.eliminate_dead_code()
+    names = {**program.graph_signature.inputs_to_parameters, **program.graph_signature.inputs_to_buffers}
+    read = {names.get(node.name) for node in program.graph.find_nodes(op="placeholder") if node.users}
+    addresses = {tensor.data_ptr() for name, tensor in weights.items() if name in read}
+    return {name for name, tensor in weights.items() if tensor.data_ptr() in addresses}
 
 
 def first_call(module: Any, feed: Mapping[str, Tensor]) -> Tensors:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,9 +16,10 @@ from torch import Tensor
 
 import qcore
 from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, QuantSpec, Recipe, Registry
+from qcore.errors import first_line, listing
 from qcore.graph import release
 from qcore.quant import Format, RequestedFormat, Rule
-from qcore_transformers import hub, origin
+from qcore_transformers import attachments, origin, weights
 from qcore_transformers.bits import interleave
 from qcore_transformers.capture import first_call
 
@@ -26,6 +28,7 @@ _USER = "the backend compressed-tensors"
 _GROUPS = (128, 64, 32)
 #: A file's tensors are all in memory while it is written.
 _SHARD_BYTES = 500 << 20
+_WEIGHTS, _INDEX, _SHARD = "model.safetensors", "model.safetensors.index.json", "model-{:05}.safetensors"
 _FLOAT = Format(quantize=False)
 _LADDER = {
     "4-bit": Rule(weights=Format(bits=4, block=128), activations=_FLOAT, reason="4-bit weights in groups of 128"),
@@ -112,6 +115,13 @@ class CompressedTensors:
         if source.settings.get("is_encoder_decoder"):
             raise InputError(f'{_USER} writes no encoder-decoder, as "{source}" is; write an ONNX folder')
 
+    def side_files(self, graph: Graph, path: Path) -> list[Path]:
+        """With as many shards as the weights would fill in float32."""
+        values = [parameter.value(graph) for parameter in origin.parameters(graph, _USER).values()]
+        size = sum(value.nbytes for value in values) + sum(map(len, graph.attachments.values()))
+        shards = map(_SHARD.format, range(1, size // _SHARD_BYTES + 2))
+        return [path / name for name in (_WEIGHTS, _INDEX, *shards, *origin.files(graph))]
+
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         origin.refuse_corrections(config, _USER)
         model, parameters = origin.model_of(graph, _USER), origin.parameters(graph, _USER)
@@ -119,15 +129,18 @@ class CompressedTensors:
         layers = {name: weight for name, weight in layers.items() if weight.quantizer(config)}
         if stray := {port.operation for port, _ in config.items()} - {w.operation.name for w in layers.values()}:
             raise InputError(f'{_USER} cannot quantize "{min(stray)}"; quantize the model with this backend')
-        hub.copy_side_files(model.folder, path)
-        settings = dict(model.settings)
-        tied = [name for name, source in origin.ties(graph).items() if name in parameters and source in parameters]
-        if not all(parameters[name].equals(parameters[origin.ties(graph)[name]], graph, config) for name in tied):
+        attachments.write(model.files, path)
+        settings, ties = dict(model.settings), origin.Origin.of(graph).ties
+        tied = [name for name, source in ties.items() if name in parameters and source in parameters]
+        if not all(parameters[name].equals(parameters[ties[name]], graph, config) for name in tied):
             tied, settings["tie_word_embeddings"] = [], False
         if layers:
             settings["quantization_config"] = _quantization_config(graph, config, layers)
         (path / "config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
         _save(_tensors(graph, config, {n: p for n, p in parameters.items() if n not in tied}), path)
+        unused = origin.Origin.of(graph).unused
+        if kept := weights.parts(dict.fromkeys(unused, 0), parameters):
+            return [f"So that it loads whole, the folder still holds {listing(kept)}, in float and not measured."]
         return []
 
     def verify(self, graph: Graph, quantized: Path, samples: Iterable[Mapping[str, Tensor]]) -> dict[str, Any]:
@@ -177,9 +190,8 @@ def _tensors(
         for part, tensor in parts.items():
             yield name if part == "weight" else name.removesuffix("weight") + part, _narrowed(tensor, dtype)
         release(parameter.value(graph))
-    if unused := origin.unused_parameters(graph):
-        state = origin.model_of(graph, _USER).module().state_dict()
-        yield from ((name, _narrowed(state[name], dtype)) for name in unused)
+    for name, tensor in origin.unused_parameters(graph):
+        yield name, _narrowed(tensor, dtype)
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -216,15 +228,18 @@ def _save(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     homes: dict[str, str] = {}
     total = 0
     for number, shard in enumerate(_shards(tensors), 1):
-        file = folder / f"model-{number:05}.safetensors"
-        safetensors.torch.save_file(shard, file, {"format": "pt"})
+        file = folder / _SHARD.format(number)
+        try:
+            safetensors.torch.save_file(shard, file, {"format": "pt"})
+        except safetensors.SafetensorError as error:  # its name for a full disk too
+            raise OSError(errno.EIO, first_line(error), str(file)) from error
         homes |= dict.fromkeys(shard, file.name)
         total += sum(tensor.nbytes for tensor in shard.values())
     if number == 1:
-        file.rename(folder / "model.safetensors")
+        file.rename(folder / _WEIGHTS)
     else:
         index = {"metadata": {"total_size": total}, "weight_map": homes}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
+        (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

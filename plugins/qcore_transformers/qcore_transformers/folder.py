@@ -12,11 +12,11 @@ from torch import Tensor
 
 import qcore
 from qcore import Graph, InputError, QuantConfig, Registry
-from qcore.onnx import Session
-from qcore_transformers import hub, origin
+from qcore.onnx import Session, onnx_side_files
+from qcore_transformers import attachments, origin
 from qcore_transformers.capture import PAST
 from qcore_transformers.cutting import decoder_of, encoder_of, first_step, restricted
-from qcore_transformers.genai import write_genai_config
+from qcore_transformers.genai import GENAI_CONFIG, write_genai_config
 
 _MODEL, _ENCODER, _DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 
@@ -36,15 +36,17 @@ class OnnxFolder:
     def target(self) -> qcore.Target:
         return self._runtime(Registry(discover=False)).target
 
+    def side_files(self, graph: Graph, path: Path) -> list[Path]:
+        models = [path / name for name in ((_ENCODER, _DECODER) if _is_in_two(graph) else (_MODEL,))]
+        data = [file for model in models for file in onnx_side_files(graph, model)]
+        genai = [path / GENAI_CONFIG] if _is_decoder(graph) else []
+        return [*models, *data, *genai, *(path / name for name in origin.files(graph))]
+
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
-        files = {_MODEL: graph}
-        if origin.KEY in graph.metadata:
-            model = origin.model_of(graph, "the backend onnx-folder")
-            hub.copy_side_files(model.folder, path)
-            if "decoder_input_ids" in graph.inputs:
-                files = {_ENCODER: encoder_of(graph), _DECODER: decoder_of(graph)}
-            elif f"{PAST}.0.key" in graph.inputs:
-                write_genai_config(model, graph, path, _MODEL)
+        attachments.write(origin.files(graph), path)
+        if _is_decoder(graph):
+            write_genai_config(origin.model_of(graph, "the backend onnx-folder"), graph, path, _MODEL)
+        files = {_ENCODER: encoder_of(graph), _DECODER: decoder_of(graph)} if _is_in_two(graph) else {_MODEL: graph}
         notes = []
         for name, part in files.items():
             notes += self._runtime(registry).write(part, restricted(config, part), path / name, registry)
@@ -63,3 +65,11 @@ class OnnxFolder:
         sessions = [Session(quantized / name) for name in names]
         run = sessions[0].run if len(sessions) == 1 else partial(first_step, sessions[0], sessions[1])
         return {"runtime": "onnxruntime", "outputs": map(run, samples)}
+
+
+def _is_in_two(graph: Graph) -> bool:
+    return origin.is_known(graph) and "decoder_input_ids" in graph.inputs
+
+
+def _is_decoder(graph: Graph) -> bool:
+    return origin.is_known(graph) and f"{PAST}.0.key" in graph.inputs

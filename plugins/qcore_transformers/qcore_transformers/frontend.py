@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from qcore import Graph, InputError, ReaderEntry
-from qcore_transformers import hub, origin
+from qcore_transformers import hub, origin, weights
 from qcore_transformers.capture import capture
-from qcore_transformers.pretrained import Pretrained
+from qcore_transformers.pretrained import Loaded, Pretrained
 from qcore_transformers.reader import ProcessorReader, is_raw
 
 
@@ -35,10 +35,29 @@ class TransformersFrontend:
 
         if accepts(data):
             OwnReader().check(model, Path(data).expanduser())
-        module = model.module()
-        graph = capture(model, module)
-        origin.remember(graph, model, module)
-        graph.name = type(module).__name__
-        graph.sources = (*model.checkpoint, *(model.folder / name for name in hub.side_files(model.folder)))
+        loaded = model.load()
+        graph, reached = capture(model, loaded.module)
+        if absent := loaded.absent & reached:
+            raise model.lacks(min(absent))
+        origin.remember(graph, model, loaded)
+        graph.name = type(loaded.module).__name__
+        graph.left_out = _left_out(graph, loaded, reached)
+        files = [*model.checkpoint, *model.adapter_files, *model.paths.values()]
+        graph.source_bytes = sum(file.stat().st_size for file in files)
+        graph.sources = (*files, *hub.folder_of(model.base).glob("*.index.json"))
         graph.readers = (ReaderEntry("processor", OwnReader, accepts),)
         return graph
+
+
+def _left_out(graph: Graph, loaded: Loaded, reached: set[str]) -> list[str]:
+    """The parts of the checkpoint that the module has no place for, and those that it does not run."""
+    width = origin.stored_type(graph).itemsize
+    idle = {
+        name: parameter.numel() * width
+        for name, parameter in loaded.module.named_parameters()
+        if name not in reached and name not in loaded.absent
+    }
+    prefixed = {
+        f"{loaded.module.base_model_prefix}.{name}" for name in reached
+    }  # as a larger model's checkpoint has it
+    return weights.parts({**loaded.dropped, **idle}, reached | prefixed)

@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from qcore import Graph
-from qcore_transformers import hub
 from qcore_transformers.capture import PAST, PRESENT
 from qcore_transformers.pretrained import Pretrained
 
+GENAI_CONFIG = "genai_config.json"
 #: For a model whose positions have no limit.
 _CONTEXT = 4096
 
 
 def write_genai_config(model: Pretrained, graph: Graph, folder: Path, file: str) -> None:
     """It reads the model's configs as plain JSON, as they may be of a kind that only the model's own code knows."""
-    settings = model.settings.get("text_config", {}) | model.settings
-    if (generation := model.folder / "generation_config.json").exists():
-        settings |= hub.read_json(generation)
+    settings = model.settings.get("text_config", {}) | model.settings | model.read_json("generation_config.json")
     settings = {key: value for key, value in settings.items() if value is not None}
     context = settings.get("max_position_embeddings", settings.get("n_positions", _CONTEXT))
     ends = settings.get("eos_token_id", 0)
@@ -35,7 +33,7 @@ def write_genai_config(model: Pretrained, graph: Graph, folder: Path, file: str)
     }
     sampling = {key: settings[key] for key in ("do_sample", "temperature", "top_k", "top_p") if key in settings}
     search = {"max_length": context, "past_present_share_buffer": False} | sampling
-    (folder / "genai_config.json").write_text(json.dumps({"model": about, "search": search}, indent=2))
+    (folder / GENAI_CONFIG).write_text(json.dumps({"model": about, "search": search}, indent=2))
 
 
 def _interface(graph: Graph) -> dict[str, Any]:

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import os
-import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
 from tqdm import tqdm
+from transformers.modeling_utils import _get_resolved_checkpoint_files
+from transformers.utils.hub import cached_file
 
 from qcore import InputError
-from qcore.errors import first_line
-from qcore.files import read_text
+from qcore.errors import first_line, suggest
 
-#: What goes with the weights: configs, the tokenizer, chat templates, code, and sentence-transformers' modules.
-_SIDE_FILES = (
-    *("*config*.json", "*token*.json", "vocab*.json", "chat_template.json", "normalizer.json", "modules.json"),
-    *("vocab*.txt", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*.jinja", "additional_chat_templates/*.jinja"),
-    *("LICENSE*", "modeling_*.py", "configuration_*.py", "tokenization_*.py", "[0-9]_*/*"),
-)
-#: The checkpoints that transformers reads, in the order that it prefers.
-_CHECKPOINTS = ("model.safetensors", "pytorch_model.bin")
-#: Copies of the model in other forms, which have configs of their own.
-_OTHER_FORMS = ("onnx/*", "openvino/*", "coreml/*", "original/*", "runs/*", "checkpoint-*")
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 
 class _Progress(tqdm):  # type: ignore[type-arg]
@@ -39,26 +30,70 @@ class _Progress(tqdm):  # type: ignore[type-arg]
 
 def full_name(source: str | os.PathLike[str]) -> str:
     """A name that finds the same files from any directory and at any time: a full path, or `name@commit`."""
-    if (path := Path(source).expanduser()).exists():
+    path, name = Path(source).expanduser(), os.fspath(source)
+    if path.exists():
         return str(path.resolve())
-    return f"{str(source).partition('@')[0]}@{folder_of(str(source)).name}"
+    is_in_a_folder = path.name != name and path.parent.is_dir() and "@" not in name
+    if is_in_a_folder or path.is_absolute() or name.startswith("."):  # the Hub must not learn of a mistyped path
+        neighbours = [folder.name for folder in path.parent.glob("*/")]
+        hint = suggest(path.name, neighbours) if neighbours else ""
+        other = f'. For the Hugging Face Hub\'s model, give "{name}@main"' if len(path.parts) == 2 else ""
+        raise InputError(f'there is no such folder as "{name}"{hint}{other}')
+    return f"{name.partition('@')[0]}@{folder_of(name).name}"
 
 
-def folder_of(name: str, files: Sequence[str] = (*_SIDE_FILES, "*.index.json", "*.py")) -> Path:
-    """The folder of a local model, or that of the Hub's cache once it has these files. Offline, the cache serves."""
-    if (path := Path(name).expanduser()).is_dir():
+def folder_of(name: str, files: Iterable[str] = (CONFIG, ADAPTER_CONFIG)) -> Path:
+    """The folder of a local model, or that of the Hub's cache once it has those of the files that the model has."""
+    if (path := Path(name)).is_absolute():
         return path
-    if path.is_absolute():
-        raise InputError(f'the model\'s folder "{path}" does not exist')
     repository, _, revision = name.partition("@")
-    try:
-        folder = huggingface_hub.snapshot_download(
-            repository,
-            revision=revision or None,
-            allow_patterns=list(files),
-            ignore_patterns=list(_OTHER_FORMS),
+    with _downloading(name):
+        try:
+            return Path(
+                huggingface_hub.snapshot_download(
+                    repository, revision=revision or None, allow_patterns=list(files), tqdm_class=_Progress
+                )
+            )
+        except errors.LocalEntryNotFoundError:  # offline, a cache serves with what it has, as it does transformers
+            for config in (CONFIG, ADAPTER_CONFIG):
+                cached = huggingface_hub.try_to_load_from_cache(repository, config, revision=revision or None)
+                if isinstance(cached, str):
+                    return Path(cached).parent
+            raise
+
+
+def checkpoint_of(name: str, config: Any = None) -> list[Path]:
+    """The files that `from_pretrained` takes the weights from, by its own function. It downloads them."""
+    is_local = Path(name).is_absolute()
+    place, _, revision = (name, "", "") if is_local else name.partition("@")
+    with _downloading(name):
+        files, _ = _get_resolved_checkpoint_files(
+            place,
+            variant=None,
+            gguf_file=None,
+            use_safetensors=None,
+            user_agent=None,
+            is_remote_code=True,  # or it asks the Hub's bot to convert a .bin file, in the user's name
+            transformers_explicit_filename=getattr(config, "transformers_weights", None),
+            download_kwargs={"revision": revision},
             tqdm_class=_Progress,
         )
+        extra = [
+            cached_file(place, file, revision=revision or None, _raise_exceptions_for_missing_entries=False)
+            for file in getattr(type(config), "extra_files", ())
+        ]
+    return [Path(file) for file in (*(files or ()), *extra) if file]
+
+
+class NoWeights(InputError):
+    """A local folder has no checkpoint."""
+
+
+@contextmanager
+def _downloading(name: str) -> Iterator[None]:
+    repository, _, revision = name.partition("@")
+    try:
+        yield
     except errors.GatedRepoError as error:
         raise InputError(
             f'the model "{repository}" is gated; accept its terms on the Hub, and log in with "hf auth login"'
@@ -74,44 +109,10 @@ def folder_of(name: str, files: Sequence[str] = (*_SIDE_FILES, "*.index.json", "
             f'the model "{name}" does not exist here or in the cache, and the Hugging Face Hub did not give it: '
             f"{first_line(error.__cause__ or error)}"
         ) from error
-    except OSError as error:
-        raise InputError(f'the model "{name}" cannot be downloaded: {first_line(error)}') from error
-    return Path(folder)
-
-
-def side_files(folder: Path) -> list[Path]:
-    """The files that go with a model's weights, relative to its folder."""
-    files = {file for pattern in _SIDE_FILES for file in folder.glob(pattern)}
-    return sorted(file.relative_to(folder) for file in files if file.is_file())
-
-
-def copy_side_files(folder: Path, destination: Path) -> None:
-    for name in side_files(folder):
-        (destination / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(folder / name, destination / name)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(read_text(path, "model's file"))
-    except json.JSONDecodeError as error:
-        raise InputError(f'"{path}" is not valid JSON: {error}') from error
-    if not isinstance(content, dict):
-        raise InputError(f'"{path}" holds a {type(content).__name__}, not a JSON object')
-    return content
-
-
-def checkpoint_files(name: str) -> list[Path]:
-    """The files with the model's weights, downloaded if need be."""
-    for checkpoint in _CHECKPOINTS:
-        index = folder_of(name) / f"{checkpoint}.index.json"
-        shards = sorted(set(read_json(index)["weight_map"].values())) if index.exists() else [checkpoint]
-        if outside := [shard for shard in shards if Path(shard).name != shard]:
-            raise InputError(f'"{index}" names the file "{outside[0]}", which is not in the model\'s folder')
-        folder = folder_of(name, shards)
-        missing = [shard for shard in shards if not (folder / shard).is_file()]
-        if not missing:
-            return [folder / shard for shard in shards]
-        if index.exists():
-            raise InputError(f'the model "{name}" lacks its file "{missing[0]}"')
-    raise InputError(f'the model "{name}" has no weights: neither {" nor ".join(_CHECKPOINTS)}')
+    except Exception as error:  # each of the Hub's transports has errors of its own
+        if not Path(name).is_absolute():
+            cause = first_line(error.__cause__ or error)
+            raise InputError(f'the model "{repository}" cannot be downloaded: {cause}') from error
+        if isinstance(error, OSError):
+            raise NoWeights(f'the model "{name}" has no weights: {first_line(error)}') from error
+        raise InputError(f'the checkpoint of "{name}" is damaged: {first_line(error)}') from error

@@ -3,20 +3,58 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, Result
-from qcore_transformers import hub, is_model
-from qcore_transformers.pretrained import Pretrained
+from qcore_transformers import earlier, hub, is_model
+from qcore_transformers.captured import Captured
+from qcore_transformers.pretrained import Loaded, Pretrained
 
 #: This plugin's key in `Graph.metadata`.
-KEY = "transformers"
+_KEY = "transformers"
+#: The start of the names of those attachments that are no files, but the bytes of parameters that the graph lacks.
+_UNUSED = ".unused/"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The record that a graph keeps. The model's files are its attachments, so nothing here says where they lay."""
+
+    #: The type that the model's config names for its weights.
+    type: str | None
+    #: For each parameter, the operation that reads it, as which input, and whether transposed.
+    sites: dict[str, tuple[str, int, bool]]
+    #: The type and shape of each parameter that no operation reads as it is; None if an older run lacks it.
+    unused: Mapping[str, tuple[str, list[int]] | None]
+    #: For each parameter that a checkpoint leaves out, the one that it shares its values with.
+    ties: dict[str, str]
+    #: For each Linear layer, whether it runs and is not a language model's head.
+    linear: dict[str, bool]
+    #: A digest of all in the graph that is not a parameter.
+    structure: str
+
+    @classmethod
+    def of(cls, graph: Graph) -> Origin:
+        if "name" in graph.metadata[_KEY]:
+            _migrate(graph)
+        return cls(**graph.metadata[_KEY])
+
+    def store(self, graph: Graph) -> None:
+        graph.metadata[_KEY] = asdict(self)
+
+    def parameters(self, graph: Graph) -> dict[str, Parameter] | None:
+        """By name, unless a pass has changed more of the graph than their values."""
+        if _structure(graph, self.sites) != self.structure:
+            return None
+        return {name: Parameter(name, graph[site[0]], *site[1:]) for name, site in self.sites.items()}
 
 
 @dataclass(frozen=True)
@@ -55,36 +93,58 @@ class Parameter:
         return same_format and all(map(torch.equal, self.coded(graph, first), other.coded(graph, second)))
 
 
-def remember(graph: Graph, model: Pretrained, module: Any) -> None:
+def remember(graph: Graph, model: Pretrained, loaded: Loaded) -> None:
     """Note where each parameter went, which its memory tells. A tied one goes to the layer of each of its names."""
-    readers = defaultdict(list)
+    module, readers = loaded.module, defaultdict(list)
     for operation in graph.walk():
         for index, name in enumerate(operation.inputs):
             if name in graph.constants:
                 readers[graph.constants[name].data_ptr()].append((operation, index))
-    sites, unused = {}, []
+    sites, unused = {}, {}
     for name, tensor in module.state_dict().items():
         layer, found = name.rpartition(".")[0], readers[tensor.data_ptr()]
         own = [reader for reader in found if f"{reader[0].name}.".startswith(f"{layer}.")]
-        if not found:
-            unused.append(name)
+        if not found and name not in loaded.absent:
+            unused[name] = tensor
         for operation, index in (own or found)[:1]:
-            sites[name] = [operation.name, index, graph.constants[operation.inputs[index]].stride() != tensor.stride()]
+            sites[name] = operation.name, index, graph.constants[operation.inputs[index]].stride() != tensor.stride()
     head = module.get_output_embeddings()
     linear = {name: layer for name, layer in module.named_modules() if isinstance(layer, torch.nn.Linear)}
-    graph.metadata[KEY] = {
-        "name": model.name,
-        "type": model.settings.get("dtype", model.settings.get("torch_dtype")),
-        "sites": sites,
-        "unused": unused,
-        "ties": dict(module.all_tied_weights_keys),
-        "linear": {name: layer is not head and f"{name}.weight" in sites for name, layer in linear.items()},
-        "structure": _structure(graph, sites),
-    }
+    graph.attachments = dict(model.files)
+    if model.adapter:  # it may have brought another head
+        settings = model.settings | {"architectures": [type(module).__name__]}
+        graph.attachments[hub.CONFIG] = json.dumps(settings, indent=2).encode()
+    Origin(
+        type=model.settings.get("dtype", model.settings.get("torch_dtype")),
+        sites=sites,
+        unused=_attach(graph, unused),
+        ties=dict(module.all_tied_weights_keys),
+        linear={name: layer is not head and f"{name}.weight" in sites for name, layer in linear.items()},
+        structure=_structure(graph, sites),
+    ).store(graph)
+
+
+def _attach(graph: Graph, unused: Mapping[str, Tensor]) -> dict[str, tuple[str, list[int]]]:
+    """Keep parameters for a folder that must hold them all. They are views, so a vision tower stays on disk."""
+    for name, tensor in unused.items():
+        graph.attachments[_UNUSED + name] = cast("bytes", tensor.flatten().view(torch.uint8).numpy())
+    return {name: (str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for name, tensor in unused.items()}
+
+
+def _migrate(graph: Graph) -> None:
+    """From a saved run of format 2, which holds the model's path or name in place of its files."""
+    noted = dict(graph.metadata[_KEY])
+    model, unused = earlier.find(graph, noted.pop("name")), noted.pop("unused")
+    if found := Origin(**noted, unused={}).parameters(graph):
+        earlier.check_config(graph, model, {name: parameter.value(graph) for name, parameter in found.items()})
+    # Only a file of parameters needs the unused ones, and a saved run must not let the model's own code load them.
+    state = model.module().state_dict() if found and unused and not model.has_own_code else {}
+    graph.attachments.update(model.files)
+    attached = _attach(graph, {name: state[name] for name in unused if name in state})
+    Origin(**noted, unused=dict.fromkeys(unused) | attached).store(graph)
 
 
 def _structure(graph: Graph, sites: Mapping[str, Any]) -> str:
-    """A digest of all that is not a parameter."""
     digest, held = hashlib.sha256(), {(operation, index) for operation, index, _ in sites.values()}
     held_names = {graph[operation].input(index) for operation, index in held if operation in graph}
     for operation in graph.walk():
@@ -95,11 +155,23 @@ def _structure(graph: Graph, sites: Mapping[str, Any]) -> str:
     return digest.hexdigest()
 
 
+def is_known(graph: Graph) -> bool:
+    """Whether the graph is of a model from transformers."""
+    return _KEY in graph.metadata
+
+
+def files(graph: Graph) -> dict[str, bytes]:
+    """Those that travel with the model."""
+    if is_known(graph):
+        Origin.of(graph)  # an older run gets them here
+    return {name: content for name, content in graph.attachments.items() if not name.startswith(_UNUSED)}
+
+
 def model_of(source: Any, user: str) -> Pretrained:
     """The model behind a name, a graph or a result. Its own code may not run: a saved run must not allow that."""
     graph = source.graph if isinstance(source, Result) else source
-    if isinstance(graph, Graph) and KEY in graph.metadata:
-        return Pretrained(graph.metadata[KEY]["name"])
+    if isinstance(graph, Graph) and is_known(graph):
+        return Captured(graph.name, graph=graph, attached=files(graph))
     if not is_model(source):
         raise InputError(
             f"{user} needs a model from transformers; give its name on the Hugging Face Hub, or its folder"
@@ -110,32 +182,31 @@ def model_of(source: Any, user: str) -> Pretrained:
 def parameters(graph: Graph, user: str) -> dict[str, Parameter]:
     """By name, for a file that holds nothing else."""
     model_of(graph, user)
-    noted = graph.metadata[KEY]
-    if _structure(graph, noted["sites"]) != noted["structure"]:
+    if (found := Origin.of(graph).parameters(graph)) is None:
         raise InputError(
             f"{user} stores only the model's own parameters, but a pass has changed more than those. Quantize the "
             "model from its name with this backend, and leave out any pass that adds or rewrites operations"
         )
-    return {name: Parameter(name, graph[site[0]], *site[1:]) for name, site in noted["sites"].items()}
+    return found
 
 
-def unused_parameters(graph: Graph) -> list[str]:
-    return list(graph.metadata[KEY]["unused"])
-
-
-def ties(graph: Graph) -> dict[str, str]:
-    """For each parameter that a checkpoint leaves out, the one that it shares its values with."""
-    return dict(graph.metadata[KEY]["ties"])
+def unused_parameters(graph: Graph) -> Iterator[tuple[str, Tensor]]:
+    for name, kind in Origin.of(graph).unused.items():
+        if kind is None:
+            raise InputError(f'this run was saved by an earlier qcore, without "{name}"; quantize the model again')
+        dtype, shape = kind
+        content = torch.from_numpy(np.frombuffer(graph.attachments[_UNUSED + name], np.uint8).copy())
+        yield name, content.view(getattr(torch, dtype)).reshape(shape)
 
 
 def linear_layers(graph: Graph, *, every: bool = False) -> list[str]:
     """The names of the Linear layers; unless `every`, without a language model's head and those that never run."""
-    return [name for name, is_inner in graph.metadata[KEY]["linear"].items() if is_inner or every]
+    return [name for name, is_inner in Origin.of(graph).linear.items() if is_inner or every]
 
 
 def stored_type(graph: Graph) -> torch.dtype:
     """The type that transformers loads the model in by default."""
-    return {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(graph.metadata[KEY]["type"], torch.float32)
+    return {"float16": torch.float16, "bfloat16": torch.bfloat16}.get(Origin.of(graph).type or "", torch.float32)
 
 
 def refuse_corrections(config: QuantConfig, user: str) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +17,8 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from qcore import InputError
 from qcore.errors import first_line
-from qcore_transformers import hub
-from qcore_transformers.weights import map_weights
+from qcore_transformers import adapter, attachments, hub
+from qcore_transformers.weights import Checkpoint
 
 Task = Literal["decoder", "encoder", "encoder-decoder"]
 Medium = Literal["text", "audio", "images"]
@@ -28,6 +30,17 @@ _MEDIA: dict[str, Medium] = {
     "pixel_values": "images",
 }
 _TRUST = "--frontend transformers:trust_remote_code=true"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A module, and how it differs from its checkpoint."""
+
+    module: Any
+    #: The bytes of each tensor of the checkpoint that the module has no place for.
+    dropped: Mapping[str, int]
+    #: The parameters that the checkpoint lacks, which must not reach the output.
+    absent: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -46,20 +59,67 @@ class Pretrained:
         return hub.folder_of(self.name)
 
     @cached_property
+    def adapter(self) -> dict[str, Any]:
+        """The settings of the model's adapter, if it has one."""
+        if not (file := self.folder / hub.ADAPTER_CONFIG).is_file():
+            return {}
+        adapter.check_installed(self)
+        return dict(attachments.parse_json(file.read_bytes(), file))
+
+    @cached_property
+    def base(self) -> str:
+        """The name of the model that has the weights: another one, for an adapter that does not lie beside them."""
+        if not self.adapter:
+            return self.name
+        if Path(self.name).is_absolute() and (self.folder / hub.CONFIG).is_file():
+            with suppress(hub.NoWeights):
+                hub.checkpoint_of(self.name)
+                return self.name
+        if not (name := self.adapter.get("base_model_name_or_path")):
+            raise InputError(f'the adapter "{self}" names no base model; set its "base_model_name_or_path"')
+        revision = None if Path(name).exists() else self.adapter.get("revision")
+        try:
+            return hub.full_name(f"{name}@{revision}" if revision else name)
+        except InputError as error:
+            raise InputError(f'the adapter "{self}" needs its "base_model_name_or_path", but {error}') from error
+
+    @cached_property
+    def paths(self) -> dict[str, Path]:
+        """The files that travel with the model, by relative name. An adapter's take the place of its base's."""
+        own = attachments.find(self.name)
+        if self.base == self.name:
+            return own
+        replaced = attachments.TOKENIZER_FILES if "tokenizer_config.json" in own else ()
+        return {name: path for name, path in attachments.find(self.base).items() if name not in replaced} | own
+
+    @cached_property
+    def files(self) -> Mapping[str, bytes]:
+        """The content of those files."""
+        with self._building("files"):
+            return {name: attachments.read(path) for name, path in self.paths.items()}
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """What one of those files holds. It is empty if the model lacks the file."""
+        return dict(attachments.parse_json(self.files.get(name, b"{}"), f"{self}/{name}"))
+
+    @cached_property
     def settings(self) -> dict[str, Any]:
         """What config.json holds."""
-        if not (self.folder / "config.json").is_file():
+        if not (settings := self.read_json(hub.CONFIG)):
             raise InputError(f'"{self}" has no config.json, so it is no model for transformers')
-        settings = hub.read_json(self.folder / "config.json")
         if quantization := settings.get("quantization_config"):
             method = quantization.get("quant_method", "some method")
             raise InputError(f'"{self}" is quantized already, by {method}; give the float model that it was made from')
         return settings
 
+    @property
+    def has_own_code(self) -> bool:
+        """Whether only the code that comes with the model can build it."""
+        return "auto_map" in self.settings and self.settings.get("model_type") not in transformers.CONFIG_MAPPING
+
     @cached_property
     def config(self) -> Any:
-        is_remote = "auto_map" in self.settings and self.settings.get("model_type") not in transformers.CONFIG_MAPPING
-        if is_remote and not self.trust_remote_code:
+        if self.has_own_code and not self.trust_remote_code:
             raise InputError(f'"{self}" is built by code of its own. If you trust that code, allow it with {_TRUST}')
         return self._part(transformers.AutoConfig, "config")
 
@@ -67,11 +127,13 @@ class Pretrained:
     def architecture(self) -> Any:
         """The module's class, which has the head that the model was saved with."""
         config = self.config
-        name = next(iter(config.architectures or ()), "")
+        name = adapter.class_name(self.adapter, config) or next(iter(config.architectures or ()), "")
+        if not name and config.model_type == "timm_wrapper" and config.num_labels:  # timm's configs name no class
+            name = "TimmWrapperForImageClassification"
         remote = [path for path in getattr(config, "auto_map", {}).values() if str(path).endswith(f".{name}")]
         if remote and self.trust_remote_code:
-            with self._building("code"):
-                return get_class_from_dynamic_module(remote[0], self.folder)
+            with self._building("code"), self._unpacked() as folder:
+                return get_class_from_dynamic_module(remote[0], folder)
         if hasattr(transformers, name):
             return getattr(transformers, name)
         if type(config) not in transformers.MODEL_MAPPING:
@@ -105,8 +167,8 @@ class Pretrained:
     def generation(self) -> Any:
         """The settings that the model generates with."""
         with self._building("generation config"):
-            if (self.folder / "generation_config.json").exists():
-                return transformers.GenerationConfig.from_pretrained(self.folder)
+            if settings := self.read_json("generation_config.json"):
+                return transformers.GenerationConfig.from_dict(settings)
             return transformers.GenerationConfig.from_model_config(self.config)
 
     @property
@@ -118,25 +180,64 @@ class Pretrained:
 
     @cached_property
     def checkpoint(self) -> list[Path]:
-        return hub.checkpoint_files(self.name)
+        """The files with the weights, without the adapter's."""
+        files, folder = hub.checkpoint_of(self.base, self.config), hub.folder_of(self.base)
+        if outside := [file for file in files if not Path(os.path.normpath(file)).is_relative_to(folder)]:
+            raise InputError(f'the index of "{self}" names the file "{outside[0]}", which is not in its folder')
+        return files
+
+    @cached_property
+    def adapter_files(self) -> list[Path]:
+        """The adapter's config and weights, if there is one."""
+        if not self.adapter:
+            return []
+        for name in adapter.WEIGHT_FILES:
+            if (file := hub.folder_of(self.name, [name]) / name).is_file():
+                return [self.folder / hub.ADAPTER_CONFIG, file]
+        raise InputError(f'the adapter of "{self}" has no weights: neither {" nor ".join(adapter.WEIGHT_FILES)}')
 
     def module(self) -> Any:
         """A new module in float32, whose weights are read from disk as they are used."""
-        architecture, weights = self.architecture, map_weights(self.checkpoint)
+        return self.load().module
+
+    def load(self) -> Loaded:
+        """The module that `from_pretrained` gives, with any adapter merged."""
+        checkpoint = Checkpoint(self.checkpoint)
+        module, found = self.build(checkpoint.tensors)
+        dropped, missing = checkpoint.dropped(module, sorted(found["unexpected_keys"])), set(found["missing_keys"])
+        if fault := next(checkpoint.faults(module, dropped), None):
+            raise InputError(f'the checkpoint of "{self}" {fault}')
+        shapes = {name: (list(given), list(wanted)) for name, given, wanted in found["mismatched_keys"]}
+        if self.adapter_files:
+            with self._building("adapter"):
+                module, replaced = adapter.merge(module, self.folder)
+            missing -= replaced
+            shapes = {name: pair for name, pair in shapes.items() if name not in replaced}
+        if shapes:
+            name, (given, wanted) = min(shapes.items())
+            raise InputError(f'the checkpoint of "{self}" has "{name}" as {given}, but its config makes it {wanted}')
+        if needed := sorted(name for name in missing if "pooler." not in name):  # only some tasks use that
+            raise self.lacks(needed[0])
+        return Loaded(module.requires_grad_(False), dropped, frozenset(missing))
+
+    def lacks(self, parameter: str) -> InputError:
+        return InputError(f'the checkpoint of "{self}" lacks "{parameter}", which {self.architecture.__name__} needs')
+
+    def build(self, weights: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
+        """A module that shares these weights, and what transformers says of how they fit."""
         with self._building("weights"):
-            module, found = architecture.from_pretrained(
+            module, found = self.architecture.from_pretrained(
                 None,
                 config=self.config,
-                state_dict=weights,
+                state_dict=dict(weights),
                 dtype=torch.float32,
                 attn_implementation="eager",
+                ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
         if self.task != "encoder":
             module.generation_config = self.generation
-        if missing := sorted(name for name in found["missing_keys"] if "pooler." not in name):  # no task uses that
-            raise InputError(f'the checkpoint of "{self}" lacks "{missing[0]}", which {architecture.__name__} needs')
-        return module.requires_grad_(False)
+        return module, found
 
     def load_like(self, folder: Path) -> Any:
         """Another checkpoint of this model, in float32."""
@@ -144,8 +245,23 @@ class Pretrained:
             return self.architecture.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
     def _part(self, auto: Any, what: str) -> Any:
-        with self._building(what):
-            return auto.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        with self._building(what), self._unpacked() as folder:
+            return auto.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
+
+    @contextmanager
+    def _unpacked(self) -> Iterator[Path]:
+        """A folder with the model's files, as transformers reads them from nothing else."""
+        files = self.files
+        if self._has_one_folder:
+            yield self.folder
+            return
+        with tempfile.TemporaryDirectory(prefix="qcore-") as folder:
+            attachments.write(files, Path(folder))
+            yield Path(folder)
+
+    @property
+    def _has_one_folder(self) -> bool:
+        return self.base == self.name
 
     @contextmanager
     def _building(self, what: str) -> Iterator[None]:

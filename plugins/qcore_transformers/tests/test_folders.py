@@ -67,6 +67,7 @@ def test_a_folder_as_output_gets_the_onnx_file_beside_the_models_own(zoo, tmp_pa
     model = shutil.copytree(zoo.folder("bert"), tmp_path / "model")
     (pooling := model / "1_Pooling").mkdir()
     (pooling / "config.json").write_text("{}")
+    (model / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
     assert main(["quantize", str(model), "--data", str(zoo.text), "-o", f"{tmp_path}/out/"]) == 0
     assert "Speed: " in capsys.readouterr().out
     names = {file.relative_to(tmp_path / "out").as_posix() for file in (tmp_path / "out").rglob("*.*")}

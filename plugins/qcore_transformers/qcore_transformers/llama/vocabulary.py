@@ -11,7 +11,6 @@ import gguf
 from gguf import TokenType
 
 from qcore import InputError
-from qcore_transformers import hub
 from qcore_transformers.pretrained import Pretrained
 
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -37,8 +36,7 @@ class Vocabulary:
     def __init__(self, model: Pretrained) -> None:
         self.model, self.tokenizer = model, model.tokenizer
         # Some classes of transformers put their own steps in the place of the file's, which the model was trained with.
-        file = model.folder / "tokenizer.json"
-        self.steps = hub.read_json(file) if file.exists() else json.loads(self.tokenizer.backend_tokenizer.to_str())
+        self.steps = model.read_json("tokenizer.json") or json.loads(self.tokenizer.backend_tokenizer.to_str())
         core = self.steps["model"]
         if "merges" not in core:
             raise InputError(f'gguf writes BPE tokenizers, and that of "{model}" is {core.get("type", "another kind")}')
