@@ -103,7 +103,7 @@ def _is_path(value: Any) -> bool:
     if not isinstance(value, str):
         return False
     path = PureWindowsPath(value)  # it knows both separators, and drives
-    return len(path.parts) > 2 and (bool(path.anchor) or value.startswith(("~", "..")))
+    return len(path.parts) > 2 and (bool(path.root) or value.startswith(("~", "..")))
 
 
 def parse_json(content: bytes, file: object, kind: type = dict) -> Any:

@@ -121,7 +121,10 @@ class Pretrained:
     def config(self) -> Any:
         if self.has_own_code and not self.trust_remote_code:
             raise InputError(f'"{self}" is built by code of its own. If you trust that code, allow it with {_TRUST}')
-        return self._part(transformers.AutoConfig, "config")
+        config = self._part(transformers.AutoConfig, "config")
+        if config.model_type == "timm_wrapper" and config.model_args:  # transformers passes this to timm itself
+            config.model_args.pop("num_classes", None)
+        return config
 
     @cached_property
     def architecture(self) -> Any:
@@ -270,6 +273,8 @@ class Pretrained:
                 yield
         except InputError:
             raise
+        except ImportError as error:  # what to install is on a later line
+            raise InputError(f'the {what} of "{self}" cannot be loaded: {" ".join(str(error).split())}') from error
         except Exception as error:  # transformers raises many kinds, and a model's own code any
             advice = f"; allow its code with {_TRUST}" if "trust_remote_code" in str(error) else ""
             raise InputError(f'the {what} of "{self}" cannot be loaded: {first_line(error)}{advice}') from error

@@ -208,6 +208,13 @@ def test_a_timm_model_keeps_its_classifier(tmp_path):
     assert graph.left_out == []
 
 
+@pytest.mark.skipif(importlib.util.find_spec("timm") is not None, reason="timm is installed")
+def test_a_timm_model_says_what_to_install(tmp_path):
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18", "num_classes": 7, "pretrained_cfg": {}}')
+    with pytest.raises(InputError, match="pip install timm"):
+        qcore.load(tmp_path)
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows shows the file until the process ends")
 def test_the_copy_of_the_weights_has_no_name_that_a_kill_could_leave(zoo, tmp_path, monkeypatch):
     folder, seen, map_file = zoo.folder("bert"), [], weights.map_file

@@ -3,7 +3,9 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import huggingface_hub
+import peft
 import pytest
+import torch
 from huggingface_hub import errors
 
 import qcore
@@ -21,8 +23,8 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
 
 
-def cache(folder):
-    snapshot = shutil.copytree(folder, Path("cache/models--owner--name.en/snapshots", COMMIT))
+def cache(folder, name="name.en"):
+    snapshot = shutil.copytree(folder, Path(f"cache/models--owner--{name}/snapshots", COMMIT))
     (references := snapshot.parents[1] / "refs").mkdir()
     (references / "main").write_text(COMMIT)
 
@@ -81,3 +83,15 @@ def test_without_network_the_cache_serves(zoo, monkeypatch, lacks_a_listed_file)
     model = Pretrained(hub.full_name("owner/name.en"))
     assert model.module().num_labels == 3
     assert "tokenizer.json" in model.files
+
+
+def test_an_adapter_on_the_hub_finds_its_base_and_that_ones_tokenizer(zoo):
+    cache(zoo.folder("qwen3"))
+    module = zoo.module("qwen3")
+    module.name_or_path = "owner/name.en"
+    tuned = peft.get_peft_model(module, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    tuned.save_pretrained("adapter", save_embedding_layers=False)
+    cache("adapter", "tuned")
+    model = Pretrained(hub.full_name("owner/tuned"))
+    tokens = model.tokenizer("the small model", return_tensors="pt")["input_ids"]
+    torch.testing.assert_close(model.module()(tokens).logits, tuned(tokens).logits, atol=1e-4, rtol=1e-4)

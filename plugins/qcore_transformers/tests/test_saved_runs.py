@@ -44,6 +44,7 @@ def test_only_named_files_travel(tmp_path):
 
 def test_a_config_loses_its_paths_and_nothing_else(tmp_path):
     kept = {"id2label": {"0": "/m/09x0r"}, "eos_token": "/think", "tower": {"_name_or_path": "owner/name"}}
+    kept["chat_template"] = "Q: {{ question }}</s>A: {{ answer }}</s>"
     paths = {"_name_or_path": "/home/alice/m", "vocab_file": r"C:\Users\alice\v.txt", "tokenizer_file": "~/alice/t"}
     (tmp_path / "config.json").write_text(json.dumps(kept | paths | {"text_config": paths}))
     assert Pretrained(str(tmp_path)).settings == kept | {"text_config": {}}
