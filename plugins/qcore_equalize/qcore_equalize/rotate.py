@@ -39,8 +39,8 @@ class Rotate:
         require_at_least(self, seed=0)
 
     def run(self, job: Job) -> None:
-        graph, spaces, layouts = job.graph, find_spaces(job), job.executor(quantized=False).weights
-        weights = (graph.constants[layer.inputs[way.index]] for layer in job.layers() for way in layouts(layer))
+        graph, spaces = job.graph, find_spaces(job)
+        weights = (layer.weight for layer in job.executor().layers())
         uses = Counter(weight.data_ptr() for weight in weights)
         generator, sizes = torch.Generator().manual_seed(self.seed), []
         untied: dict[int, int] = {}

@@ -97,11 +97,8 @@ def _observed_ranges(job: Job, quantizer: Quantizer, weight: torch.Tensor) -> tu
 
 def _make_room_for_biases(job: Job) -> None:
     """Widen the scale of a channel whose weights are so small that its bias would not fit int32."""
-    layouts = job.executor(quantized=False).weights
-    for operation in job.layers():
-        layout = layouts(operation)[0]
-        scale, weight = job.config.bias_scale(operation, layout), job.config.input(operation, layout.index)
-        bias = None if layout.bias is None else job.graph.constant(operation, layout.bias)
+    for layer in job.executor().layers():
+        scale, weight, bias = job.config.bias_scale(layer.operation, layer.layout), layer.quantizer, layer.bias
         if scale is None or bias is None or weight is None or weight.scale is None:
             continue
         excess = 2 * bias.abs() / (scale * BIAS_LIMIT)

@@ -6,16 +6,19 @@ with 8-bit weights so slow that decoding them as the file loads is better.
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qcore.calibration.channels import observe_inputs
 from qcore.execute.layer import Layer
 from qcore.execute.layouts import columns_axis
+from qcore.execute.samples import Feed
 from qcore.graph import paging
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
@@ -109,25 +112,22 @@ class PackMatrices:
             quantizer.input_block = 0 if layer in harmed else block
 
 
+@torch.no_grad()
 def _harmed(job: Job, blocks: dict[Layer, tuple[Quantizer, int]]) -> set[Layer]:
-    layers = {layer.operation: layer for layer in blocks}
     rows: dict[Layer, list[Tensor]] = defaultdict(list)
+    harmed, feeds = set(), job.fitting(_SAMPLES)
 
-    def watch(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
-        if operation in layers and inputs[0].numel():
-            seen = inputs[0].reshape(-1, inputs[0].shape[-1])
-            rows[layers[operation]].append(seen[:: -(-len(seen) * len(feeds) // _ROWS)].clone())
+    def keep_some(layer: Layer, value: Tensor, _: Feed) -> None:
+        seen = value.reshape(-1, value.shape[-1])
+        rows[layer].append(seen[:: math.ceil(len(seen) * len(feeds) / _ROWS)].clone())
 
-    harmed, feeds, executor = set(), job.fitting(_SAMPLES), job.executor(quantized=False)
-    with torch.no_grad():
-        for feed in feeds:
-            executor.run(feed, watch=watch)
-        for layer, parts in rows.items():
-            (quantizer, block), x = blocks[layer], torch.cat(parts).cpu()
-            exact, rounded = layer.matrix[0], layer.to_matrix(quantizer(layer.weight))[0]
-            products = (x @ exact, x @ (rounded - exact), (round_in_blocks(x, block) - x) @ exact)
-            signal, of_weights, of_inputs = (float(product.square().sum()) for product in products)
-            paging.release(layer.weight)
-            if of_inputs > max(_SHARE_OF_NOISE * of_weights, _SHARE_OF_SIGNAL * signal):
-                harmed.add(layer)
+    observe_inputs(job, feeds, {layer.operation: partial(keep_some, layer) for layer in blocks})
+    for layer, parts in rows.items():
+        (quantizer, block), x = blocks[layer], torch.cat(parts).cpu()
+        exact, rounded = layer.matrix[0], layer.to_matrix(quantizer(layer.weight))[0]
+        products = (x @ exact, x @ (rounded - exact), (round_in_blocks(x, block) - x) @ exact)
+        signal, of_weights, of_inputs = (float(product.square().sum()) for product in products)
+        paging.release(layer.weight)
+        if of_inputs > max(_SHARE_OF_NOISE * of_weights, _SHARE_OF_SIGNAL * signal):
+            harmed.add(layer)
     return harmed
