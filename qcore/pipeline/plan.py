@@ -131,7 +131,6 @@ class FilePlan:
             old = self._replaced_by(output)
             self.written.removed = sorted(old - set(moves.values()))
             if folder:
-                self.written.files.append(records.record_of(path, folder=True))
                 replacing.replace_folder(new, path, moves, old)
             else:
                 replacing.replace_files(path, moves, old)

@@ -129,7 +129,7 @@ def test_the_contract_catches_a_format_that_is_written_as_another(registry):
     ("output", "backend", "recipe", "files"),
     [
         ("m.arrays", "arrays", "squares", ["m.arrays", "m.scales"]),
-        ("m/", "folder", "w8", ["m/codes", "m/more/scales", "m/.qcore-files"]),
+        ("m/", "folder", "w8", ["m/codes", "m/more/scales"]),
     ],
 )
 def test_the_ending_chooses_the_backend_and_every_deployed_file_counts(
