@@ -17,9 +17,9 @@ _NAME_SHARE = 0.02
 _NODE_BYTES = 1024
 
 
-def compact(graph: Graph, keep: set[str], jealous: frozenset[str], folds: bool) -> None:
+def compact(graph: Graph, keep: set[str], unshared_inputs: frozenset[str], folds: bool) -> None:
     """`keep` names the operations that a user may look for in the file. The others are as in `QdqWriter`."""
-    _merge_constants(graph, jealous, folds)
+    _merge_constants(graph, unshared_inputs, folds)
     graph.prune()
     operations = graph.walk()
     names = sum(len(name) for op in operations for name in (op.name, *op.inputs, *op.outputs))
@@ -27,7 +27,7 @@ def compact(graph: Graph, keep: set[str], jealous: frozenset[str], folds: bool) 
         _shorten_names(graph, operations, keep)
 
 
-def _merge_constants(graph: Graph, jealous: frozenset[str], folds: bool) -> None:
+def _merge_constants(graph: Graph, unshared_inputs: frozenset[str], folds: bool) -> None:
     """Store equal constants once, also where one matrix is the transpose of another, as a tied output head is."""
     alike = defaultdict(list)
     for name, tensor in graph.constants.items():
@@ -45,7 +45,7 @@ def _merge_constants(graph: Graph, jealous: frozenset[str], folds: bool) -> None
                     seen[key] = graph.add("Transpose", [twin], before=first).outputs[0]
             if seen.setdefault(key, name) == name:
                 continue
-            if tensor.dtype == torch.int8 and any(reader.kind in jealous for reader in graph.consumers(name)):
+            if tensor.dtype == torch.int8 and any(reader.kind in unshared_inputs for reader in graph.consumers(name)):
                 if not folds or tensor.nbytes < _NODE_BYTES or isinstance(tensor, tensors.Nibbles):
                     continue
                 # The runtime folds this into a copy as it loads the file.

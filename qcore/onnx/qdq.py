@@ -41,7 +41,7 @@ class QdqWriter:
     """
 
     #: Operators whose int8 inputs the runtime rewrites one reader at a time, so that no two may share one.
-    jealous: frozenset[str] = frozenset()
+    unshared_inputs: frozenset[str] = frozenset()
     #: Whether it folds constant nodes as it loads a file. If so, equal weights of those are stored once.
     folds_constants: bool = False
     #: Whether a float16 model is written in float16, for a runtime that takes its precision from the file.
@@ -106,7 +106,7 @@ class QdqWriter:
         compact(
             self.graph,
             keep={port.operation for port, _ in self.config.items()} | set(self.config.reasons),
-            jealous=self.jealous,
+            unshared_inputs=self.unshared_inputs,
             folds=self.folds_constants,
         )
         roundings = {q.spec.rounding for port, q in self.config.items() if self._use(port) == "activation"}

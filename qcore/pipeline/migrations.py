@@ -22,7 +22,7 @@ def _from_1(manifest: dict[str, Any]) -> None:
 
 def _from_2(manifest: dict[str, Any]) -> None:
     """It has the name and size of each of the model's files among the metadata, and no attachments."""
-    files = manifest["metadata"].pop("model_files", [])
+    files = manifest["metadata"].get("model_files", [])  # the frontend may check its folder by them
     manifest["source_bytes"] = sum(size for _, size in files)
     if any(name == "config.json" for name, _ in files):  # a model folder, all of which but its weights is copied
         files = [(name, size) for name, size in files if name.endswith((".safetensors", ".bin"))]

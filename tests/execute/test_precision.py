@@ -71,7 +71,8 @@ def test_passes_run_without_tf32_or_bfloat16_products(net):
 
 
 NEWER_SWITCHES = """
-import torch, qcore
+import torch
+from qcore.execute import full_precision
 kernels = [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.mkldnn.matmul]
 for owner in (torch.backends.cuda.matmul, torch.backends):
     owner.fp32_precision = "tf32"

@@ -138,10 +138,9 @@ def test_when_a_process_dies_the_other_stops_and_the_checkpoint_resumes(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("flags", "part"), [(["--data", "other.npy"], "samples"), (["--pass", "bias-correction:samples=8"], "recipe")]
+    ("flags", "part"), [(["--samples", "48"], "samples"), (["--pass", "bias-correction:samples=8"], "recipe")]
 )
 def test_processes_that_are_given_different_work_are_refused(flags, part):
-    np.save("other.npy", np.load("data.npy")[::-1])
     for status, error in unsupervised(["-o", "out.onnx"], ["-o", "out.onnx", *flags]):
         assert status == 2
         assert f"the same {part}" in error

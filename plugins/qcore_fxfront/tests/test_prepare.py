@@ -32,7 +32,7 @@ def test_the_source_runs_in_a_new_process_with_torch_alone(net, images, tmp_path
 
 def test_a_file_of_the_users_is_not_overwritten(net, images, tmp_path):
     (tmp_path / "Net.py").write_text("class Net: ...")
-    with pytest.raises(qcore.InputError, match="choose another folder"):
+    with pytest.raises(qcore.InputError, match="has no record of writing it"):
         prepare(net, images[0], folder=tmp_path)
     assert (tmp_path / "Net.py").read_text() == "class Net: ..."
 

@@ -15,7 +15,7 @@ _BIAS_TYPES = {8: torch.int8, 32: torch.int32}
 
 class ChipWriter(QdqWriter):
     # ONNX Runtime checks these files, and with exact arithmetic it fails on an int8 constant that it meets twice.
-    jealous = frozenset({"DequantizeLinear"})
+    unshared_inputs = frozenset({"DequantizeLinear"})
 
     def write_bias(self, operation: qcore.Operation, layout: qcore.WeightInput) -> None:
         """An integer layer's bias is integer behind 16-bit inputs too, and is shifted if it has fewer than 32 bits."""

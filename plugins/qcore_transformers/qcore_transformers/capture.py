@@ -177,7 +177,7 @@ def _with_cache(module: Any, cache: Cache) -> dict[str, Any]:
     return {keyword: cache, "use_cache": True, "return_dict": True}
 
 
-class _Layer(DynamicLayer):  # type: ignore[misc]
+class _CacheLayer(DynamicLayer):  # type: ignore[misc]
     """Keeps its first keys and values as they are given, where its base would append them to an empty tensor."""
 
     is_initialized: bool
@@ -192,7 +192,7 @@ class _Layer(DynamicLayer):  # type: ignore[misc]
 def _cache(inputs: Tensors, part: str) -> Cache:
     """It keeps every position, also for a layer with a sliding window, whose mask hides the older ones."""
     cache = DynamicCache()
-    cache.layer_class_to_replicate = _Layer
+    cache.layer_class_to_replicate = _CacheLayer
     while (name := f"{PAST}.{len(cache)}{part}") + ".key" in inputs:
         cache.update(inputs[f"{name}.key"], inputs[f"{name}.value"], len(cache))
     return cache

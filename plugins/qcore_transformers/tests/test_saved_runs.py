@@ -107,10 +107,7 @@ def test_a_released_run_exports_as_it_did_and_is_then_saved_whole(released, zoo,
     [
         ("config.json", '"hidden_size": 32', '"hidden_size": 96', "has a config for other weights now"),
         ("config.json", '"rope_theta": 10000.0', '"rope_theta": 50000.0', "computes other outputs now"),
-        pytest.param(
-            *("chat_template.jinja", "<s>", "<start>", r'has another "chat_template\.jinja" now'),
-            marks=pytest.mark.xfail(strict=True, reason='the migration from format 2 drops "model_files"'),
-        ),
+        ("chat_template.jinja", "<s>", "<start>", r'has another "chat_template\.jinja" now'),
         (None, "", "", "is gone"),
     ],
 )

@@ -36,7 +36,7 @@ def _is_byte(spec: QuantSpec) -> bool:
 
 class RuntimeWriter(QdqWriter):
     # With session.x64quantprecision the runtime turns their weights to uint8, and fails on one that it meets twice.
-    jealous = frozenset({"DequantizeLinear", "MatMulInteger", "DynamicQuantizeLSTM"})
+    unshared_inputs = frozenset({"DequantizeLinear", "MatMulInteger", "DynamicQuantizeLSTM"})
     folds_constants = True
 
     def __init__(self, *arguments: Any) -> None:

@@ -30,6 +30,7 @@ def to_float32(graph: Graph, exported: Graph, parameters: Collection[str]) -> Gr
         "%s is converted from %s to float32, and so are its inputs and outputs", graph.name, " and ".join(names)
     )
     trees.note(graph, converted=names)
+    graph.source_bytes = graph.weight_bytes()
     graph.constants |= {name: tensor.float() for name, tensor in graph.constants.items() if tensor.dtype in unwanted}
     for types in (graph.inputs, graph.outputs, exported.inputs, exported.outputs):
         types |= {name: replace(kind, dtype=torch.float32) for name, kind in types.items() if kind.dtype in unwanted}
