@@ -1,11 +1,10 @@
-"""Store what a release offers and writes. With that release installed:  python tests/release/record.py FOLDER"""
+"""Store what a release writes. With that release installed:  python tests/release/record.py tests/release/RELEASE"""
 
-import json
-import runpy
 import sys
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import qcore
 from qcore.testing import GraphBuilder
@@ -87,20 +86,13 @@ Tanh = { bits = 8, scale = 0.0078125, zero_point = 0 }
 """
 
 
-def record(folder):
-    surface = runpy.run_path(str(Path(__file__).with_name("surface.py")))["describe"]()
-    parts = (
-        f'"{part}": {{\n' + ",\n".join(f"{json.dumps(key)}: {json.dumps(value)}" for key, value in items.items()) + "}"
-        for part, items in surface.items()
-    )
-    (folder / "surface.json").write_text("{" + ",\n".join(parts) + "}\n")
-
+def record_0893d07(folder):
     net = GraphBuilder()
     stem = net.op("Relu", net.conv(net.input("batch", 4, 6, 6), 16, name="stem"))
     pooled = net.op("Flatten", net.op("GlobalAveragePool", net.op("Relu", net.conv(stem, 16, 1, name="middle"))))
     graph = net.build(net.linear(net.op("Relu", net.linear(pooled, 32, name="hidden")), 8, name="head"))
     qcore.write_onnx(graph, model := folder / "model.onnx")
-    np.savez(data := folder / "data.npz", x=(x := net.random(32, 4, 6, 6)))
+    np.savez(data := folder / "data.npz", x=(x := net.random(32, 4, 6, 6).numpy()))
     for encoding in ("utf-8-sig", "utf-16"):
         (folder / f"recipe-{encoding}.toml").write_text(RECIPE, encoding, newline="\r\n")
     (folder / "chip.toml").write_text(TABLE)
@@ -109,16 +101,50 @@ def record(folder):
     settings["recipe-file"] = {"recipe": folder / "recipe-utf-16.toml"}
     settings["stepped-back"] = {"min_sqnr": 60}
     settings["dpu"] = {"backend": "dpu"}
-    (folder / "runs").mkdir(exist_ok=True)
+    record_runs(folder, {name: qcore.quantize(model, data, **chosen) for name, chosen in settings.items()}, x)
+    record_checkpoint(folder, model, data)
+    record_scaled(folder / "scaled")
+
+
+def record_90d58c5(folder):
+    """On the model and the data of 0893d07. The file that each run exported is kept too."""
+    model, data = folder.with_name("0893d07") / "model.onnx", folder.with_name("0893d07") / "data.npz"
+    proto = onnx.load(model)
+    hidden = next(node.output[0] for node in proto.graph.node if node.name == "hidden")
+    results = {
+        "outputs": qcore.quantize(model, data, "int8", outputs=[hidden]),
+        "w4": qcore.quantize(model, data, "w4"),
+        "float16": qcore.quantize(in_float16(proto), data, "int8"),
+        "litert": qcore.quantize(model, data, backend="litert:integer_io=true"),
+    }
+    record_runs(folder, results, np.load(data)["x"])
+    (folder / "files").mkdir()
+    for name, result in results.items():
+        result.export(folder / "files" / f"{name}.{'tflite' if name == 'litert' else 'onnx'}")
+    record_checkpoint(folder, model, data)
+
+
+def in_float16(proto):
+    for tensor in proto.graph.initializer:
+        halves = onnx.numpy_helper.to_array(tensor).astype(np.float16)
+        tensor.CopyFrom(onnx.numpy_helper.from_array(halves, tensor.name))
+    for value in (*proto.graph.input, *proto.graph.output, *proto.graph.value_info):
+        value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT16
+    return proto
+
+
+def record_runs(folder, results, x):
+    (folder / "runs").mkdir(parents=True)
     outputs = {}
-    for name, chosen in settings.items():
-        result = qcore.quantize(model, data, **chosen)
+    for name, result in results.items():
         result.save(folder / "runs" / f"{name}.qcore")
-        (outputs[name],) = result.run({"x": x}).values()
+        (outputs[name],) = result.run({"x": x.astype(np.float16) if name == "float16" else x}).values()
     np.savez(folder / "outputs.npz", **outputs)
+
+
+def record_checkpoint(folder, model, data):
     kept = {"checkpoint": folder / "checkpoint"}
     qcore.quantize(model, data, "w4a8", passes=[("gptq", kept), ("blocktune", kept | {"iterations": 20})])
-    record_scaled(folder / "scaled")
 
 
 def record_scaled(folder):
@@ -136,4 +162,5 @@ def record_scaled(folder):
 
 
 if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+    folder = Path(sys.argv[1])
+    {"0893d07": record_0893d07, "90d58c5": record_90d58c5}[folder.name](folder)

@@ -15,10 +15,12 @@ from qcore.testing import run_in_runtime, sqnr
 
 RELEASE = Path(__file__).with_name("0893d07")
 MODEL, DATA = RELEASE / "model.onnx", RELEASE / "data.npz"
+#: Its files are of the same model and data.
+LATER = RELEASE.with_name("90d58c5")
 
 
-def manifest(name):
-    with zipfile.ZipFile(RELEASE / "runs" / f"{name}.qcore") as archive:
+def manifest(name, release=RELEASE):
+    with zipfile.ZipFile(release / "runs" / f"{name}.qcore") as archive:
         return json.loads(archive.read("run.json"))
 
 
@@ -37,6 +39,44 @@ def test_a_saved_run_computes_reports_and_exports_what_it_did(name, tmp_path):
     result.save(tmp_path / "again.qcore")
     qcore.quantize(tmp_path / "again.qcore").export(tmp_path / "model.onnx")
     assert sqnr(expected, *run_in_runtime(tmp_path / "model.onnx", feed, optimize=False).values()) > 30
+
+
+def reopened(name, feed):
+    """A run of 90d58c5, checked to compute and report what it did."""
+    stored, expected = manifest(name, LATER), torch.from_numpy(np.load(LATER / "outputs.npz")[name])
+    result = qcore.load_result(LATER / "runs" / f"{name}.qcore")
+    (found,) = result.run(feed).values()
+    assert found.dtype == expected.dtype
+    assert sqnr(expected.float(), found.float()) > 45
+    assert result.report == stored["report"]
+    assert all(output["name"] in str(result) for output in stored["report"]["outputs"])
+    assert result.recipe.passes == stored["recipe"]["passes"]
+    return result
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("outputs", np.float32), ("w4", np.float32), ("float16", np.float16)])
+def test_a_run_of_90d58c5_exports_the_onnx_model_that_it_did(name, dtype, tmp_path):
+    feed = {"x": np.load(DATA)["x"].astype(dtype)}
+    reopened(name, feed).save(tmp_path / "again.qcore")
+    qcore.quantize(tmp_path / "again.qcore").export(tmp_path / "model.onnx")
+    expected = run_in_runtime(LATER / "files" / f"{name}.onnx", feed, optimize=False)
+    torch.testing.assert_close(run_in_runtime(tmp_path / "model.onnx", feed, optimize=False), expected)
+
+
+def test_a_run_of_90d58c5_exports_the_tflite_model_that_it_did(tmp_path):
+    pytest.importorskip("qcore_litert")
+    litert = pytest.importorskip("ai_edge_litert.interpreter")
+    reopened("litert", dict(np.load(DATA))).save(tmp_path / "again.qcore")
+    qcore.quantize(tmp_path / "again.qcore").export(tmp_path / "model.tflite")
+    codes = np.random.default_rng(0).integers(-64, 64, (1, 6, 6, 4), np.int8)
+
+    def behaviour(path):
+        runner = litert.Interpreter(str(path)).get_signature_runner()
+        ports = runner.get_input_details() | runner.get_output_details()
+        grids = {name: (port["dtype"], port["quantization"]) for name, port in ports.items()}
+        return grids, {name: value.tolist() for name, value in runner(x=codes).items()}
+
+    assert behaviour(tmp_path / "model.tflite") == behaviour(LATER / "files" / "litert.tflite")
 
 
 def test_the_steps_back_of_a_saved_run_are_decided_afresh():
@@ -61,13 +101,16 @@ def test_a_target_table_means_what_it_did():
     assert result.config.input("stem").spec == qcore.QuantSpec(symmetric=False, rounding="half_away")
 
 
-def test_a_checkpoint_resumes(tmp_path):
+@pytest.mark.parametrize("release", [RELEASE, LATER], ids=lambda release: release.name)
+def test_a_checkpoint_resumes(release, tmp_path):
     pytest.importorskip("qcore_blocktune")
-    folder = shutil.copytree(RELEASE / "checkpoint", tmp_path / "checkpoint")
+    folder = shutil.copytree(release / "checkpoint", tmp_path / "checkpoint")
     max(folder.glob("blocktune-*")).unlink()
     stored = {file: json.loads(np.load(file)["header"].item())["record"] for file in sorted(folder.iterdir())}
     passes = [("gptq", {"checkpoint": folder}), ("blocktune", {"checkpoint": folder, "iterations": 20})]
+    written = {file: file.stat().st_mtime_ns for file in stored}
     details = qcore.quantize(MODEL, DATA, "w4a8", passes=passes).report["details"]
+    assert {file: file.stat().st_mtime_ns for file in stored} == written
     assert [*details["blocktune"]["blocks"][:-1], *details["gptq"]["blocks"]] == list(stored.values())
 
 
