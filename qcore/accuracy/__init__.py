@@ -1,6 +1,7 @@
 """Measuring a quantized model against its float self, and searching for formats."""
 
 from qcore.accuracy.judge import Fidelity
+from qcore.accuracy.layerwise import compare_layer
 from qcore.accuracy.search.search import FormatSearch
 from qcore.accuracy.search.steps import fallback_formats
 from qcore.accuracy.sensitivity import output_noise
@@ -24,6 +25,7 @@ __all__ = [
     "Sqnr",
     "Trial",
     "compare",
+    "compare_layer",
     "describe_outputs",
     "fallback_formats",
     "output_noise",

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qcore.accuracy.layerwise import Difference, compare_layer
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.errors import InputError, first_line, listing
 from qcore.files import files_in
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
-from qcore.pipeline.sqnr import decibels
 from qcore.quant.quantizer import Quantizer
 
 _ENDINGS = (".npy", ".raw", ".bin")
@@ -49,11 +49,12 @@ def compare_dumps(original: Graph, file: QuantizedFile, folder: Path, feed: Mapp
         def watch(operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
             for index, name in enumerate(operation.outputs):
                 if name in dumps:
-                    grid = _grid(file, operation)
-                    found = _read(dumps[name], outputs[index], grid)
+                    grid, expected = _grid(file, operation), outputs[index]
+                    layouts = _read(dumps[name], expected, grid)
+                    own = compare_layer(expected, *layouts, step=grid.scale if grid else None)
                     row = {"layer": _layer(file, operation).name, "file": dumps[name].name}
-                    rows.append(row | _figures(found, outputs[index], undisturbed[name], grid))
-                    outputs[index] = found
+                    rows.append(row | _figures(own, compare_layer(undisturbed[name], own.found), grid))
+                    outputs[index] = own.found
 
         file.executor.run(coded, dumps, watch=watch)
     return {
@@ -124,8 +125,8 @@ def _layer(file: QuantizedFile, operation: Operation) -> Operation:
     return operation
 
 
-def _read(path: Path, expected: Tensor, grid: Quantizer | None) -> Tensor:
-    """Floats or codes, in the model's layout or channels-last, as numbers in the model's layout."""
+def _read(path: Path, expected: Tensor, grid: Quantizer | None) -> list[Tensor]:
+    """Floats or codes as numbers in the model's layout: once if they were stored in that, and once if channels-last."""
     array = _load(path, expected, grid)
     if array.size != expected.numel() or array.dtype.kind not in "fiub":
         raise InputError(f'"{path}" is {array.dtype}{list(array.shape)}, but its value is {list(expected.shape)}')
@@ -139,7 +140,7 @@ def _read(path: Path, expected: Tensor, grid: Quantizer | None) -> Tensor:
     if expected.ndim > 2:
         layouts.append(values.reshape(expected.movedim(1, -1).shape).movedim(-1, 1))
     # A raw file does not say which it is, and neither does a shape with equal sizes.
-    return min(layouts, key=lambda layout: float((layout - expected.double()).square().sum())).to(expected.dtype)
+    return [layout.to(expected.dtype) for layout in layouts]
 
 
 def _load(path: Path, expected: Tensor, grid: Quantizer | None) -> np.ndarray[Any, Any]:
@@ -155,14 +156,9 @@ def _load(path: Path, expected: Tensor, grid: Quantizer | None) -> np.ndarray[An
     raise InputError(f'"{path}" has {len(content)} bytes, which fit neither floats nor codes of {list(expected.shape)}')
 
 
-def _figures(found: Tensor, own: Tensor, total: Tensor, grid: Quantizer | None) -> dict[str, Any]:
-    own_db, total_db = (_sqnr(expected.double(), found.double()) for expected in (own, total))
-    steps = None
+def _figures(own: Difference, total: Difference, grid: Quantizer | None) -> dict[str, Any]:
+    own_db, steps = round(own.decibels, 1), None
     if grid and grid.scale is not None:
-        steps = round(float(((found - own).abs() / grid.scale).nan_to_num(2.0**grid.spec.bits).max()), 1)
+        steps = round(own.steps, 1) if own.found.isfinite().all() else 2.0**grid.spec.bits
     agrees = own_db >= _LEAST_DB if steps is None else steps <= _MOST_STEPS
-    return {"steps": steps, "own_db": own_db, "total_db": total_db, "agrees": agrees}
-
-
-def _sqnr(expected: Tensor, found: Tensor) -> float:
-    return round(decibels(float(expected.square().sum()), float((found - expected).square().sum())), 1)
+    return {"steps": steps, "own_db": own_db, "total_db": round(total.decibels, 1), "agrees": agrees}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 import qcore
-from qcore.accuracy import Sqnr, output_noise
+from qcore.accuracy import Sqnr, compare_layer, output_noise
 from qcore.data import without_padding
 from qcore.quant import Port
 from qcore_analyze.errors.grids import clipping_limits
@@ -75,7 +75,7 @@ def _shown(feed: Mapping[str, Any], site: Site, inputs: list[Any], output: Tenso
 
 def _compare(sqnr: Sqnr, feed: Mapping[str, Any], reference: Tensor, found: Tensor) -> None:
     if reference.shape == found.shape:  # behind NMS or the like, the two need not hold the same things
-        sqnr.accumulate(without_padding(feed, reference), without_padding(feed, found))
+        compare_layer(without_padding(feed, reference), without_padding(feed, found), total=sqnr)
 
 
 def _alone(
@@ -123,12 +123,8 @@ def _built_up(
         if expected.get(operation):
             site = found[operation].site
             value = _finished(exact, site, outputs[0])
-            _compare(
-                found[operation].built_up,
-                feed,
-                expected[operation].popleft(),
-                site.output(value) if site.output else value,
-            )
+            rounded = site.output(value) if site.output else value
+            _compare(found[operation].built_up, feed, expected[operation].popleft(), rounded)
 
     exact.run(feed, watch=keep)
     quantized.run(feed, watch=compare)

@@ -6,10 +6,10 @@ import itertools
 import math
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 
 import qcore
+from qcore.accuracy import compare_layer
 from qcore_litert.lowering.interface import INNER
 from qcore_litert.verify.reading import Array, LiteFile
 
@@ -32,7 +32,7 @@ def first_lost(
     ratios = {
         index: ratio
         for index, name in names.items()
-        if (ratio := _sqnr(expected[name].double().numpy(), file.decode(index, values[index]))) is not None
+        if (ratio := _sqnr(expected[name], torch.tensor(file.decode(index, values[index])))) is not None
     }
     suspects, first = {int(index) for index in file.main.outputs if index in ratios}, None
     for operator in reversed(file.operators):
@@ -43,13 +43,11 @@ def first_lost(
     return first
 
 
-def _sqnr(expected: Array, found: Array) -> float | None:
+def _sqnr(expected: torch.Tensor, found: torch.Tensor) -> float | None:
     """In the order of axes that fits best; None if none does, or there is no signal."""
-    expected, found, signal = expected.squeeze(), found.squeeze(), float(np.square(expected).sum())
-    if not 0 < signal < math.inf:
+    expected, found = expected.squeeze(), found.squeeze()
+    layouts = (found.permute(order) for order in itertools.permutations(range(found.ndim)))
+    fitting = [layout for layout in layouts if layout.shape == expected.shape]
+    if not (fitting and expected.any() and expected.isfinite().all()):
         return None
-    layouts = (found.transpose(order) for order in itertools.permutations(range(found.ndim)))
-    noises = [float(np.square(expected - other).sum()) for other in layouts if other.shape == expected.shape]
-    if not noises:
-        return None
-    return 10 * math.log10(signal / max(min(noises), 1e-30)) if math.isfinite(min(noises)) else -math.inf
+    return compare_layer(expected, *fitting).decibels

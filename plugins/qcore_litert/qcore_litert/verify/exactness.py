@@ -8,8 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from ai_edge_litert import schema_py_generated as schema
 
+from qcore.accuracy import compare_layer
 from qcore_litert.file.flatbuffer import pack
 from qcore_litert.verify.reading import Array, LiteFile, has_scales, invoke, open_interpreter
 
@@ -44,10 +46,10 @@ def gaps(file: LiteFile, values: Mapping[int, Array]) -> Iterator[tuple[Any, flo
         if (exact := _in_float(file, operator, values)) is None:
             continue
         limits, grid = np.iinfo(values[index].dtype), output.quantization
-        codes = np.clip(
-            np.round(np.nan_to_num(exact / np.float64(grid.scale[0]))) + grid.zeroPoint[0], limits.min, limits.max
-        )
-        yield operator, float(np.abs(codes - values[index]).max()) * 255 / (limits.max - limits.min)
+        codes = np.round(np.nan_to_num(exact / np.float64(grid.scale[0]))) + grid.zeroPoint[0]
+        expected = torch.tensor(codes).clamp(limits.min, limits.max)
+        step = (limits.max - limits.min) / 255
+        yield operator, compare_layer(expected, torch.tensor(values[index]), step=step).steps
 
 
 def _in_float(file: LiteFile, operator: Any, values: Mapping[int, Array]) -> Array | None:

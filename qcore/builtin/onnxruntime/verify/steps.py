@@ -15,6 +15,7 @@ import onnx
 import torch
 from torch import Tensor
 
+from qcore.accuracy.layerwise import compare_layer
 from qcore.builtin.onnxruntime.verify.kernels import INTEGER, weight_index
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.errors import InputError
@@ -58,11 +59,11 @@ def compare_layers(model: QuantizedFile | str | os.PathLike[str], feed: Mapping[
         exact, outputs[:] = list(outputs), [found.get(name) for name in operation.outputs]
         if operation.bodies:  # the runtime cannot show values inside, so carry on from its results
             return
-        difference = outputs[0].double() - exact[0].double()
+        expected, given = exact[0], outputs[0]
         if operation.type == "DynamicQuantizeLinear":  # the zero point can be on a tie too
-            difference -= outputs[2].double() - exact[2].double()
+            expected, given = expected.int() - exact[2].int(), given.int() - outputs[2].int()
         layers = _layers_behind(file, operation.outputs[0], shown, claimed)
-        steps = float(difference.abs().max()) if difference.numel() else 0.0
+        steps = compare_layer(expected, given, step=1).steps
         if steps and _rounds_inside(operation):
             rounded = round_in_blocks(inputs[0], operation.attributes["block_size"])
             allowed = exact[0], executor.apply(operation, [rounded, *inputs[1:]])[0]
@@ -79,8 +80,8 @@ def compare_layers(model: QuantizedFile | str | os.PathLike[str], feed: Mapping[
 
 
 def _float_steps(found: Tensor, exact: Tensor) -> float:
-    difference, size = (part.double().nan_to_num(0, 0, 0).abs().max() for part in (found - exact, exact))
-    return float(difference / size * 127)
+    peak = exact.double().nan_to_num(0, 0, 0).abs().max()
+    return compare_layer(exact, found, step=peak / 127).steps
 
 
 def _rounds_inside(operation: Operation) -> bool:
