@@ -71,9 +71,9 @@ def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
     loaded = job.graph.copy()
     job.samples  # noqa: B018  (without any it raises, before the work)
     job.run_through("tune")
-    unguarded = replace(job, graph=job.graph.copy(), config=job.config.copy())
+    tuned = replace(job, graph=job.graph.copy(), config=job.config.copy())
     result = qcore.finish(job)
-    unguarded.check_samples = job.check_samples
+    tuned.check_samples = job.check_samples
 
     layers, notes = job.layers(), list(result.report["notes"])
     width = min(_MAX_WIDTH, math.isqrt(_COVARIANCE_ROOM // max(len(layers), 1)))
@@ -83,11 +83,11 @@ def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
     if capped := sum(record.features > record.width for record in saturation.values()):
         notes.append(f"The saturation of {capped} wide layers is that of {width} of their features.")
 
-    stepped = _stepped_back(unguarded, job)
-    earlier = measure(unguarded) if stepped else {}
+    stepped = _stepped_back(tuned, job)
+    earlier = measure(tuned) if stepped else {}
     stepped &= earlier.keys()
     shown = final | {name: earlier[name] for name in stepped}
-    table = _table(job, unguarded, shown, stepped, saturation)
+    table = _table(job, tuned, shown, stepped, saturation)
     for row in table:
         row["remaining_effect_db"] = decibels(final[row["name"]].effect) if row["name"] in final else None
     report = {
@@ -102,8 +102,8 @@ def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
     }
     charts = {
         "lines": describe_outputs(report["outputs"]),
-        "charts": [rows.charts((unguarded if row["stepped_back"] else job).graph, shown[row["name"]]) for row in table],
-        "built_up": {"final": _curve(final, table), "unguarded": _curve(earlier, table) if stepped else None},
+        "charts": [rows.charts((tuned if row["stepped_back"] else job).graph, shown[row["name"]]) for row in table],
+        "built_up": {"final": _curve(final, table), "earlier": _curve(earlier, table) if stepped else None},
         "partitions": _partition_picture(job),
     }
     return Analysis(report, result, job, charts)
@@ -115,20 +115,20 @@ def _partition_picture(job: qcore.Job) -> str | None:
     return draw(partitions) if draw and partitions and job.target.whole_graph else None
 
 
-def _stepped_back(unguarded: qcore.Job, job: qcore.Job) -> set[str]:
+def _stepped_back(tuned: qcore.Job, job: qcore.Job) -> set[str]:
     """The operations that the last stage gave another format, or another input."""
-    kept = [operation for operation in unguarded.graph.walk() if operation.name in job.graph]
+    kept = [operation for operation in tuned.graph.walk() if operation.name in job.graph]
     return {
         operation.name
         for operation in kept
-        if describe(unguarded, operation.name) != describe(job, operation.name)
+        if describe(tuned, operation.name) != describe(job, operation.name)
         or (operation.inputs[:1] != job.graph[operation.name].inputs[:1] and job.config.input(operation.name))
     }
 
 
 def _table(
     job: qcore.Job,
-    unguarded: qcore.Job,
+    tuned: qcore.Job,
     shown: dict[str, Measures],
     stepped: set[str],
     saturation: dict[str, Saturation],
@@ -136,7 +136,7 @@ def _table(
     total, table = sum(measures.effect for measures in shown.values()), []
     for depth, operation in enumerate(operation for operation in job.graph.walk() if operation.name in shown):
         name, now = operation.name, describe(job, operation.name)
-        was = describe(unguarded, name) if name in stepped else None
+        was = describe(tuned, name) if name in stepped else None
         reason = job.config.reasons.get(name) or ("its neighbours are float" if was else "the recipe leaves it alone")
         table.append(
             {"name": name, "type": operation.kind, "depth": depth}

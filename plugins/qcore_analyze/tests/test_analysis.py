@@ -195,7 +195,7 @@ def test_it_prints_the_words_of_quantize_and_one_share_for_a_layer(deep):
     assert f"{by_name(analysis)[name]['share']:.1%}" in rest
 
 
-def test_a_floor_that_the_guard_has_missed_is_not_advised_again(deep, monkeypatch):
+def test_a_floor_that_step_back_has_missed_is_not_advised_again(deep, monkeypatch):
     monkeypatch.setattr(FormatSearch, "climb", lambda *arguments, **settings: None)
     graph, feeds = deep(depth=40)
     verdict = analyze(graph, [joined(feeds)], min_sqnr=90).report["verdict"]

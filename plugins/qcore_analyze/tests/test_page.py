@@ -96,7 +96,7 @@ def test_a_name_stays_text_in_the_table_and_in_the_charts(page):
 def test_two_thousand_layers_are_drawn_a_page_at_a_time(page, visit):
     content = json.loads(page.text_content("#data"))
     layers = [content["layers"][at % 12] | {"name": f"block.{at}.conv", "depth": at} for at in range(2000)]
-    built_up = {"final": [30] * 2000, "unguarded": None}
+    built_up = {"final": [30] * 2000, "earlier": None}
     large = visit(render(content | {"layers": layers, "charts": content["charts"][:1] * 2000, "built_up": built_up}))
     assert len(names(large)) == 100
     large.click("#more")

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import qcore
+from qcore.accuracy import Evaluation
 from qcore.execute import Store
 from qcore_search.exported import Exported, exported
 
-Metric = Callable[[Callable[[Any], dict[str, Any]]], Any]
+UserMetric = Callable[[Callable[[Any], dict[str, Any]]], Any]
 
 #: The most dB that are kept in hand because samples differ.
 _LARGEST_MARGIN = 1.0
@@ -28,90 +29,90 @@ class BoundNotMet(Exception):
 
 @dataclass(frozen=True)
 class Measurement:
+    """One file's figure, beside the least that the user accepts."""
+
+    name: str
+    unit: str
     figure: float
+    least: float
     #: By how many dB the noise could grow; infinite, of either sign, where only a pass or a failure can be told.
     headroom: float
-    #: What goes into a report about each output.
-    outputs: Sequence[Mapping[str, Any]] = ()
-    simulated: bool = False
+    simulated: bool
+    #: The figures of each output, unless the user's own metric is the bound.
+    evaluation: Evaluation | None = None
 
     @property
     def met(self) -> bool:
         return self.headroom >= 0
 
 
-class Bound:
-    """A least figure. A subclass says how the figure is measured."""
-
-    name = unit = ""
-
-    def __init__(self, least: float, values: Sequence[str] = ()) -> None:
-        self.least, self._values = least, values
-        self._known: dict[tuple[str, ...], Measurement] = {}
-
-    def measure(self, result: qcore.Result) -> Measurement:
-        with exported(result, self._values) as model:
-            if model.digest not in self._known:
-                self._known[model.digest] = replace(self._run(model), simulated=model.simulated)
-            return self._known[model.digest]
-
-    def _run(self, model: Exported) -> Measurement:
-        raise NotImplementedError
+Measure = Callable[[qcore.Result], Measurement]
 
 
-class JudgedBound(Bound):
-    """The recipe's demands on the outputs. The float model's values are computed once, and wait in `store`.
+def by_requirements(job: qcore.Job, reference: qcore.Result, samples: qcore.Samples, store: Store) -> Measure:
+    """Against what the recipe requires of the outputs. The float model's values are computed once, into `store`.
 
     The figure is the least SQNR under a floor on that, and else the headroom.
     """
+    if not job.judged():
+        raise qcore.InputError("the model has no float output to take an SQNR of; give a metric instead")
+    required = job.judge.requirements()
+    values = list(required.requirements)
+    with exported(reference, values) as float_model:
+        for index, outputs in enumerate(map(float_model, samples)):
+            store.update({(index, name): outputs[name] for name in values})
 
-    unit = " dB"
+    def measure(model: Exported) -> Measurement:
+        stored = ({name: store[index, name] for name in values} for index in range(len(samples)))
+        evaluation = job.judge.measure(model, lambda feed: next(stored), samples, copy.deepcopy(required))
+        least: float
+        name, figure, least = "headroom", evaluation.headroom(0), 0
+        if not job.recipe.by_task:
+            ratios = [item.sqnr.worst for item in evaluation.requirements.values() if item.least_sqnr is not None]
+            name, figure, least = "SQNR", min(ratios, default=figure), job.recipe.min_sqnr or 0
+        return Measurement(
+            name, " dB", figure, least, evaluation.headroom(_LARGEST_MARGIN), model.simulated, evaluation
+        )
 
-    def __init__(self, job: qcore.Job, reference: qcore.Result, samples: qcore.Samples, store: Store) -> None:
-        if not job.judged():
-            raise qcore.InputError("the model has no float output to take an SQNR of; give a metric instead")
-        self._by_sqnr = not job.recipe.by_task
-        self.name = "SQNR" if self._by_sqnr else "headroom"
-        self._evaluator, self._empty = job.judge, job.judge.requirements()
-        super().__init__((job.recipe.min_sqnr or 0) if self._by_sqnr else 0, list(self._empty.requirements))
-        self._samples, self._store = samples, store
-        with exported(reference, self._values) as model:
-            for index, outputs in enumerate(map(model, samples)):
-                store.update({(index, name): outputs[name] for name in self._values})
-
-    def _run(self, model: Exported) -> Measurement:
-        stored = ({name: self._store[index, name] for name in self._values} for index in range(len(self._samples)))
-        card = self._evaluator.measure(model, lambda feed: next(stored), self._samples, copy.deepcopy(self._empty))
-        ratios = [item.sqnr.worst for item in card.requirements.values() if item.least_sqnr is not None]
-        figure = min(ratios) if self._by_sqnr and ratios else card.headroom(0)
-        return Measurement(figure, card.headroom(_LARGEST_MARGIN), card.rows())
+    return _once_for_each_file(measure, values)
 
 
-class MetricBound(Bound):
-    """A largest drop of the user's metric from the float model's."""
+def by_user_metric(metric: UserMetric, max_drop: float, reference: qcore.Result) -> Measure:
+    """Against a largest drop of the user's metric from the float model's."""
+    with exported(reference) as float_model:
+        baseline = _call(metric, float_model)
+    if not math.isfinite(baseline):
+        raise qcore.InputError("the metric of the float model is not a finite number")
+    least = baseline - max_drop
 
-    name = "metric"
-
-    def __init__(self, metric: Metric, max_drop: float, reference: qcore.Result) -> None:
-        self._metric = metric
-        with exported(reference) as model:
-            baseline = self._score(model)
-        if not math.isfinite(baseline):
-            raise qcore.InputError("the metric of the float model is not a finite number")
-        super().__init__(baseline - max_drop)
-
-    def _run(self, model: Exported) -> Measurement:
-        figure = self._score(model)
+    def measure(model: Exported) -> Measurement:
+        figure = _call(metric, model)
         # The slack keeps a drop of exactly the allowed size from failing on a rounding error.
-        return Measurement(figure, math.inf if figure + 1e-12 * abs(figure) >= self.least else -math.inf)
+        headroom = math.inf if figure + 1e-12 * abs(figure) >= least else -math.inf
+        return Measurement("metric", "", figure, least, headroom, model.simulated)
 
-    def _score(self, model: Exported) -> float:
-        try:
-            value = self._metric(model)
-        except Exception as error:
-            raise qcore.InputError(f"the metric failed with {type(error).__name__}: {error}") from error
-        try:
-            figure = float(value)
-        except (TypeError, ValueError, RuntimeError):
-            raise qcore.InputError(f"the metric must return one number, not a {type(value).__name__}") from None
-        return -math.inf if math.isnan(figure) else figure
+    return _once_for_each_file(measure)
+
+
+def _once_for_each_file(measure: Callable[[Exported], Measurement], values: Sequence[str] = ()) -> Measure:
+    known: dict[tuple[str, ...], Measurement] = {}
+
+    def export_and_measure(result: qcore.Result) -> Measurement:
+        with exported(result, values) as model:
+            if model.digest not in known:
+                known[model.digest] = measure(model)
+            return known[model.digest]
+
+    return export_and_measure
+
+
+def _call(metric: UserMetric, model: Exported) -> float:
+    try:
+        value = metric(model)
+    except Exception as error:
+        raise qcore.InputError(f"the metric failed with {type(error).__name__}: {error}") from error
+    try:
+        figure = float(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise qcore.InputError(f"the metric must return one number, not a {type(value).__name__}") from None
+    return -math.inf if math.isnan(figure) else figure

@@ -15,9 +15,9 @@ from qcore.accuracy import FormatSearch, fallback_formats
 from qcore.errors import suggest
 from qcore.execute import Store, full_precision
 from qcore.quant import Rule
-from qcore_search.bounds import Bound, BoundNotMet, JudgedBound, Measurement, Metric, MetricBound
+from qcore_search.bounds import BoundNotMet, Measure, Measurement, UserMetric, by_requirements, by_user_metric
 from qcore_search.sizes import fit_size, parse_size, reason
-from qcore_search.trials import Trials
+from qcore_search.variants import Variants
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ def search(
     data: Any,
     *,
     min_sqnr: float | None = None,
-    metric: Metric | None = None,
+    metric: UserMetric | None = None,
     max_drop: float | None = None,
     max_size: str | float | None = None,
     ending: str = ".onnx",
@@ -60,55 +60,54 @@ def search(
     steps = fallback_formats(loaded.target, formats, narrower=minimize == "size" or most is not None)
     by_outputs = metric is None and most is None
     ranking, confirming = _split(loaded, needs_rest=by_outputs)
-    trials = Trials(loaded, _starting_recipe(loaded.recipe, by_outputs and min_sqnr is None))
+    variants = Variants(loaded, _starting_recipe(loaded.recipe, by_outputs and min_sqnr is None))
     if most is not None:
-        trials, found = _ranked(loaded, trials, steps, ranking, "bytes")
-        return _within_size(trials, found, most, ending, ranking.size)
+        variants, found = _ranked(loaded, variants, steps, ranking, "bytes")
+        return _within_size(variants, found, most, ending, ranking.size)
     with Store() as store:
-        bound: Bound
         if metric is not None:
-            bound = MetricBound(metric, float(max_drop or 0), trials.reference)
+            measure = by_user_metric(metric, float(max_drop or 0), variants.reference)
         else:
-            bound = JudgedBound(trials.job, trials.reference, confirming, store)
-        record = _Record(bound, minimize, ranking.size, 0 if metric else confirming.size, trials.job.warnings)
-        if minimize == "time" and record.measure(result := trials.exact([]), {}) >= 0:
+            measure = by_requirements(variants.job, variants.reference, confirming, store)
+        record = _Record(measure, minimize, ranking.size, 0 if metric else confirming.size, variants.job.warnings)
+        if minimize == "time" and record.measure(result := variants.exact([]), {}) >= 0:
             return record.conclude(result)
-        return _climb(*_ranked(loaded, trials, steps, ranking, minimize), record)
+        return _climb(*_ranked(loaded, variants, steps, ranking, minimize), record)
 
 
 def _ranked(
-    loaded: qcore.Job, trials: Trials, steps: dict[str, Rule], samples: qcore.Samples, objective: str
-) -> tuple[Trials, FormatSearch]:
-    found = trials.search(steps, samples, objective)
-    if recipe := _settle_scaling(trials.job, found.noisy_inputs()):
-        trials = Trials(loaded, recipe)
-        found = trials.search(steps, samples, objective)
-    return trials, found
+    loaded: qcore.Job, variants: Variants, steps: dict[str, Rule], samples: qcore.Samples, objective: str
+) -> tuple[Variants, FormatSearch]:
+    found = variants.search(steps, samples, objective)
+    if recipe := _settle_scaling(variants.job, found.noisy_inputs()):
+        variants = Variants(loaded, recipe)
+        found = variants.search(steps, samples, objective)
+    return variants, found
 
 
 def _layer_changes(job: qcore.Job, changes: Mapping[str, str]) -> dict[str, str]:
     return {layer.name: changes[layer.name] for layer in job.layers() if layer.name in changes}
 
 
-def _within_size(trials: Trials, found: FormatSearch, most: int, ending: str, ranked: int) -> qcore.Result:
+def _within_size(variants: Variants, found: FormatSearch, most: int, ending: str, ranked: int) -> qcore.Result:
     about = {"minimize": "error", "measure": "size", "bound": most, "ranking_samples": ranked}
     try:
-        result, changes, size = fit_size(trials, found, most, ending)
+        result, changes, size = fit_size(variants, found, most, ending)
     except BoundNotMet as miss:
         miss.result.report["details"]["search"] = about | {"met": False, "figure": miss.best}
         raise
-    changed = _layer_changes(trials.job, changes)
+    changed = _layer_changes(variants.job, changes)
     result.report["details"]["search"] = about | {"met": True, "figure": size, "changed": changed}
     return result
 
 
-def _climb(trials: Trials, found: FormatSearch, record: _Record) -> qcore.Result:
+def _climb(variants: Variants, found: FormatSearch, record: _Record) -> qcore.Result:
     tried = []
 
     def measure(choice: Any, *, exact: bool = False) -> float:
         rules = found.rules(choice, reason)
-        result = trials.exact(rules) if exact else trials.quick(found, rules)
-        room = record.measure(result, _layer_changes(trials.job, found.changes(choice)))
+        result = variants.exact(rules) if exact else variants.quick(found, rules)
+        room = record.measure(result, _layer_changes(variants.job, found.changes(choice)))
         tried.append((choice, result, record.last.figure))
         return room
 
@@ -123,15 +122,15 @@ def _climb(trials: Trials, found: FormatSearch, record: _Record) -> qcore.Result
 class _Record:
     """The measurements so far, and the account of them that goes into the result."""
 
-    def __init__(self, bound: Bound, minimize: str, ranked: int, confirmed: int, warnings: list[str]) -> None:
-        self._bound, self._confirmed, self._warnings = bound, confirmed, warnings
+    def __init__(self, measure: Measure, minimize: str, ranked: int, confirmed: int, warnings: list[str]) -> None:
+        self._measure, self._confirmed, self._warnings = measure, confirmed, warnings
         self._about = {"minimize": minimize, "ranking_samples": ranked, "confirming_samples": confirmed}
         self._trials: list[tuple[Measurement, Mapping[str, str]]] = []
 
     def measure(self, result: qcore.Result, changed: Mapping[str, str]) -> float:
         """The result's headroom."""
-        bound, measurement = self._bound, self._bound.measure(result)
-        log.info("%d layers changed: %s %.5g%s", len(changed), bound.name, measurement.figure, bound.unit)
+        measurement = self._measure(result)
+        log.info("%d layers changed: %s %.5g%s", len(changed), measurement.name, measurement.figure, measurement.unit)
         self._trials.append((measurement, changed))
         return measurement.headroom
 
@@ -141,29 +140,29 @@ class _Record:
 
     def conclude(self, result: qcore.Result) -> qcore.Result:
         """Give the result that was measured last its account, and return it if it meets the bound."""
-        bound, (last, changed) = self._bound, self._trials[-1]
+        last, changed = self._trials[-1]
         trials = [{"changed": len(names), "figure": _finite(m.figure), "met": m.met} for m, names in self._trials]
         result.report["details"]["search"] = self._about | {
             "met": last.met,
-            "measure": bound.name,
-            "bound": bound.least,
+            "measure": last.name,
+            "bound": last.least,
             "figure": _finite(last.figure),
             "simulated": last.simulated,
             "changed": dict(changed),
             "trials": trials,
         }
         # The report's own figures, and its warnings, are of the simulation and of fewer samples.
-        measured = {row["name"]: row for row in last.outputs}
+        measured = {row["name"]: row for row in last.evaluation.rows()} if last.evaluation else {}
         result.report["outputs"] = [measured.get(row["name"], row) for row in result.report["outputs"]]
         result.report["warnings"] = list(self._warnings)
-        figure, least = (f"{number:.{4 if bound.unit else 6}g}{bound.unit}" for number in (last.figure, bound.least))
+        figure, least = (f"{number:.{4 if last.unit else 6}g}{last.unit}" for number in (last.figure, last.least))
         if not last.met:
-            close = ", too close to hold on other samples" if last.figure >= bound.least else ""
-            message = f"the bound of {least} cannot be met: the best {bound.name} reached is {figure}{close}"
+            close = ", too close to hold on other samples" if last.figure >= last.least else ""
+            message = f"the bound of {least} cannot be met: the best {last.name} reached is {figure}{close}"
             raise BoundNotMet(message, result, last.figure)
         where = "in simulation, as the file cannot be run on float samples here" if last.simulated else "on the file"
         samples = f", with {self._confirmed} samples that the ranking did not use" if self._confirmed else ""
-        result.report["notes"].append(f"Confirmed {where}{samples}: {bound.name} {figure}, for a bound of {least}.")
+        result.report["notes"].append(f"Confirmed {where}{samples}: {last.name} {figure}, for a bound of {least}.")
         return result
 
 
@@ -172,7 +171,12 @@ def _finite(number: float) -> float | None:
 
 
 def _check_request(
-    min_sqnr: float | None, metric: Metric | None, max_drop: float | None, minimize: str, max_size: object, judged: bool
+    min_sqnr: float | None,
+    metric: UserMetric | None,
+    max_drop: float | None,
+    minimize: str,
+    max_size: object,
+    judged: bool,
 ) -> None:
     bounds = sum(bound is not None for bound in (min_sqnr, metric, max_size))
     if bounds > 1 or not (bounds or judged) or (metric is None) != (max_drop is None):

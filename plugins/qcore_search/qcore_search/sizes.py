@@ -10,7 +10,7 @@ import qcore
 from qcore.accuracy import FormatSearch
 from qcore_search.bounds import BoundNotMet
 from qcore_search.exported import size_of
-from qcore_search.trials import Trials
+from qcore_search.variants import Variants
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
 #: Sizes are estimated without a file's own overhead, so the budget is corrected by what an export shows, this often.
@@ -27,19 +27,21 @@ def parse_size(size: str | float) -> int:
     return round(float(found[1]) * _UNITS[found[2] or ""])
 
 
-def fit_size(trials: Trials, search: FormatSearch, most: int, ending: str) -> tuple[qcore.Result, dict[str, str], int]:
+def fit_size(
+    variants: Variants, search: FormatSearch, most: int, ending: str
+) -> tuple[qcore.Result, dict[str, str], int]:
     """The result, the step of each operation that changed, and the size. Only the last choice is tuned."""
-    extra = most - size_of(trials.quick(search, [], "calibrate"), ending)
+    extra = most - size_of(variants.quick(search, [], "calibrate"), ending)
     fitting, smallest = None, search.cheapest()
     for _ in range(_CORRECTIONS):
         choice = search.within(extra)
-        spare = most - size_of(trials.quick(search, search.rules(choice, reason), "calibrate"), ending)
+        spare = most - size_of(variants.quick(search, search.rules(choice, reason), "calibrate"), ending)
         if spare >= 0 and (fitting is None or choice.noise < fitting.noise):
             fitting = choice
         extra += spare if spare >= 0 else 2 * spare
     choice = fitting or smallest
     while True:
-        result = trials.exact(search.rules(choice, reason))
+        result = variants.exact(search.rules(choice, reason))
         if (size := size_of(result, ending)) <= most:
             return result, search.changes(choice), size
         if choice.cost <= smallest.cost:

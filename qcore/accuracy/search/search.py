@@ -32,7 +32,7 @@ class FormatSearch:
 
     One sweep over `samples` estimates each format's noise, as `evaluation` weighs it. The target's costs give time.
     The `fixed` operations stay as they are, as do those whose formats a pass has set by itself. `corrected` names the
-    layers whose mean error a bias will take.
+    layers whose mean error a bias will take. The job must stay as it is, so `apply` a choice in a trial or to a copy.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class FormatSearch:
         corrected: Collection[str] = (),
     ) -> None:
         self.job, self._steps, self._unit = job, steps, evaluation.unit
-        self._recipe, self._config, self._planned = job.recipe, job.config, job.plan()
+        self._planned = job.plan()
         edited = {job.graph[port.operation] for port in differing(self._planned, job.config)}
         self._noise = Noise(job, steps, samples, evaluation, {*corrected, *job.config.corrections})
         self._estimates = Estimates(job, steps, self._noise, objective, {*fixed, *edited})
@@ -64,7 +64,7 @@ class FormatSearch:
     def noisy_inputs(self) -> list[str]:
         """The layers with dynamic ranges whose input adds a notable share of the noise."""
         job, least = self.job, _NOTABLE * sum(self.noise.values())
-        dynamic = (layer.name for layer in job.layers() if self._config.mode(job.graph, layer) == "dynamic")
+        dynamic = (layer.name for layer in job.layers() if job.config.mode(job.graph, layer) == "dynamic")
         return [name for name in dynamic if self.noise.get(Port(name, "input", 0), 0) > least]
 
     def cheapest(self) -> Choice:
@@ -137,16 +137,16 @@ class FormatSearch:
         for step, rule in self._steps.items():
             heads = [job.graph[name] for name, taken in changes.items() if taken == step]
             # A fused activation goes with its layer, or it would become an integer kernel of its own.
-            if names := tuple(op.name for head in heads for op in (head, *self._config.fused(job.graph, head))):
+            if names := tuple(op.name for head in heads for op in (head, *job.config.fused(job.graph, head))):
                 # Optional, since a rewrite may have made an operation that the model as loaded does not have.
                 rules.append(replace(rule, name=names, type=(), reason=reason(step), optional=True))
         # Left to itself, placement would give up the layers behind a float one, or a region that has become short.
         layers = {layer.name for layer in job.layers()}
         inside = [name for name, option in choice.options.items() if option.inside and name in layers]
-        plan = self._plan(rules)
+        plan = job.plan(*rules)
         if lost := tuple(name for name in inside if plan.mode(job.graph, job.graph[name]) != "integer"):
             rules.append(Rule(lost, activations=Format(dynamic=False), optional=True))
-            plan = self._plan(rules)
+            plan = job.plan(*rules)
         # It may also find a new region, where a part that made it too slow has gone. No estimate counted that noise.
         outside = [layer for layer in job.layers() if layer.name not in changes]
         while gained := [layer for layer in outside if self._became_integer(layer, plan)]:
@@ -156,22 +156,13 @@ class FormatSearch:
                 kept = Format(dynamic=True) if was_dynamic else FLOAT
                 why = self._planned.reasons.get(layer.name, "")
                 rules.append(Rule((layer.name,), activations=kept, reason=why, optional=True))
-            plan = self._plan(rules)
+            plan = job.plan(*rules)
         return rules
 
     def _became_integer(self, layer: Operation, plan: QuantConfig) -> bool:
         was_integer = self._planned.mode(self.job.graph, layer) == "integer"
         return plan.mode(self.job.graph, layer) == "integer" and not was_integer
 
-    def _plan(self, rules: list[Rule]) -> QuantConfig:
-        job, recipe = self.job, self.job.recipe
-        job.recipe = self._recipe
-        try:
-            return job.plan(*rules)
-        finally:
-            job.recipe = recipe
-
     def apply(self, job: Job, rules: Iterable[Rule]) -> None:
-        """Make this job, or a copy of it, what it was when the search began, with these rules as well."""
-        job.recipe, job.config = self._recipe, self._config
+        """Add the `rules` of a choice to the job, or to a copy of it."""
         reformat(job, self._planned, rules)

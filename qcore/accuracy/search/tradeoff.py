@@ -51,7 +51,7 @@ class Tradeoff:
     options: Mapping[str, Sequence[Option]]
     links: Sequence[Link] = ()
     #: The best choices that are known, from the cheapest to the most accurate.
-    _rungs: list[Choice] = field(default_factory=list, init=False, repr=False)
+    _known: list[Choice] = field(default_factory=list, init=False, repr=False)
 
     def total(self, chosen: Mapping[str, Option]) -> Choice:
         cost, noise = sum(o.cost for o in chosen.values()), sum(o.noise for o in chosen.values())
@@ -72,10 +72,11 @@ class Tradeoff:
         def charge(start: Hashable, end: Hashable, amount: float) -> None:
             network.connect(start, end, round(amount / _UNIT))
 
-        sides = {}
+        sides: dict[str, dict[bool, Option]] = {}
         for name, options in self.options.items():
-            # Of two with the same key a dict keeps the last: here the best, and of equals the first.
-            sides[name] = side = {option.inside: option for option in sorted(options, key=burden)[::-1]}
+            side = sides[name] = {}
+            for option in sorted(options, key=burden):
+                side.setdefault(option.inside, option)
             for inside, start, end in ((True, name, sink), (False, source, name)):
                 if inside in side:
                     charge(start, end, burden(side[inside]) - min(map(burden, side.values())))
@@ -98,18 +99,18 @@ class Tradeoff:
 
         Both are the cheapest if it holds already there, and the most accurate if it never does.
         """
-        rungs = self._rungs = self._rungs or [self.best(0), self.best(_HIGHEST_PRICE)]
-        if is_beyond(rungs[0]) or rungs[-1].noise >= rungs[0].noise:
-            return rungs[0], rungs[0]
-        if not is_beyond(rungs[-1]):
-            return rungs[-1], rungs[-1]
+        known = self._known = self._known or [self.best(0), self.best(_HIGHEST_PRICE)]
+        if is_beyond(known[0]) or known[-1].noise >= known[0].noise:
+            return known[0], known[0]
+        if not is_beyond(known[-1]):
+            return known[-1], known[-1]
         while True:
-            place = next(place for place, rung in enumerate(rungs) if is_beyond(rung))
-            low, high = rungs[place - 1], rungs[place]
+            place = next(place for place, choice in enumerate(known) if is_beyond(choice))
+            low, high = known[place - 1], known[place]
             middle = self.best(max(high.cost - low.cost, 0) / (low.noise - high.noise))
             if not high.noise < middle.noise < low.noise:
                 return low, high
-            rungs.insert(place, middle)
+            known.insert(place, middle)
 
     def affordable(self, budget: float) -> Choice:
         """The least noise for at most this cost, or else the cheapest choice.

@@ -35,15 +35,15 @@ def test_the_cut_finds_what_trying_everything_finds(seed):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_ladder_runs_from_cheapest_to_most_accurate_and_no_rung_is_beaten(seed):
+def test_the_choices_run_from_cheapest_to_most_accurate_and_none_is_beaten(seed):
     tradeoff = random_tradeoff(seed)
-    choices, ladder = every_choice(tradeoff), [tradeoff.best(0)]
-    while (rung := tradeoff.around(lambda choice: choice.noise < ladder[-1].noise)[1]).noise < ladder[-1].noise:
-        ladder.append(rung)
-    assert ladder[0].cost == pytest.approx(min(choice.cost for choice in choices))
-    assert ladder[-1].noise == pytest.approx(min(choice.noise for choice in choices))
-    assert all(low.cost < high.cost and low.noise > high.noise for low, high in itertools.pairwise(ladder))
-    assert not any(c.cost < rung.cost - 1e-9 and c.noise < rung.noise - 1e-9 for c in choices for rung in ladder)
+    choices, best = every_choice(tradeoff), [tradeoff.best(0)]
+    while (found := tradeoff.around(lambda choice: choice.noise < best[-1].noise)[1]).noise < best[-1].noise:
+        best.append(found)
+    assert best[0].cost == pytest.approx(min(choice.cost for choice in choices))
+    assert best[-1].noise == pytest.approx(min(choice.noise for choice in choices))
+    assert all(low.cost < high.cost and low.noise > high.noise for low, high in itertools.pairwise(best))
+    assert not any(c.cost < found.cost - 1e-9 and c.noise < found.noise - 1e-9 for c in choices for found in best)
 
 
 @pytest.mark.parametrize(("conversion", "outside"), [(0.1, {"b", "d"}), (1.0, {"b", "c", "d"})])

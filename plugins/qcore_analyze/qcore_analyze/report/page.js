@@ -118,10 +118,10 @@ async function showOverviews() {
   const column = (key) => inOrder.map((layer) => layer[key]);
   const dots = (color, symbol) => ({ mode: "markers", marker: { color, symbol, size: layers.length > 300 ? 4 : 7 } });
   const line = (color, dash) => ({ mode: "lines", connectgaps: true, line: { color, dash, width: 2 } });
-  const { final, unguarded } = report.built_up;
+  const { final, earlier } = report.built_up;
   const errors = [
     alongDepth("Built up so far", final, line(BLUE)),
-    ...(unguarded ? [alongDepth("Before stepping back", unguarded, line(RED, "dot"))] : []),
+    ...(earlier ? [alongDepth("Before stepping back", earlier, line(RED, "dot"))] : []),
     alongDepth("Added by the layer alone", column("local_db"), dots(GREY, "circle-open")),
     alongDepth("Its effect on the outputs", column("effect_db"), dots(ORANGE, "diamond")),
   ];

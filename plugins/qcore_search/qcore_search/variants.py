@@ -15,8 +15,11 @@ _GROWING = ("pending", "history", "notes", "warnings", "details")
 _CORRECTING = ("bias-correction", "gptq")
 
 
-class Trials:
-    """A job that is calibrated but not tuned, and the means to vary it. `loaded` is a job on which no pass has run."""
+class Variants:
+    """A job that is calibrated but not tuned, and the means to vary it. `loaded` is a job on which no pass has run.
+
+    Each variant is a job of its own, which is finished, so its result stays valid while others are tried.
+    """
 
     def __init__(self, loaded: qcore.Job, recipe: qcore.Recipe) -> None:
         self._loaded = loaded
