@@ -1,6 +1,5 @@
 """Measuring a quantized model against its float self, and searching for formats."""
 
-from qcore.accuracy.judge import Fidelity
 from qcore.accuracy.layerwise import compare_layer
 from qcore.accuracy.search.search import FormatSearch
 from qcore.accuracy.search.steps import fallback_formats
@@ -19,7 +18,6 @@ __all__ = [
     "Evaluation",
     "Evaluator",
     "Example",
-    "Fidelity",
     "FormatSearch",
     "Requirement",
     "Sqnr",

@@ -84,11 +84,6 @@ class Evaluation:
         """The metrics' smooth loss of one batch, without padding. It is about 1 at the floor."""
         return sum((item.loss(feed, reference, found) for item in self._among(found)), torch.zeros(()))
 
-    @property
-    def scores(self) -> dict[str, Requirement]:
-        """An old name, until qcore_blocktune uses `noise` and `uncertainty_db`."""
-        return self.requirements
-
     def _among(self, values: Values) -> list[Requirement]:
         return [requirement for name, requirement in self.requirements.items() if _is_float(values.get(name))]
 

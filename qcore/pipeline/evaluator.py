@@ -146,17 +146,6 @@ class Evaluator:
             batch = job.samples.batches[index]
             self._run_in_float(executor, batch, outputs if id(batch) in held_out else [], values, watch(index))
 
-    # Old names, until calibration, qcore_blocktune and qcore_targets use `evaluate`, `screening` and `job.trial()`.
-    scores = evaluate
-
-    @property
-    def unusual(self) -> set[int]:
-        return self.screening.unusual
-
-    def loss(self, feed: Values, reference: Values, found: Values) -> Tensor:
-        known = self.known.get(tuple(map(id, self._job.held_out().batches)))
-        return (known[1] if known else self.evaluate()).loss(feed, reference, found)
-
     def _follow_graph(self) -> None:
         """Forget the float outputs if the graph has changed."""
         if not same_objects(state := graph_state(self._job.graph), self._graph_state):

@@ -7,7 +7,6 @@ import re
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -80,11 +79,6 @@ class Requirement:
                 if expected.shape == given.shape:
                     raise
                 self.metric.errors[number] = math.inf
-
-    @property
-    def fidelity(self) -> SimpleNamespace:
-        """An old name, until qcore_blocktune uses `Evaluation.noise` and `Evaluation.uncertainty_db`."""
-        return SimpleNamespace(is_float=self.sqnr.is_float, worst=self.sqnr.worst, uncertainty=self.sqnr.uncertainty_db)
 
     def _decoded(self, values: Values) -> Values:
         return {**values, self.name: self.decode(values)} if self.decode else values

@@ -1,12 +1,16 @@
 """Trying a change to a job, and keeping or undoing it."""
 
+import re
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import qcore
 from qcore.accuracy import Claim
+from qcore.onnx import write_onnx
 from qcore.testing import GraphBuilder
 
 
@@ -91,6 +95,16 @@ def test_any_function_of_a_feed_can_be_measured(job):
     evaluation = job.judge.measure(lambda feed: {k: v * 1.1 for k, v in exact(feed).items()}, exact, job.samples)
     (failure,) = evaluation.failures()
     assert "has 20.0 dB, below the floor of 21 dB" in failure
+
+
+def test_the_example_in_the_manual_keeps_only_a_gain(job, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "accuracy.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    write_onnx(job.graph, tmp_path / "model.onnx")
+    np.savez("data.npz", x=torch.cat([feed["x"] for feed in job.samples]))
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names := {})
+    trial = names["trial"]
+    assert names["job"].judge.evaluate().headroom(0) == max(trial.before.headroom(0), trial.after.headroom(0))
 
 
 @dataclass

@@ -158,9 +158,11 @@ class Boxes(Metric):
         return f"{100 * (1 - error):.1f}"
 
     def describe(self) -> str:
-        wanted, kept, new = (sum(getattr(c, part) for c in self._counts.values()) for part in ("wanted", "kept", "new"))
         if not self.suffices:
             return "these samples hold too few objects to show whether boxes are found again"
+        wanted = sum(count.wanted for count in self._counts.values())
+        kept = sum(count.kept for count in self._counts.values())
+        new = sum(count.new for count in self._counts.values())
         return f"{kept} of {wanted} found again, {new} new; {super().describe()}"
 
 
