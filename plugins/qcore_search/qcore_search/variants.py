@@ -26,7 +26,9 @@ class Variants:
         self.job = job = self._start(recipe)
         job.run_through("prepare")
         #: The model before any pass that may change its function.
-        self.reference = qcore.Result(job.graph.copy(), qcore.QuantConfig(), registry=job.registry)
+        self.reference = qcore.Result(
+            job.graph.copy(), qcore.QuantConfig(), backend="onnxruntime", registry=job.registry
+        )
         job.run_through("calibrate")
 
     def search(self, steps: dict[str, Rule], samples: qcore.Samples, objective: str) -> FormatSearch:
