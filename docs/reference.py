@@ -2,12 +2,14 @@
 
 import argparse
 import dataclasses
+import functools
 import importlib
 import inspect
 import json
 import re
 from collections import defaultdict
 from pathlib import Path
+from typing import Protocol
 
 import qcore
 from qcore import limits
@@ -42,7 +44,29 @@ LIBRARIES = (
     "scratch",
     "testing",
 )
-INTERFACES = ("Backend", "Job", "Metric", "NumberFormat", "Observer", "Target", "WeightInput")
+#: The classes whose members are listed, besides every protocol.
+INTERFACES = (
+    "Evaluation",
+    "Evaluator",
+    "Executor",
+    "Graph",
+    "Job",
+    "Layer",
+    "Metric",
+    "NumberFormat",
+    "Operation",
+    "QuantConfig",
+    "QuantSpec",
+    "Quantizer",
+    "ReadRequest",
+    "Request",
+    "Result",
+    "Samples",
+    "Target",
+    "Trial",
+    "ValueType",
+    "WeightInput",
+)
 #: The package whose docstring opens a section.
 INTRODUCTIONS = {"Readers": "qcore.builtin.readers", "Metrics": "qcore.accuracy.metrics"}
 
@@ -69,9 +93,10 @@ def introduction(package):
 def meanings(cls):
     """The `#:` comment above each field."""
     found = {}
-    for owner in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
-        for comment, field in re.findall(r"((?:^    #:.*\n)+)    (\w+):", inspect.getsource(owner), re.M):
-            found[field] = " ".join(comment.replace("#:", "").split())
+    for owner in (owner for owner in reversed(cls.__mro__) if owner.__module__.startswith("qcore")):
+        for comment, field in re.findall(r"((?:^ +#:.*\n)+) +(?:self\.)?([a-z]\w*)", inspect.getsource(owner), re.M):
+            if field != "self":  # a private one
+                found[field] = " ".join(comment.replace("#:", "").split())
     return found
 
 
@@ -93,10 +118,16 @@ def call(name, item):
 
 
 def members(cls):
-    """The commented fields and the methods of a class that plugins fill in or extend."""
+    """The commented fields, and the properties and methods, of a class that plugins use or extend."""
     rows = [[f"`{field}`", about] for field, about in meanings(cls).items()]
-    for name, method in vars(cls).items():
-        if inspect.isfunction(method) and not name.startswith("_"):
+    own = {name: member for owner in reversed(cls.__mro__[:-1]) for name, member in vars(owner).items()}
+    for name, member in own.items():
+        if name.startswith("_"):
+            continue
+        if isinstance(member, property | functools.cached_property):
+            rows.append([f"`{name}`", summary(member) if member.__doc__ else ""])
+        elif inspect.isfunction(member) or isinstance(member, classmethod):
+            method = getattr(cls, name)
             rows.append([f"`{call(name, method)}`", summary(method) if method.__doc__ else ""])
     return "\n" + table(["Member", "Means"], rows)
 
@@ -139,7 +170,9 @@ def python_names(module):
         item = getattr(module, name)
         if getattr(item, "__name__", None) != name or item in entries:
             continue
-        if more := details(item) + (members(item) if name in INTERFACES else ""):
+        if more := details(item) + (
+            members(item) if name in INTERFACES or Protocol in getattr(item, "__bases__", ()) else ""
+        ):
             yield f"#### `{name}`\n\n{summary(item)}\n{more}"
 
 

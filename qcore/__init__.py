@@ -33,7 +33,7 @@ _MODULES = {
     "quant.target": "Target",
     "plugin.entries": (
         "BackendEntry CommandEntry FormatEntry FrontendEntry MetricEntry ObserverEntry OperatorEntry PassEntry "
-        "ReaderEntry RecipeEntry ServiceEntry WeightInput"
+        "ReaderEntry RecipeEntry WeightInput"
     ),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}

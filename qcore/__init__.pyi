@@ -33,7 +33,6 @@ from qcore.plugin.entries import OperatorEntry as OperatorEntry
 from qcore.plugin.entries import PassEntry as PassEntry
 from qcore.plugin.entries import ReaderEntry as ReaderEntry
 from qcore.plugin.entries import RecipeEntry as RecipeEntry
-from qcore.plugin.entries import ServiceEntry as ServiceEntry
 from qcore.plugin.entries import WeightInput as WeightInput
 from qcore.plugin.hookspecs import hookimpl as hookimpl
 from qcore.plugin.registry import Registry as Registry

@@ -10,9 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from qcore.errors import InputError
-from qcore.graph.graph import CUSTOM_OPS
 from qcore.graph.writing import write_onnx
-from qcore.onnx.ending import was_cut
 from qcore.onnx.session import as_arrays
 from qcore.pipeline.backend import load_backend
 from qcore.pipeline.result import Export, Result
@@ -34,12 +32,12 @@ def time_export(result: Result, export: Export) -> dict[str, float]:
     graph, opener = result.graph, getattr(load_backend(result.backend, result.registry), "open", None)
     if not (opener and result.example and result.recipe.quantizes):
         return {}
-    if sum(tensor.nbytes for tensor in graph.constants.values()) > _MOST_BYTES or graph.metadata.get(CUSTOM_OPS):
+    if sum(tensor.nbytes for tensor in graph.constants.values()) > _MOST_BYTES or graph.custom_ops:
         return {}
     arrays = as_arrays(result.example.read())
     with scratch_folder() as scratch:
         original = next((file for file in graph.sources[:1] if file.suffix.casefold() == ".onnx"), None)
-        if original is None or was_cut(graph):
+        if original is None or graph.annotations.was_cut:
             write_onnx(graph, original := scratch / "float.onnx")
         try:
             before, after = (partial(opener(file), arrays) for file in (original, export.files[0]))

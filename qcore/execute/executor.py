@@ -16,9 +16,9 @@ from torch import Tensor
 from qcore.errors import InputError, first_line, is_out_of_memory, listing, suggest
 from qcore.execute.control import CONTROL
 from qcore.execute.layer import Layer
-from qcore.execute.operators import find_kernel, find_weights
+from qcore.execute.operators import find_fallback, find_kernel, find_weights
 from qcore.graph import paging
-from qcore.graph.graph import APPROXIMATED, Graph
+from qcore.graph.graph import Graph
 from qcore.graph.operation import Body, Operation
 from qcore.graph.tensors import to_torch
 from qcore.plugin.entries import WeightInput
@@ -75,7 +75,7 @@ class Executor:
     def check(self) -> None:
         """Raise one error that lists all the operators that nothing can run."""
         missing = [op for op in self.graph.walk() if not self._kernel(op) and op.kind not in CONTROL]
-        if fallback := self.registry.service("fallback"):
+        if fallback := find_fallback(self.registry):
             missing = fallback.unknown(self.graph, missing)
         if missing:
             raise InputError(
@@ -253,13 +253,14 @@ class Executor:
     def _kernel(self, operation: Operation) -> Callable[..., Any] | None:
         if operation not in self._kernels:
             # An approximation counts as part of the quantization, so every pass sees its error and may correct it.
-            exact = {} if self.config else self.graph.metadata.get(APPROXIMATED, {}).get(operation.name, {})
-            self._kernels[operation] = find_kernel(self.registry, self.graph, replace(operation, **exact))
+            exact = None if self.config else self.graph.annotations.approximated.get(operation.name)
+            running = replace(operation, **exact) if exact else operation
+            self._kernels[operation] = find_kernel(self.registry, self.graph, running)
         return self._kernels[operation]
 
     def _fallback(self, operation: Operation) -> Callable[[Mapping[str, Any]], list[Any]]:
         if operation not in self._fallbacks:
-            if (fallback := self.registry.service("fallback")) is None:
+            if (fallback := find_fallback(self.registry)) is None:
                 raise InputError(f"no kernel takes this {operation.kind}")
             self._fallbacks[operation] = fallback(self.graph, operation)
         return self._fallbacks[operation]

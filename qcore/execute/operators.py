@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 from qcore.execute.layouts import present
 from qcore.graph.graph import Graph
@@ -14,6 +14,24 @@ from qcore.plugin.entries import OperatorEntry, WeightInput, resolve
 from qcore.plugin.registry import Registry
 
 _signature = lru_cache(maxsize=1024)(inspect.signature)
+
+
+class Fallback(Protocol):
+    """Runs one operation that has no kernel. Its class is the source of the `OperatorEntry` named "*"."""
+
+    def __init__(self, graph: Graph, operation: Operation) -> None: ...
+
+    def __call__(self, values: Mapping[str, Any]) -> list[Any]:
+        """The operation's outputs, from the values that it reads."""
+
+    @staticmethod
+    def unknown(graph: Graph, operations: list[Operation]) -> list[Operation]:
+        """Those of the operations that it cannot run either."""
+
+
+def find_fallback(registry: Registry) -> type[Fallback] | None:
+    entry = registry.find(OperatorEntry, "*")
+    return entry.load() if entry else None
 
 
 def find_kernel(registry: Registry, graph: Graph, operation: Operation) -> Callable[..., Any] | None:

@@ -28,10 +28,8 @@ class ProcessGroup:
     calls in the same order. In a group of one, which `ProcessGroup()` is, each call changes nothing.
     """
 
-    def __init__(self, group: Any = None) -> None:
-        self._group = group
-        self.rank: int = distributed.get_rank(group) if group is not None else 0
-        self.size: int = distributed.get_world_size(group) if group is not None else 1
+    def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:
+        self.rank, self.size, self._group = rank, size, group
 
     @classmethod
     def join(cls) -> ProcessGroup:
@@ -40,12 +38,13 @@ class ProcessGroup:
             raise InputError("this build of torch has no torch.distributed")
         try:
             if distributed.is_initialized():  # perhaps for GPUs alone, where gloo takes tensors of any device
-                return cls(distributed.new_group(backend="gloo"))
+                return cls(distributed.get_rank(), distributed.get_world_size(), distributed.new_group(backend="gloo"))
             distributed.init_process_group("gloo")
             atexit.register(_leave)
         except ValueError as error:
             raise InputError(f"a distributed run must be started by torchrun: {first_line(error)}") from error
-        return cls(distributed.group.WORLD)
+        # Without a reference to the default group, which would keep its threads running past `_leave`.
+        return cls(distributed.get_rank(), distributed.get_world_size())
 
     @property
     def leads(self) -> bool:

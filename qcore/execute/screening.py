@@ -14,8 +14,6 @@ from qcore.errors import listing
 from qcore.execute.samples import Batch, Feed, Samples
 from qcore.graph.tensors import raw_bytes
 
-#: The key in `Graph.metadata` of the inputs that were zero in every sample.
-ALWAYS_ZERO = "always-zero"
 #: A sample is odd if its peak is this many times the one that nine in ten stay under.
 _ODD_RATIO = 20.0
 #: From this ratio on it is unusual, and calibration must not pass it over.

@@ -13,12 +13,8 @@ from torch import Tensor
 
 from qcore.errors import InputError, suggest
 from qcore.graph import paging
+from qcore.graph.annotations import Annotations, Exact
 from qcore.graph.operation import Body, Operation, ValueType
-
-#: The key in `Graph.metadata` of the paths of custom-op libraries. It is never saved, nor read from a file.
-CUSTOM_OPS = "custom_ops"
-#: The key in `Graph.metadata` of the type, domain and attributes that some operations, by name, only approximate.
-APPROXIMATED = "approximated"
 
 
 class Graph(Body):
@@ -38,9 +34,15 @@ class Graph(Body):
         name: str = "model",
     ) -> None:
         super().__init__(dict(inputs or {}), dict(outputs or {}), name)
+        #: Every constant, by name.
         self.constants: dict[str, Tensor] = {}
+        #: The version of each domain; "" is ONNX's own.
         self.opsets: dict[str, int] = {"": opset}
-        #: JSON data that a frontend or pass wants kept with the graph, under a key of its own. It is saved with a run.
+        #: What earlier steps have noted for later ones.
+        self.annotations = Annotations()
+        #: The paths of ONNX Runtime libraries of custom operators. They are never saved, nor read from a file.
+        self.custom_ops: tuple[str, ...] = ()
+        #: A plugin's own JSON data, under its name, which nothing else reads. It is saved with a run.
         self.metadata: dict[str, Any] = {}
         #: The files this was read from, which no export may overwrite.
         self.sources: tuple[Path, ...] = ()
@@ -68,6 +70,7 @@ class Graph(Body):
 
     @property
     def opset(self) -> int:
+        """The version of ONNX's own operators."""
         return self.opsets[""]
 
     def __getitem__(self, name: str) -> Operation:
@@ -80,6 +83,7 @@ class Graph(Body):
         return operation in (self._named if isinstance(operation, str) else self._owners)
 
     def producer(self, value: str) -> Operation | None:
+        """The operation that computes a value; None for an input or a constant."""
         return self._producers.get(value)
 
     def consumers(self, value: str) -> list[Operation]:
@@ -206,8 +210,8 @@ class Graph(Body):
 
     def approximate(self, operation: Operation, type: str, domain: str = "", **attributes: Any) -> None:
         """Note that an operation only stands in for this operator, which is what then runs wherever no config does."""
-        exact = {"type": type, "domain": domain, "attributes": attributes}
-        self.metadata[APPROXIMATED] = self.metadata.get(APPROXIMATED, {}) | {operation.name: exact}
+        exact = Exact(type=type, domain=domain, attributes=attributes)
+        self.annotations.approximated = self.annotations.approximated | {operation.name: exact}
 
     def move(self, operation: Operation, *, before: Operation) -> None:
         """Put an operation, with its bodies, just before another at any depth."""
@@ -216,11 +220,13 @@ class Graph(Body):
         body._link(operation, body._previous[before])
 
     def set_input(self, operation: Operation, index: int, value: str) -> None:
+        """Make one input of an operation another value."""
         inputs = [operation.input(position) for position in range(max(index + 1, len(operation.inputs)))]
         inputs[index] = value
         self.rewire(operation, inputs)
 
     def add_constant(self, hint: str, tensor: Tensor) -> str:
+        """Store a tensor under a new name like `hint`, and return that."""
         name = self.unique_name(hint)
         self.constants[name] = tensor
         return name
@@ -273,6 +279,7 @@ class Graph(Body):
         """An independent graph with the same names, sharing the constants' tensors."""
         twin = Graph(self.inputs, self.outputs, name=self.name)
         twin.constants, twin.opsets = dict(self.constants), dict(self.opsets)
+        twin.annotations, twin.custom_ops = replace(self.annotations), self.custom_ops
         twin.metadata, twin.declared = dict(self.metadata), dict(self.declared)
         twin.attachments, twin.source_bytes = dict(self.attachments), self.source_bytes
         twin.left_out, twin.source_stamps = list(self.left_out), self.source_stamps

@@ -54,6 +54,7 @@ class Operation:
 
     @property
     def bodies(self) -> list[Body]:
+        """Its branches or its loop."""
         return [value for value in self.attributes.values() if isinstance(value, Body)]
 
     @property

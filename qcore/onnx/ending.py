@@ -19,8 +19,6 @@ from qcore.graph.reading import from_onnx
 from qcore.graph.writing import to_onnx
 from qcore.onnx.shapes import Shapes
 
-#: The key in `Graph.metadata` of what was cut off, as an ONNX model in base64.
-_TAIL = "tail"
 #: A tail with more bytes of constants than this is part of the network, and no mere decoding.
 _LARGEST_TAIL = 1 << 20
 
@@ -31,13 +29,9 @@ def end_at(graph: Graph, outputs: Iterable[str]) -> None:
     ends = {name: _type(graph, shapes, name) for name in (_value(graph, word.strip()) for word in outputs)}
     if list(ends) == list(graph.outputs):
         return
-    graph.metadata[_TAIL] = _serialized_tail(graph, ends)
+    graph.annotations.was_cut, graph.annotations.tail = True, _serialized_tail(graph, ends)
     graph.outputs = ends
     graph.prune()
-
-
-def was_cut(graph: Graph) -> bool:
-    return _TAIL in graph.metadata
 
 
 def _value(graph: Graph, name: str) -> str:
@@ -82,7 +76,7 @@ class Tail:
 
     @classmethod
     def of(cls, graph: Graph) -> Tail | None:
-        serialized = graph.metadata.get(_TAIL)
+        serialized = graph.annotations.tail
         return cls(serialized) if serialized else None
 
     @property

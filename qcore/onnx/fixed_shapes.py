@@ -17,18 +17,16 @@ from qcore.onnx.shapes import Shapes
 if TYPE_CHECKING:
     pass
 
-#: The key in `Graph.metadata` of each input's shape.
-_FIXED = "fixed_shapes"
 _IMAGE_CHANNELS = (1, 3, 4)
 
 
 def choose_shapes(graph: Graph, example: Mapping[str, list[int]], given: tuple[int, ...] = ()) -> dict[str, list[int]]:
     """Note a shape for each input: by the `given` sizes, else by the example's, in a batch of 1."""
-    example = example or graph.metadata.get(_FIXED, {})
+    example = example or graph.annotations.fixed_shapes
     declared = {name: _declared(graph, name, example) for name in graph.inputs}
     if given:
         declared = _with_given(declared, given)
-    graph.metadata[_FIXED] = shapes = _completed(declared, example)
+    graph.annotations.fixed_shapes = shapes = _completed(declared, example)
     return shapes
 
 
@@ -37,7 +35,7 @@ def with_fixed_shapes(graph: Graph, *, only_chosen: bool = False) -> Graph:
 
     Without that pass only a batch may be open, which becomes 1; or with `only_chosen` the shapes stay as they are.
     """
-    chosen = graph.metadata.get(_FIXED, {})
+    chosen = graph.annotations.fixed_shapes
     if only_chosen and not chosen:
         return graph.copy()
     shapes = _completed({name: _declared(graph, name, chosen) for name in graph.inputs}, chosen)

@@ -11,8 +11,6 @@ from qcore.graph.operation import Operation
 from qcore.onnx.shapes import Shapes
 from qcore.quant.config import QuantConfig
 
-#: The key in `Graph.metadata` of a model that was float16: the names of the operations that it ran in float32.
-WIDENED = "widened-float16"
 #: The first opset with scales in float16.
 HALF_OPSET = 19
 _HALF = torch.finfo(torch.float16)
@@ -33,7 +31,7 @@ def with_half_scales(config: QuantConfig) -> QuantConfig:
 
 def narrow(graph: Graph) -> bool:
     """Compute in float16 wherever the model did. False, and no edit, if the type of some value cannot be told."""
-    shapes, operations, wide = Shapes(graph), graph.walk(), set(graph.metadata[WIDENED])
+    shapes, operations, wide = Shapes(graph), graph.walk(), set(graph.annotations.float32_operations or ())
     types = {name: shapes.dtype(name) for op in operations for name in (*op.inputs, *op.outputs) if graph.is_used(name)}
     if None in types.values() or any(operation.bodies or operation.domain for operation in operations):
         return False

@@ -48,7 +48,7 @@ class QdqWriter:
     keeps_float16: bool = False
 
     def __init__(self, graph: Graph, config: QuantConfig, target: Target, registry: Registry | None = None) -> None:
-        self._is_half = self.keeps_float16 and halves.WIDENED in graph.metadata
+        self._is_half = self.keeps_float16 and graph.annotations.float32_operations is not None
         config = halves.with_half_scales(config) if self._is_half else config
         self.original, self.config, self.target = graph, config, target
         self.registry = registry or Registry()

@@ -12,7 +12,7 @@ from torch import Tensor
 from qcore.execute.executor import Executor, Watch
 from qcore.execute.padding import tokens_per_sample, without_padding
 from qcore.execute.samples import Batch, Feed, Samples
-from qcore.execute.screening import ALWAYS_ZERO, Screening, screen, without_odd
+from qcore.execute.screening import Screening, screen, without_odd
 from qcore.graph.discrete import held_values, smooth_outputs
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
@@ -65,7 +65,7 @@ class Evaluator:
         if self.screening.odd:
             job.data = without_odd(job.data, self.screening.odd)
             job.warnings[-1] += ", and was left out"
-        job.graph.metadata[ALWAYS_ZERO] = self.screening.always_zero
+        job.graph.annotations.always_zero = self.screening.always_zero
         job.check_samples = self.enough_samples(job.check_samples, FEWEST_CHECKED)
 
     def enough_samples(self, usual: int, fewest: int = 1) -> int:

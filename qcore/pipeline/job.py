@@ -21,11 +21,11 @@ from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
 from qcore.graph.paging import check_unchanged
 from qcore.pipeline.evaluator import Evaluator
+from qcore.pipeline.passes import Pass, Placing, Revocable, build_pass
 from qcore.pipeline.recipe import Recipe
 from qcore.pipeline.sqnr import EXACT_DB
 from qcore.pipeline.states import graph_state, same_objects
-from qcore.pipeline.trial import Revocable, Trial
-from qcore.plugin import options
+from qcore.pipeline.trial import Trial
 from qcore.plugin.entries import STAGES, ObserverEntry, PassEntry
 from qcore.plugin.registry import Registry
 from qcore.quant import rules
@@ -68,7 +68,7 @@ class Job:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     #: The backend, as `NAME[:key=value,…]`.
-    backend: str = "onnxruntime"
+    backend: str = ""
     #: The passes that have finished, and those still to run, in order.
     history: list[str] = field(default_factory=list)
     pending: list[str] = field(default_factory=list)
@@ -98,6 +98,7 @@ class Job:
 
     @property
     def samples(self) -> Samples:
+        """All the samples. Without any it raises an `InputError`, which asks the user for them."""
         if self.data is None:
             user = f'the pass "{self._running}" of ' if self._running else ""
             raise InputError(f'{user}the recipe "{self.recipe.name}" needs samples; give them with --data')
@@ -152,26 +153,24 @@ class Job:
 
     def plan(self, *extra: rules.Rule) -> QuantConfig:
         """The formats that placement would give the graph as it is now, under any extra rules, without scales."""
-        if (place := self.registry.service("placement")) is None:
-            raise InputError('no plugin offers the service "placement"')
-        weights = self.executor(quantized=False).weights
-        plan: QuantConfig = place(self.graph, self.target, [*self.recipe.all_rules, *extra], self.value_info(), weights)
-        return plan
+        entries = [entry for entry in self.registry.entries(PassEntry) if entry.stage == "place"]
+        listed = [entry.name for entry in entries if entry.name in self.recipe.passes and not entry.implied]
+        for name in [*listed, *(entry.name for entry in entries if entry.implied)]:
+            if isinstance(step := self.build_pass(name), Placing):
+                return step.plan(self, [*self.recipe.all_rules, *extra])
+        raise InputError('no pass of the stage "place" has a method plan(job, rules)')
 
     def observer(self, text: str) -> Observer:
         """A new observer, from `NAME[:key=value,…]`."""
         observer: Observer = self.registry.build(ObserverEntry, text)
         return observer
 
-    def build_pass(self, name: str, **settings: Any) -> Any:
+    def build_pass(self, name: str, **settings: Any) -> Pass:
         """A pass with the recipe's options for it, and these over them."""
-        cls = self.registry.get(PassEntry, name).load()
-        if not callable(getattr(cls, "run", None)):
-            raise InputError(f'the pass "{name}" has no method run(job)')
-        return options.build(cls, {**self.recipe.passes.get(name, {}), **settings}, f'the pass "{name}"')
+        return build_pass(name, {**self.recipe.passes.get(name, {}), **settings}, self.registry)
 
     def run_pass(self, name: str, /, **settings: Any) -> None:
-        """Run any registered pass. "place" and "calibrate" keep the scales that still fit; a new `config` has none."""
+        """Run any registered pass. Placing and calibrating again keeps the scales that still fit."""
         step, outer = self.build_pass(name, **settings), self._running
         log.info("running %s", name)
         self._running = name

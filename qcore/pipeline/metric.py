@@ -106,6 +106,7 @@ class Metric:
         raise NotImplementedError
 
     def add(self, sample: int, reference: Tensor, found: Tensor) -> None:
+        """Take in one sample, by its number."""
         error = float(self.error(reference, found))
         self.errors[sample] = math.inf if math.isnan(error) else error
 

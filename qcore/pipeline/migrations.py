@@ -6,6 +6,17 @@ from typing import Any
 
 from qcore.pipeline.records import name_stamp
 
+#: For keys of the metadata in format 2, their field of `Annotations`.
+_ANNOTATIONS = {
+    "origins": "origins",
+    "approximated": "approximated",
+    "fixed_shapes": "fixed_shapes",
+    "tail": "tail",
+    "widened-float16": "float32_operations",
+    "always-zero": "always_zero",
+    "borders": "borders",
+}
+
 
 def migrate(manifest: dict[str, Any]) -> None:
     for step in (_from_1, _from_2)[manifest["format"] - 1 :]:
@@ -21,8 +32,11 @@ def _from_1(manifest: dict[str, Any]) -> None:
 
 
 def _from_2(manifest: dict[str, Any]) -> None:
-    """It has the name and size of each of the model's files among the metadata, and no attachments."""
-    files = manifest["metadata"].get("model_files", [])  # the frontend may check its folder by them
+    """It has the annotations, and the name and size of each of the model's files, among the metadata."""
+    metadata = manifest["metadata"]
+    manifest["annotations"] = {"was_cut": "tail" in metadata}
+    manifest["annotations"] |= {field: metadata.pop(key) for key, field in _ANNOTATIONS.items() if key in metadata}
+    files = metadata.get("model_files", [])  # the frontend may check its folder by them
     manifest["source_bytes"] = sum(size for _, size in files)
     if any(name == "config.json" for name, _ in files):  # a model folder, all of which but its weights is copied
         files = [(name, size) for name, size in files if name.endswith((".safetensors", ".bin"))]

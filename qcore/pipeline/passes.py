@@ -1,14 +1,17 @@
-"""The interface of a pass."""
+"""The interface of a pass, and what else one may offer."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from qcore.errors import InputError
+from qcore.graph.operation import Operation
 from qcore.plugin import options
 from qcore.plugin.entries import PassEntry
 from qcore.plugin.registry import Registry
+from qcore.quant.config import QuantConfig
+from qcore.quant.rules import Rule
 
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job
@@ -28,6 +31,29 @@ class Validating(Protocol):
 
     def validate(self, job: Job) -> None:
         """Raise an `InputError` for a job that `run` cannot take. It is called before any pass of a later stage."""
+
+
+@runtime_checkable
+class Repeatable(Protocol):
+    """A pass that can do its work again for the operations whose formats a later pass has changed."""
+
+    def repeat(self, job: Job, operations: set[Operation]) -> None:
+        """As `run`, for these operations alone."""
+
+
+@runtime_checkable
+class Revocable(Protocol):
+    """A pass that does not measure its codes and corrections, and lets a later one take them back."""
+
+    revocable: ClassVar[bool]
+
+
+@runtime_checkable
+class Placing(Protocol):
+    """A pass of the stage "place" that can say what it would do. `job.plan` asks the first that the recipe has."""
+
+    def plan(self, job: Job, rules: Sequence[Rule]) -> QuantConfig:
+        """The formats that these rules give the job's graph, without scales. It leaves the job as it is."""
 
 
 def build_pass(name: str, settings: Mapping[str, Any], registry: Registry) -> Pass:

@@ -68,10 +68,12 @@ class Request:
 
     @classmethod
     def keywords(cls) -> list[str]:
+        """The names that are no frontend's options."""
         return [item.name for item in fields(cls) if item.name != "frontend_options"]
 
     @classmethod
     def of(cls, model: Any, data: Any, settings: Mapping[str, Any]) -> Request:
+        """From the keywords of a call."""
         own = {name: value for name, value in settings.items() if name in cls.keywords()}
         others = {name: value for name, value in settings.items() if name not in own}
         return cls(model, data, **own, frontend_options=others)

@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from qcore import limits
 from qcore.errors import InputError, first_line
 from qcore.files import relative_name
 from qcore.graph import tensors
-from qcore.graph.graph import CUSTOM_OPS, Graph
+from qcore.graph.annotations import Annotations
+from qcore.graph.graph import Graph
 from qcore.graph.reading import from_onnx
 from qcore.graph.writing import to_onnx
 from qcore.pipeline.migrations import migrate
@@ -74,8 +76,8 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
     manifest = {
         "format": FORMAT,
         **about,
-        # Opening a run must never load a library that the file names.
-        "metadata": {key: value for key, value in graph.metadata.items() if key != CUSTOM_OPS},
+        "metadata": graph.metadata,
+        "annotations": asdict(graph.annotations),
         "source_bytes": graph.source_bytes,
         "source_stamps": sorted(graph.source_stamps | _stamps(graph)),
         "left_out": graph.left_out,
@@ -157,7 +159,7 @@ def _unpack(archive: zipfile.ZipFile, manifest: dict[str, Any], registry: Regist
         return read(proto.external_data[0].value, proto.data_type, list(proto.dims))
 
     graph = from_onnx(onnx.ModelProto.FromString(archive.read("graph.onnx")), read_tensor)
-    graph.metadata = {key: value for key, value in manifest["metadata"].items() if key != CUSTOM_OPS}
+    graph.metadata, graph.annotations = manifest["metadata"], Annotations(**manifest["annotations"])
     graph.source_bytes = manifest["source_bytes"] or graph.weight_bytes()
     graph.source_stamps, graph.left_out = frozenset(manifest["source_stamps"]), manifest["left_out"]
     for index, name in enumerate(manifest["attachments"]):

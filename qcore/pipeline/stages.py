@@ -14,7 +14,6 @@ from qcore.errors import InputError, first_line
 from qcore.execute.precision import full_precision
 from qcore.execute.processes import ProcessGroup
 from qcore.execute.reading import read_samples
-from qcore.graph.graph import CUSTOM_OPS
 from qcore.pipeline import checks
 from qcore.pipeline.backend import Screening, backend_entry, plan_export
 from qcore.pipeline.job import Job
@@ -79,7 +78,7 @@ def _load(request: Request, resolved: Resolved) -> Job:
     graph = load(model, data=preview, frontend=request.frontend, registry=registry, **request.frontend_options)
     del preview  # or it would keep every batch
     if request.custom_ops:
-        graph.metadata[CUSTOM_OPS] = [str(Path(library).resolve()) for library in request.custom_ops]
+        graph.custom_ops = tuple(str(Path(library).resolve()) for library in request.custom_ops)
     remember_origins(graph)
 
     job = Job(graph, resolved.recipe, resolved.writer.target, registry, device=device, backend=resolved.backend)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar, Protocol, Self, runtime_checkable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Self
 
 from qcore.execute.executor import Executor
 from qcore.execute.samples import Samples
-from qcore.graph.operation import Operation
 from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.evaluator import compare
 from qcore.pipeline.sqnr import Sqnr
@@ -14,20 +14,6 @@ from qcore.pipeline.states import same_objects, wiring
 
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job
-
-
-@runtime_checkable
-class Repeatable(Protocol):
-    """A pass that can do its work again for the operations whose formats a later pass has changed."""
-
-    def repeat(self, job: Job, operations: set[Operation]) -> None: ...
-
-
-@runtime_checkable
-class Revocable(Protocol):
-    """A pass that does not measure its codes and corrections, and lets a later one take them back."""
-
-    revocable: ClassVar[bool]
 
 
 class _Snapshot:
@@ -53,7 +39,7 @@ class _Snapshot:
         job.graph.constants.clear()
         job.graph.constants.update(self.graph.constants)
         job.graph.inputs, job.graph.outputs = dict(self.graph.inputs), dict(self.graph.outputs)
-        job.graph.metadata = dict(self.graph.metadata)
+        job.graph.metadata, job.graph.annotations = dict(self.graph.metadata), replace(self.graph.annotations)
         for port, _ in config.items():
             config.set(port, None)
         for port, quantizer in self._ports.items():

@@ -137,13 +137,6 @@ class MetricEntry(Entry):
 
 
 @dataclass(frozen=True)
-class ServiceEntry(Entry):
-    """A part that the core calls but does not contain: such as "placement", "judge", "file-plan" or "fallback"."""
-
-    kind = "service"
-
-
-@dataclass(frozen=True)
 class ObserverEntry(Entry):
     """A dataclass whose fields are its options, which implements `qcore.Observer`."""
 
@@ -176,6 +169,8 @@ class OperatorEntry(Entry):
     `opset` or `outputs` it also gets its domain's version or the number of outputs. It must not change its inputs,
     and may raise NotImplementedError to hand a case to the runtime, which also gets opsets older than `since`.
     `weights` makes the operator quantizable: a list of `WeightInput`, or a function `(operation, graph)` giving one.
+
+    The entry named "*" is the runtime itself: a class that runs whatever has no kernel.
     """
 
     _: KW_ONLY

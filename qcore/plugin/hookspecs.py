@@ -72,12 +72,6 @@ def qcore_commands() -> Sequence[entries.CommandEntry]:
     return ()
 
 
-@hookspec
-def qcore_services() -> Sequence[entries.ServiceEntry]:
-    """What keeps the core small. The built-in plugins offer all of them; without one, the core does without."""
-    return ()
-
-
 HOOKS: dict[str, type[entries.Entry]] = {
     "qcore_frontends": entries.FrontendEntry,
     "qcore_readers": entries.ReaderEntry,
@@ -89,5 +83,4 @@ HOOKS: dict[str, type[entries.Entry]] = {
     "qcore_operators": entries.OperatorEntry,
     "qcore_recipes": entries.RecipeEntry,
     "qcore_commands": entries.CommandEntry,
-    "qcore_services": entries.ServiceEntry,
 }

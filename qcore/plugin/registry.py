@@ -17,7 +17,7 @@ import pluggy
 
 from qcore.errors import InputError, first_line, suggest
 from qcore.plugin import catalog, hookspecs, options
-from qcore.plugin.entries import BackendEntry, Entry, FormatEntry, FrontendEntry, ReaderEntry, ServiceEntry, resolve
+from qcore.plugin.entries import BackendEntry, Entry, FormatEntry, FrontendEntry, ReaderEntry, resolve
 
 E = TypeVar("E", bound=Entry)
 Claimant = TypeVar("Claimant", FrontendEntry, ReaderEntry)
@@ -131,11 +131,6 @@ class Registry:
         if str(getattr(found, "name", "")).casefold() != folded:
             raise InputError(f'the format "{name}" must be a qcore.NumberFormat whose name is "{name}"')
         return found
-
-    def service(self, name: str) -> Any:
-        """The object behind a `ServiceEntry`, or None."""
-        entry = self.find(ServiceEntry, name)
-        return entry and entry.load()
 
     def problems(self, plugin: Plugin) -> list[str]:
         """What is wrong with a plugin: its failure, and the names that it shares with others."""

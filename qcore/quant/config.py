@@ -56,24 +56,30 @@ class QuantConfig:
         self._ports: dict[Port, Quantizer] = {}
 
     def input(self, operation: Operation | str, index: int = 0) -> Quantizer | None:
+        """The quantizer of one input, or None if it is read in float."""
         return self._ports.get(Port(_name(operation), "input", index))
 
     def output(self, operation: Operation | str, index: int = 0) -> Quantizer | None:
+        """The quantizer of one output, or None if it leaves in float."""
         return self._ports.get(Port(_name(operation), "output", index))
 
     def set_input(self, operation: Operation | str, index: int, quantizer: Quantizer | None) -> None:
+        """Give an input a quantizer, or with None take it away."""
         self.set(Port(_name(operation), "input", index), quantizer)
 
     def set_output(self, operation: Operation | str, index: int, quantizer: Quantizer | None) -> None:
+        """Give an output a quantizer, or with None take it away."""
         self.set(Port(_name(operation), "output", index), quantizer)
 
     def set(self, port: Port, quantizer: Quantizer | None) -> None:
+        """As `set_input` or `set_output`, for a `Port`."""
         if quantizer is None:
             self._ports.pop(port, None)
         else:
             self._ports[port] = quantizer
 
     def items(self) -> Iterator[tuple[Port, Quantizer]]:
+        """Each port with its quantizer. The config may be edited meanwhile."""
         return iter(list(self._ports.items()))
 
     def quantizers(self) -> dict[Quantizer, list[Port]]:

@@ -25,8 +25,11 @@ class Quantizer:
     `scale` and `zero_point` are float32 in ONNX's shapes: a scalar, one for each channel, or one for each block.
     """
 
+    #: Its format.
     spec: QuantSpec = field(default_factory=QuantSpec)
+    #: The size of a step: one, or one for each channel or block. None until it is calibrated.
     scale: Tensor | None = None
+    #: The code of zero, in the shape of `scale`. None stands for 0.
     zero_point: Tensor | None = None
     #: A weight's codes, where a pass chose others than the nearest.
     codes: Tensor | None = field(default=None, repr=False)
@@ -41,6 +44,7 @@ class Quantizer:
 
     @property
     def calibrated(self) -> bool:
+        """Whether it has a scale, or takes one at run time."""
         return self.spec.dynamic or self.scale is not None
 
     def set_range(self, low: Tensor | float, high: Tensor | float) -> Quantizer:

@@ -16,8 +16,6 @@ from qcore.quant.formats import STANDARD, NumberFormat
 from qcore.quant.spec import Granularity, QuantSpec, Rounding
 
 _SPEC_FIELDS = {field.name for field in fields(QuantSpec)}
-#: The key in `Graph.metadata` of what `remember_origins` noted.
-_ORIGINS = "origins"
 
 
 @dataclass(frozen=True)
@@ -120,28 +118,28 @@ class RequestedFormat:
 
 def remember_origins(graph: Graph) -> None:
     """Note each operation's type and its weights' names, so that rules still find it after the rewrites."""
-    origins, weights = (
-        dict(graph.metadata.get(_ORIGINS, {})),
-        {n: [n] for n, t in graph.constants.items() if t.ndim > 1},
-    )
+    origins = dict(graph.annotations.origins)
+    weights = {name: [name] for name, tensor in graph.constants.items() if tensor.ndim > 1}
     for operation in graph.walk():
         names = [name for value in operation.inputs for name in weights.get(value, ())]
         if names and operation.kind in ("Transpose", "Reshape", "Cast", "Identity"):
             weights[operation.outputs[0]] = names
         elif names:
             origins.setdefault(operation.name, {"type": operation.kind, "weights": names})
-    graph.metadata[_ORIGINS] = origins
+    graph.annotations.origins = origins
 
 
 def weight_names(graph: Graph, operation: Operation) -> list[str]:
     """The names that an operation's weights had in the model as it was loaded, and then those that they have now."""
-    loaded = graph.metadata.get(_ORIGINS, {}).get(operation.name, {}).get("weights", ())
+    origin = graph.annotations.origins.get(operation.name)
+    loaded = origin["weights"] if origin else []
     present = (name for name in operation.inputs if name in graph.constants and graph.constants[name].ndim > 1)
     return list(dict.fromkeys([*loaded, *present]))
 
 
 def _kinds(graph: Graph, operation: Operation) -> set[str]:
-    original = graph.metadata.get(_ORIGINS, {}).get(operation.name, {}).get("type", operation.kind)
+    origin = graph.annotations.origins.get(operation.name)
+    original = origin["type"] if origin else operation.kind
     return {operation.kind.casefold(), original.casefold()}
 
 

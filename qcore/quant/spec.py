@@ -60,6 +60,7 @@ class QuantSpec:
 
     @property
     def format(self) -> NumberFormat:
+        """The object that its `kind` stands for."""
         return STANDARD[self.kind] if isinstance(self.kind, str) else self.kind
 
     @property

@@ -57,9 +57,9 @@ class Target:
     formats: frozenset[str] = frozenset(STANDARD)
     #: Whether only weights are stored as codes, whatever a recipe asks of the activations.
     weight_only: bool = False
-    #: By name, the formats that the guard and the search may move a layer to, the most accurate last.
+    #: By name, the formats that step-back and the search may move a layer to, the most accurate last.
     #: Empty: any of the usual ones that it can express.
-    ladder: Mapping[str, Rule] = field(default_factory=dict)
+    fallbacks: Mapping[str, Rule] = field(default_factory=dict)
     #: Passes that every recipe gets. With "fix-shapes", the writer has the inputs' sizes from `with_fixed_shapes`.
     passes: tuple[str, ...] = ()
     #: The oldest opset that its passes and its writer read.
@@ -96,7 +96,7 @@ class Target:
         """The format of the weight of a layer that runs on an integer kernel."""
         return spec
 
-    def adjust(self, graph: Graph, config: QuantConfig, wishes: Mapping[Operation, RequestedFormat]) -> None:
+    def adjust(self, graph: Graph, config: QuantConfig, requested: Mapping[Operation, RequestedFormat]) -> None:
         """Edit a fresh placement, whose quantizers have no scales yet, or refuse what the recipe asks of a layer."""
 
     def constrain(self, graph: Graph, config: QuantConfig) -> None:

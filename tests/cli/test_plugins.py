@@ -39,7 +39,6 @@ def test_the_core_lists_its_version_and_every_kind(capsys):
         "operators",
         "recipes",
         "commands",
-        "services",
     ]
     assert "int8" in core["offers"]["recipes"]
 

@@ -6,7 +6,7 @@ import math
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import qcore
 from qcore.accuracy import describe_outputs
@@ -109,10 +109,17 @@ def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
     return Analysis(report, result, job, charts)
 
 
+@runtime_checkable
+class _Drawing(Protocol):
+    """A pass that can show its outcome, such as what leaves an NPU."""
+
+    def picture(self, job: qcore.Job) -> str | None:
+        """As SVG."""
+
+
 def _partition_picture(job: qcore.Job) -> str | None:
-    """An SVG picture, where the backend is an NPU's and says what leaves it."""
-    draw, partitions = job.registry.service("partition-picture"), job.details.get("partitions")
-    return draw(partitions) if draw and partitions and job.target.whole_graph else None
+    steps = (job.build_pass(name) for name in job.target.passes)
+    return next((step.picture(job) for step in steps if isinstance(step, _Drawing)), None)
 
 
 def _stepped_back(tuned: qcore.Job, job: qcore.Job) -> set[str]:

@@ -81,7 +81,7 @@ class LiteRtTarget(qcore.Target):
             whole_graph=integer_io,
             integer_io=integer_io,
             formats=frozenset({"int"}),
-            ladder=_INTEGER_FALLBACKS if integer_io else _FALLBACKS,
+            fallbacks=_INTEGER_FALLBACKS if integer_io else _FALLBACKS,
             passes=("fix-shapes", "prepare-litert"),
             min_opset=20,  # which has Gelu
             channels_last=channels_last,

@@ -71,7 +71,7 @@ def exported(result: qcore.Result, values: Iterable[str] = ()) -> Iterator[Expor
         result.graph.outputs.update(dict.fromkeys(hidden, qcore.ValueType(torch.float32)))
     with tempfile.TemporaryDirectory(prefix="qcore-search-", ignore_cleanup_errors=True) as folder:
         export = result.export(Path(folder, "model.onnx"))
-        yield Exported(result, export.files, result.graph.metadata.get("custom_ops", ()))
+        yield Exported(result, export.files, result.graph.custom_ops)
 
 
 def size_of(result: qcore.Result, ending: str) -> int:

@@ -2,7 +2,7 @@
 
 import qcore
 
-__all__ = ["qcore_backends", "qcore_commands", "qcore_operators", "qcore_passes", "qcore_services"]
+__all__ = ["qcore_backends", "qcore_commands", "qcore_operators", "qcore_passes"]
 
 
 def _is_table(name: str) -> bool:
@@ -40,8 +40,3 @@ def qcore_operators() -> list[qcore.OperatorEntry]:
 def qcore_commands() -> list[qcore.CommandEntry]:
     about = "say what would run on a chip and what would leave it; needs no samples"
     return [qcore.CommandEntry("inspect", "qcore_targets.inspection.command:Inspect", about)]
-
-
-@qcore.hookimpl
-def qcore_services() -> list[qcore.ServiceEntry]:
-    return [qcore.ServiceEntry("partition-picture", "qcore_targets.inspection.picture:draw")]

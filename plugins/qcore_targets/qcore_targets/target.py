@@ -54,7 +54,7 @@ class ChipTarget(qcore.Target):
             whole_graph=operators.whole_graph,
             costs=ChipCosts.of(chip),
             max_opset=chip.max_opset,
-            ladder=fallback_formats(chip),
+            fallbacks=fallback_formats(chip),
             passes=("partitions",),
             same_inputs=operators.same_inputs,
             chip=chip,

@@ -55,7 +55,7 @@ class _Target(qcore.Target):
                 "of 8 bits for each tensor or token"
             )
 
-    def adjust(self, graph: Graph, config: QuantConfig, wishes: Mapping[Operation, RequestedFormat]) -> None:
+    def adjust(self, graph: Graph, config: QuantConfig, requested: Mapping[Operation, RequestedFormat]) -> None:
         """Only the Linear layers are quantized, and the runtimes keep a language model's head in float."""
         parameters = origin.parameters(graph, _USER)
         linear = {parameters[f"{name}.weight"].operation for name in origin.linear_layers(graph)}
@@ -67,7 +67,7 @@ class _Target(qcore.Target):
             raise InputError(f"{_USER} quantizes Linear layers, and {graph.name} has none; write a GGUF or ONNX file")
         for operation in linear:
             data, weight = config.input(operation, 0), config.input(operation, 1)
-            if data and data.spec.dynamic and not wishes[operation].activations.granularity:
+            if data and data.spec.dynamic and not requested[operation].activations.granularity:
                 data.spec = replace(data.spec, granularity="row")  # as fast as one scale, in every kernel
             if weight and weight.spec.granularity == "block":
                 weight.spec = _dividing(weight.spec, graph.constants[operation.inputs[1]].shape[weight.spec.axis])
@@ -107,7 +107,7 @@ class CompressedTensors:
             integer_bias=False,
             formats=frozenset({"int", "e4m3"}),
             fixed_graph=True,
-            ladder=_LADDER,
+            fallbacks=_LADDER,
         )
 
     def validate(self, model: Any, data: Any, recipe: Recipe) -> None:

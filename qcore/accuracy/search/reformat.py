@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from qcore.graph.discrete import downstream
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
-from qcore.pipeline.trial import Repeatable
+from qcore.pipeline.passes import Repeatable
 from qcore.quant.config import Port, QuantConfig
 from qcore.quant.inheriting import inherit_ranges
 from qcore.quant.quantizer import Quantizer

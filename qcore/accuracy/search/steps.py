@@ -32,7 +32,7 @@ _DEFAULT_STEPS = {
 
 def fallback_formats(target: Target, names: Iterable[str] | None = None, *, narrower: bool = False) -> dict[str, Rule]:
     """The target's steps of these names. By default all, but those to `narrower` weights than the target's own."""
-    steps = dict(target.ladder or _DEFAULT_STEPS)
+    steps = dict(target.fallbacks or _DEFAULT_STEPS)
     if names is None:
         own = target.weights.bits
         return {name: rule for name, rule in steps.items() if narrower or rule.weights.spec(target.weights).bits >= own}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from qcore.accuracy.search.reformat import drop_stale_corrections, reformat, repeat_passes
+from qcore.builtin.accuracy.ranges import RangesByEffect
 from qcore.pipeline.job import Job
 from qcore.quant.config import QuantConfig
 
@@ -46,8 +47,10 @@ def _without(config: QuantConfig, before: QuantConfig, after: QuantConfig) -> Qu
 
 def refit_ranges(job: Job) -> None:
     """Choose the static ranges by their effect on the outputs, and keep them if the outputs gain."""
+    ranges = job.build_pass("ranges-by-effect")
+    assert isinstance(ranges, RangesByEffect)
     with job.trial() as trial:
-        if not job.build_pass("ranges-by-effect").refit(job):
+        if not ranges.refit(job):
             return
         stale = drop_stale_corrections(job, set(job.graph.operations))
         for name in [name for name in job.revocable if name in job.history]:

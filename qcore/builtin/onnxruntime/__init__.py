@@ -1,6 +1,6 @@
 """ONNX Runtime: the backend, its kernels for operators that have no other, and `verify`."""
 
-from qcore.plugin.entries import BackendEntry, PassEntry, ServiceEntry
+from qcore.plugin.entries import BackendEntry, OperatorEntry, PassEntry
 from qcore.plugin.hookspecs import hookimpl
 
 
@@ -15,5 +15,5 @@ def qcore_passes() -> list[PassEntry]:
 
 
 @hookimpl
-def qcore_services() -> list[ServiceEntry]:
-    return [ServiceEntry("fallback", f"{__name__}.fallback:Fallback")]
+def qcore_operators() -> list[OperatorEntry]:
+    return [OperatorEntry("*", f"{__name__}.fallback:Fallback")]

@@ -13,7 +13,7 @@ from onnx import ModelProto
 from torch import Tensor
 
 from qcore.errors import InputError, first_line, is_out_of_memory
-from qcore.graph.graph import CUSTOM_OPS, Graph
+from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueType
 from qcore.graph.tensors import ONNX_TYPES, to_torch
 from qcore.graph.writing import node_proto, to_onnx
@@ -85,7 +85,7 @@ class Fallback:
                 (kernel.domain, kernel.op_name) for kernel in kernels if kernel.provider == "CPUExecutionProvider"
             )
         missing = {op.kind: op for op in unknown if (op.domain, op.type) not in known}
-        if graph.metadata.get(CUSTOM_OPS):
+        if graph.custom_ops:
             passthrough = {"x": ValueType(torch.float32)}
             _session(graph, to_onnx(Graph(passthrough, passthrough)))  # it names a library that cannot be loaded
             missing = {kind: op for kind, op in missing.items() if not _is_registered(graph, op)}
@@ -112,7 +112,7 @@ def _session(graph: Graph, model: onnx.ModelProto) -> Session:
     def without_arena(options: Any) -> None:
         options.enable_cpu_mem_arena = False  # there is a session for each node, and each would keep its peak
 
-    return Session(model, custom_ops=graph.metadata.get(CUSTOM_OPS, ()), configure=without_arena)
+    return Session(model, custom_ops=graph.custom_ops, configure=without_arena)
 
 
 def _is_registered(graph: Graph, operation: Operation) -> bool:

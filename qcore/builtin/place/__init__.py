@@ -1,7 +1,7 @@
 """Deciding which values are quantized, by a target's rules and a recipe's."""
 
 from qcore.builtin import implied
-from qcore.plugin.entries import FormatEntry, PassEntry, ServiceEntry
+from qcore.plugin.entries import FormatEntry, PassEntry
 from qcore.plugin.hookspecs import hookimpl
 
 _FORMATS = {"int": "INTEGER", "e4m3": "E4M3", "e5m2": "E5M2"}
@@ -10,11 +10,6 @@ _FORMATS = {"int": "INTEGER", "e4m3": "E4M3", "e5m2": "E5M2"}
 @hookimpl
 def qcore_passes() -> list[PassEntry]:
     return [PassEntry("place", f"{__name__}.place:Place", "place", implied=implied.by_quantizing)]
-
-
-@hookimpl
-def qcore_services() -> list[ServiceEntry]:
-    return [ServiceEntry("placement", f"{__name__}.placement:place")]
 
 
 @hookimpl

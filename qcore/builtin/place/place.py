@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from qcore.builtin.place.placement import add_borders
+from qcore.builtin.place.placement import add_borders, place
 from qcore.errors import InputError, listing
 from qcore.pipeline.job import Job
 from qcore.plugin.entries import OperatorEntry
+from qcore.quant.config import QuantConfig
 from qcore.quant.inheriting import inherit_ranges
+from qcore.quant.rules import Rule
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class Place:
         formats = [job.recipe.activations, *(requested.activations for requested in job.requested_formats().values())]
         if job.data is None and any(format.quantize and not format.dynamic for format in formats):
             raise InputError(f'the recipe "{job.recipe.name}" needs samples; give them with --data')
+
+    def plan(self, job: Job, rules: Sequence[Rule]) -> QuantConfig:
+        return place(job.graph, job.target, rules, job.value_info(), job.executor(quantized=False).weights)
 
     def run(self, job: Job) -> None:
         if job.target.integer_io:

@@ -24,8 +24,6 @@ from qcore.quant.target import Target
 _DECODING_BYTES = 96
 #: Where an axis cuts blocks shorter than this, their scales take about as much room as the codes.
 _SHORTEST_BLOCK = 16
-#: The key in `Graph.metadata` of the operations that `add_borders` added.
-_BORDERS = "borders"
 
 
 def place(
@@ -40,7 +38,7 @@ def place(
     requests = requested_formats(graph, rules, layers)
     if target.integer_io:  # an app relies on the types at the borders, so no step of a search changes them
         general = requested_formats(graph, [rule for rule in rules if not rule.name], layers)
-        requests |= {graph[name]: general[graph[name]] for name in graph.metadata.get(_BORDERS, []) if name in graph}
+        requests |= {graph[name]: general[graph[name]] for name in graph.annotations.borders if name in graph}
     regions = Regions(graph, target, requests, value_info, layouts)
     config = QuantConfig(integer_bias=target.integer_bias, bias_bits=target.bias_bits)
     _place_static(regions, config)
@@ -173,7 +171,7 @@ def _tie_shared_weights(regions: Regions, config: QuantConfig) -> None:
 
 def add_borders(graph: Graph) -> None:
     """For integer inputs and outputs: an Identity at each, to hold its grid whatever the layer beside it does."""
-    borders = graph.metadata[_BORDERS] = [name for name in graph.metadata.get(_BORDERS, []) if name in graph]
+    borders = graph.annotations.borders = [name for name in graph.annotations.borders if name in graph]
     done = {value for name in borders for value in (*graph[name].inputs, *graph[name].outputs)}
     for name, kind in graph.inputs.items():
         if kind.dtype == torch.float32 and name not in done and graph.consumers(name):
@@ -189,7 +187,7 @@ def add_borders(graph: Graph) -> None:
 def _place_io(regions: Regions, config: QuantConfig) -> None:
     """A border shares the grid of an integer neighbour, so that nothing is converted between them."""
     graph = regions.graph
-    for border in (graph[name] for name in graph.metadata.get(_BORDERS, []) if name in graph):
+    for border in (graph[name] for name in graph.annotations.borders if name in graph):
         (inner,), (outer,) = border.inputs, border.outputs
         readers = (config.input(op, op.inputs.index(outer)) for op in graph.consumers(outer) if op in regions.static)
         quantizer = config.source(graph, inner) or next(filter(None, readers), Quantizer(regions.target.activations))

@@ -8,8 +8,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from qcore.accuracy.discrete import downstream
-from qcore.accuracy.screening import ALWAYS_ZERO
+from qcore.graph.discrete import downstream
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
 from qcore.plugin.entries import WeightInput
@@ -67,7 +66,7 @@ class Regions:
         self.static: dict[Operation, list[Operation]] = {}
         #: Why an operation is not among them.
         self.reasons: dict[Operation, str] = {}
-        zeros = set(graph.metadata.get(ALWAYS_ZERO, ()))
+        zeros = set(graph.annotations.always_zero)
         #: Values of which the samples show too little for a static range.
         self._unobserved = downstream(graph, lambda operation: not zeros.isdisjoint(operation.reads))
         self._grow()

@@ -12,7 +12,6 @@ from torch import Tensor
 from qcore.graph.graph import Graph
 from qcore.graph.operation import ValueType
 from qcore.graph.tensors import ONNX_TYPES
-from qcore.onnx.halves import WIDENED
 from qcore.onnx.shapes import Shapes
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ class WidenFloat16:
             wide = (
                 op.name for op in graph.walk() if shapes.dtype(op.outputs[0]) == torch.float32 and op.kind != "Cast"
             )
-            graph.metadata[WIDENED] = list(wide)
+            graph.annotations.float32_operations = list(wide)
         replaced = (*_HALF, torch.float64) if self.float64 or _is_in_float64(graph) else _HALF
         graph.constants |= {name: _float32(value) for name, value in graph.constants.items() if value.dtype in replaced}
         graph.declared = _widened(graph.declared, replaced)

@@ -20,7 +20,6 @@ from qcore.execute.precision import full_precision
 from qcore.execute.reading import read_samples
 from qcore.execute.screening import screen
 from qcore.files import files_in
-from qcore.graph.graph import CUSTOM_OPS
 from qcore.onnx.session import Session
 from qcore.pipeline import saved, stages
 from qcore.pipeline.backend import backend_for, default_backend, load_backend
@@ -128,7 +127,7 @@ def verify(
 
 
 def _compare_with_device(job: Job, quantized: Path, folder: Path) -> dict[str, Any]:
-    file = QuantizedFile(quantized, job.graph.metadata.get(CUSTOM_OPS, ()), job.registry)
+    file = QuantizedFile(quantized, job.graph.custom_ops, job.registry)
     file.check_interface(job.graph)
     first = read_samples(job.samples[:1], job.graph, batch_size=1, registry=job.registry)[0]
     return compare_dumps(job.graph, file, folder, first)
@@ -185,7 +184,7 @@ def _add_runtime_checks(
 ) -> Outputs | None:
     """Add speed and kernels in ONNX Runtime. Returns the file's outputs as floats: the backend's, or else its own."""
     job = original.job
-    custom_ops = job.graph.metadata.get(CUSTOM_OPS, ())
+    custom_ops = job.graph.custom_ops
     try:
         file = QuantizedFile(quantized, custom_ops, job.registry)
         file.check_interface(job.graph)

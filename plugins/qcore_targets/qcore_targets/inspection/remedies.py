@@ -85,7 +85,7 @@ def for_chip(job: qcore.Job, remedies: Remedies) -> Flags:
     if not job.target.whole_graph or not job.recipe.quantizes:
         return {}
     hardened = _HARD in remedies.flags or "hard-activations" in job.history
-    coarse = job.target.weights.granularity == "tensor" and "16-bit" not in job.target.ladder
+    coarse = job.target.weights.granularity == "tensor" and "16-bit" not in job.target.fallbacks
     flags = for_accuracy(job, hardened=hardened) if hardened or coarse else {}
     if flags and "step-back" in job.recipe.passes:
         flags["--skip", "step-back"] = "keeps every layer on the chip, whatever the accuracy"

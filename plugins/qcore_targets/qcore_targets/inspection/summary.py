@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import qcore
 from qcore_targets.inspection.partitions import Partitioning
+from qcore_targets.inspection.picture import draw
 from qcore_targets.inspection.remedies import find_remedies, for_accuracy
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,11 @@ class Partitions:
         if job.recipe.quantizes and (sentence := open_shapes(job, batch=False)):
             log.warning(sentence)
             job.warnings.append(sentence)
+
+    def picture(self, job: qcore.Job) -> str | None:
+        """As SVG for a report, where the backend is an NPU's."""
+        partitions = job.details.get("partitions")
+        return draw(partitions) if partitions and job.target.whole_graph else None
 
     def run(self, job: qcore.Job) -> None:
         if not job.config.quantizers():
@@ -71,7 +77,7 @@ def _cost_of_stepping_back(job: qcore.Job, now: Partitioning) -> str | None:
     work, info = job.work(), job.value_info()
     share = sum(work[operation].products for operation in moved) / (sum(item.products for item in work.values()) or 1)
     handed = sum(info[name].elements for name in now.crossings if name in info)
-    others = "--recipe w8a16 or --skip step-back" if "16-bit" in job.target.ladder else "--skip step-back"
+    others = "--recipe w8a16 or --skip step-back" if "16-bit" in job.target.fallbacks else "--skip step-back"
     return (
         f"For accuracy, step-back moved {len(moved)} operations with {share:.0%} of the multiplications to the CPU. "
         f"That took the partitions from {before.count} to {now.count}, and for each sample {handed:,.0f} numbers pass "

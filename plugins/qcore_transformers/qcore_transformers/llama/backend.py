@@ -48,7 +48,7 @@ class Gguf:
             formats=frozenset(TYPES),
             weight_only=True,
             fixed_graph=True,
-            ladder={name: Rule(weights=Format(kind=kind), reason=name) for name, kind in reversed(TYPES.items())},
+            fallbacks={name: Rule(weights=Format(kind=kind), reason=name) for name, kind in reversed(TYPES.items())},
             mix=self._mix,
         )
 

@@ -31,11 +31,11 @@ class GgufTarget(qcore.Target):
     #: As `llama-quantize` spells it.
     mix: str = "Q4_K_M"
 
-    def adjust(self, graph: Graph, config: QuantConfig, wishes: Mapping[Operation, RequestedFormat]) -> None:
+    def adjust(self, graph: Graph, config: QuantConfig, requested: Mapping[Operation, RequestedFormat]) -> None:
         """Give each matrix the type that a rule asks for, or else the mix's; or its substitute, if it does not fit."""
         architecture, tensors = tensors_of(graph)
         mix = mixes.Mix(self.mix, architecture.blocks, architecture.heads // architecture.key_heads)
-        asked = {name: wishes[tensor.operation].weights for name, tensor in tensors.items()}
+        asked = {name: requested[tensor.operation].weights for name, tensor in tensors.items()}
         is_tied = tensors[TABLE].value(graph).equal(tensors[HEAD].value(graph))
         for name, tensor in tensors.items():
             if (quantizer := tensor.quantizer(config)) is None:
@@ -53,7 +53,7 @@ class GgufTarget(qcore.Target):
             elif chosen != wanted and wanted not in mixes.FLOATS:
                 reason = f"{chosen or 'float16'}, as the blocks of {wanted} do not divide rows of {length}"
             else:
-                reason = (pinned and wishes[tensor.operation].reason) or wanted
+                reason = (pinned and requested[tensor.operation].reason) or wanted
             config.reasons[tensor.operation.name] = reason
             if chosen:
                 quantizer.spec = spec_of(chosen, quantizer.spec.axis)

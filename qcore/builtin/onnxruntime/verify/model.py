@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qcore.errors import InputError, listing
-from qcore.graph.graph import CUSTOM_OPS, Graph
+from qcore.graph.graph import Graph
 from qcore.graph.tensors import to_torch
 from qcore.onnx.quantized import QdqReader
 from qcore.onnx.session import Libraries, Session
@@ -25,7 +25,7 @@ class QuantizedFile(QdqReader):
     ) -> None:
         super().__init__(path, registry)
         self.path, self.custom_ops = Path(path).expanduser(), [str(Path(item).resolve()) for item in custom_ops]
-        self.graph.metadata[CUSTOM_OPS] = self.custom_ops
+        self.graph.custom_ops = tuple(map(str, self.custom_ops))
 
     def open(self, edited: onnx.ModelProto, settings: Mapping[str, str], **options: Any) -> Session:
         """A session of an edited copy of the model, which finds external weights beside the file."""
