@@ -41,5 +41,6 @@ nav:
       - CONTRIBUTING.md
   - Look up:
       - migrating.md
+      - CHANGELOG.md
       - benchmarks.md
       - reference.md
