@@ -91,10 +91,6 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return memoryview(flat)
 
 
-def raw_size(tensor: Tensor) -> int:
-    return (tensor.numel() + 1) // 2 if isinstance(tensor, Nibbles) else tensor.nbytes
-
-
 def digest(tensor: Tensor) -> bytes:
     return hashlib.blake2b(raw_bytes(tensor), digest_size=16).digest()
 

@@ -103,7 +103,7 @@ def summarize(report: Mapping[str, Any]) -> list[str]:
     )
     reasons = defaultdict(list)
     for layer in report["layers"]:
-        if layer["mode"] in ("weight-only", "float") or layer["name"] in report["details"].get("step-back", ()):
+        if layer["mode"] in ("weight-only", "float") or layer["reason"].startswith("stepped back"):
             reasons[layer["mode"], layer["reason"]].append(layer["name"])
     lines += [f"  {mode}, {listing(names, 3)}: {reason}" for (mode, reason), names in reasons.items()]
     return [*lines, *report["notes"], *(f"Warning: {warning}" for warning in report["warnings"])]

@@ -140,7 +140,7 @@ def _implied_passes(
 ) -> dict[str, Mapping[str, Any]]:
     """The passes that this run needs whether or not its recipe lists them, with their options."""
     implied = {}
-    for entry in registry.entries(PassEntry):
+    for entry in registry.own_entries(PassEntry):
         settings = entry.implied(request, recipe, target) if entry.implied else None
         if settings is None:
             continue

@@ -52,8 +52,8 @@ class PassEntry(Entry):
     What a pass chose stays when layers are stepped back. If it has `repeat(job, operations)`, that is called with them.
 
     The stage "load" runs before the samples are read, and its passes are not listed in the report. With `implied`, a
-    pass joins each run for which `implied(request, recipe, target)` gives its options and not None. Leave that to what
-    a run cannot do without, as installing a plugin should change no recipe.
+    pass joins each run for which `implied(request, recipe, target)` gives its options and not None. That holds only for
+    built-in entries and those of a script, as installing a plugin changes no recipe.
     """
 
     stage: str = "transform"

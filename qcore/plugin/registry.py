@@ -91,6 +91,11 @@ class Registry:
         """Every usable entry of a kind, by name. One whose name is contested is left out."""
         return [self.get(kind, name) for name in self.names(kind) if not self._is_contested(kind.kind, name)]
 
+    def own_entries(self, kind: type[E]) -> list[E]:
+        """Those that are built in, or that a script registered. Only they may act in a run that does not name them."""
+        own = [plugin for plugin in self.plugins if plugin.package == CORE or plugin.package.startswith("script:")]
+        return [entry for entry in self.entries(kind) if any(entry in plugin.entries for plugin in own)]
+
     def find(self, kind: type[E], name: str) -> E | None:
         """The entry of that name, if there is one. A built-in keeps its name; any other clash raises."""
         claims = self._claims.get((kind.kind, name))

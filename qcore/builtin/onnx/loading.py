@@ -16,11 +16,12 @@ _WORKING_OPSET = 13
 class EndAt:
     """End the model at some values, so that what follows runs outside it. `--outputs` adds this pass."""
 
-    #: The names of values, or of operations with one output.
-    values: tuple[str, ...]
+    #: The names of values, or of operations with one output. None leaves the model whole.
+    values: tuple[str, ...] = ()
 
     def run(self, job: Job) -> None:
-        end_at(job.graph, self.values)
+        if self.values:
+            end_at(job.graph, self.values)
 
 
 @dataclass(frozen=True)

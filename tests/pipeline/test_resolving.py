@@ -1,0 +1,72 @@
+"""Which passes a run gets without naming them, and what a plugin can put in their place."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import qcore
+from qcore.quant import Format, Rule
+from qcore.testing import GraphBuilder
+
+
+@pytest.fixture
+def graph():
+    net = GraphBuilder(opset=11)
+    hidden = net.op("Tanh", net.linear(net.input("batch", 64), 64, bias=False, name="first"), name="tanh")
+    return net.build(net.linear(hidden, 64, bias=False, name="second"))
+
+
+@dataclass
+class Note:
+    text: str = ""
+
+    def run(self, job):
+        job.notes.append(f"{self.text}, at opset {job.graph.opset}")
+
+
+def test_the_load_stage_has_run_when_a_job_starts(graph):
+    note = qcore.PassEntry("note", Note, "load", after="convert-opset")
+    job = qcore.start(graph, recipe="w8", outputs=["tanh"], passes=[(note, {"text": "seen"})])
+    assert job.notes == ["seen, at opset 13"]
+    assert [layer.name for layer in job.layers()] == ["first"]
+    assert {"place", "calibrate"} <= set(job.pending)
+    assert not job.history
+
+
+@pytest.mark.parametrize(("package", "notes"), [("script:note", 1), ("an-installed-package", 0)])
+def test_a_pass_joins_a_run_unasked_only_if_a_script_registered_it(graph, package, notes):
+    entry = qcore.PassEntry("note", Note, implied=lambda request, recipe, target: {"text": target.name})
+    registry = qcore.Registry([entry])
+    registry.plugins[-1].package = package
+    report = qcore.quantize(graph, recipe="w8", registry=registry).report
+    assert report["notes"].count("onnxruntime, at opset 13") == notes
+
+
+def test_a_recipe_can_bring_its_own_placement(graph):
+    @dataclass
+    class SpareTheFirst:
+        def plan(self, job, rules):
+            return job.build_pass("place").plan(job, [*rules, Rule(("first",), weights=Format(quantize=False))])
+
+        def run(self, job):
+            job.notes.append("placed")
+
+    result = qcore.quantize(graph, recipe="w8", passes=[qcore.PassEntry("spare", SpareTheFirst, "place")])
+    assert [layer["mode"] for layer in result.report["layers"]] == ["float", "weight-only"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "package"),
+    [
+        ({"backend": "gguf"}, "qcore-transformers"),
+        ({"backend": "mnn"}, "qcore-targets"),
+        ({"passes": ["rotate"]}, "qcore-equalize"),
+        ({"recipe": "w4"}, "qcore-blocktune"),
+        ({"plan": qcore.FilePlan("m.rknn")}, "qcore-targets"),
+        ({"model": torch.nn.ReLU()}, "qcore-fxfront"),
+    ],
+)
+def test_what_is_missing_names_its_package(graph, settings, package):
+    with pytest.raises(qcore.InputError, match=package):
+        qcore.start(**{"model": graph, "recipe": "w8"} | settings, registry=qcore.Registry(discover=False))
