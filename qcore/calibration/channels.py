@@ -37,19 +37,8 @@ class ChannelMoments:
         self.low, self.high = (torch.full(shape, bound, dtype=torch.float64) for bound in (torch.inf, -torch.inf))
         self.mean, self._deviations = (torch.zeros(shape, dtype=torch.float64) for _ in range(2))
 
-    @classmethod
-    def measure(
-        cls, job: Job, feeds: Samples, shapes: Mapping[Operation, tuple[int, ...]]
-    ) -> dict[Operation, ChannelMoments]:
-        """Those of the first input of each operation that some sample reaches."""
-        moments = {operation: cls(shape) for operation, shape in shapes.items()}
-        observe_inputs(job, feeds, {operation: found._observe_fed for operation, found in moments.items()})
-        return {operation: found for operation, found in moments.items() if found.count}
-
-    def _observe_fed(self, value: Tensor, feed: Feed) -> None:
-        self.observe(value)
-
-    def observe(self, value: Tensor) -> None:
+    def observe(self, value: Tensor, feed: Feed | None = None) -> None:
+        """Take in a batch. It can serve `observe_inputs`, and counts any padding."""
         value = value[None]  # so that there always is an axis to reduce
         sizes = ((1,) * value.ndim + self.shape)[-value.ndim :]
         axes = [axis for axis, size in enumerate(sizes) if size == 1]

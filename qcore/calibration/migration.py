@@ -7,17 +7,16 @@ independent, so the noise at the output is a sum over channels and no candidate 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from qcore.calibration.channels import ChannelMoments, RowDraw, observe_inputs
+from qcore.calibration.channels import ChannelMoments, RowDraw
 from qcore.execute.layer import Layer
 from qcore.execute.padding import real_rows
-from qcore.execute.samples import Feed, Samples, spread
-from qcore.pipeline.job import Job
+from qcore.execute.samples import Feed, spread
 from qcore.quant.quantizer import Quantizer
 from qcore.quant.spec import QuantSpec
 
@@ -41,12 +40,8 @@ class InputScaling:
         self.whole, self.half = ChannelMoments(shape), ChannelMoments(shape)
         self._drawn, self._batches = RowDraw(_ROWS), 0
 
-    @staticmethod
-    def measure(job: Job, feeds: Samples, inputs: Iterable[InputScaling]) -> None:
-        """Gather the statistics of all these inputs in one sweep."""
-        observe_inputs(job, feeds, {found.layers[0].operation: found.observe for found in inputs})
-
     def observe(self, value: Tensor, feed: Feed | None = None) -> None:
+        """Take in a batch of the input, as `observe_inputs` shows it."""
         rows, real = value.reshape(-1, value.shape[-1]), real_rows(feed or {}, value)
         if real is not None and real.shape[-1] == 1:
             if self._dynamic:

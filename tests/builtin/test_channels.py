@@ -3,7 +3,7 @@ import torch
 
 import qcore
 from qcore import Quantizer, QuantSpec
-from qcore.calibration import ChannelMoments, InputScaling
+from qcore.calibration import ChannelMoments, InputScaling, observe_inputs
 from qcore.calibration.channels import RowDraw
 from qcore.testing import GraphBuilder
 
@@ -62,6 +62,6 @@ def test_padding_counts_only_in_a_range_that_is_taken_at_run_time(dynamic):
     values = random(2, 6, 8).where(real[..., None], 100.0)
     job = qcore.start(graph, [{x: values, mask: real.long()}], recipe="float")
     found = InputScaling(job.executor().layers(), dynamic=dynamic)
-    InputScaling.measure(job, job.samples, [found])
+    observe_inputs(job, job.samples, {job.graph["layer"]: found.observe})
     torch.testing.assert_close(found.whole.mean.float(), values[real].mean(0))
     assert torch.equal(found.whole.high.float(), (values.flatten(0, 1) if dynamic else values[real]).amax(0))

@@ -4,8 +4,6 @@ from pathlib import Path
 
 import qcore
 
-__all__ = ["qcore_passes", "qcore_recipes"]
-
 
 @qcore.hookimpl
 def qcore_passes() -> list[qcore.PassEntry]:

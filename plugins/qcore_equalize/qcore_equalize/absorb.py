@@ -10,7 +10,6 @@ from torch import Tensor
 
 from qcore import Job, Layer, Operation
 from qcore.calibration import ChannelMoments
-from qcore_equalize.balance import safe_level
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import PINNED
 from qcore_equalize.layers import editable_layers
@@ -51,17 +50,19 @@ class AbsorbBias:
         levels = {group: self._level(group, moments) for group in reached}
         levels = {group: level for group, level in levels.items() if level.any()}
         # Biases move last: a MatMul that gets its first has another output than its group knows.
-        for layer, shift in [shift for group, level in levels.items() for shift in _lower(group, layers, level)]:
+        shifts = [shift for group, level in levels.items() for shift in _lower(group, layers, level)]
+        for layer, shift in shifts:
             _add_bias(layer, shift.expand(layer.output_channels).to(layer.weight))
         job.graph.prune()
         channels = sum(int(level.count_nonzero()) for level in levels.values())
         job.details["absorb-bias"] = {"groups": len(levels), "channels": channels}
 
     def _level(self, group: Group, moments: dict[Operation, ChannelMoments]) -> Tensor:
+        """For each label, a level that its values are not expected to fall below, nor were seen to."""
         level = torch.full((group.size,), torch.inf, dtype=torch.float64)
         for operation, labels in _watched(group).items():
             seen = moments[operation]
-            safe = safe_level(seen.low, seen.mean, seen.variance, self.deviations)
+            safe = torch.minimum(seen.low, seen.mean - self.deviations * seen.variance.sqrt())
             level.scatter_reduce_(0, labels.flatten(), safe.flatten(), "amin")
         level[PINNED] = 0
         return level.nan_to_num(posinf=0).clamp(min=0)

@@ -6,10 +6,9 @@ import logging
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from qcore import Job
-from qcore_equalize.balance import balancing_scales
-from qcore_equalize.relu6 import swap_for_relu
 from qcore_equalize.selection import Selection, require_at_least, require_share
 
 log = logging.getLogger(__name__)
@@ -18,6 +17,12 @@ log = logging.getLogger(__name__)
 _CONVERGED = 1.01
 #: The most that a channel is scaled either way. Only a dead one asks for more, and its bias would swamp the others.
 _FURTHEST = 2.0**12
+
+
+def balancing_scales(upstream: Tensor, downstream: Tensor, threshold: float) -> Tensor:
+    """Per-channel factors that give both sides the same range (Nagel et al. 2019, eq. 11)."""
+    usable = (upstream > 0) & (downstream > 0) & (upstream + downstream >= threshold)
+    return torch.where(usable, (downstream / upstream).sqrt(), 1.0)
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Equalize(Selection):
     def run(self, job: Job) -> None:
         groups = self.groups(job)
         log.info("found %d groups of layers that share channels", len(groups))
-        swaps = swap_for_relu(job, groups) if self.relu6 == "relu" else {}
+        swaps = self.swap_relu6(job, groups)
         activations = self.activation_peaks(job, groups)
         totals = {group: torch.ones(group.size, dtype=torch.float64) for group in groups}
         sweeps = 0

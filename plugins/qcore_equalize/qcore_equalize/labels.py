@@ -15,8 +15,8 @@ from torch import Tensor
 PINNED = 0
 
 
-class Ties:
-    """Union-find on whole tensors of labels. The lowest label stands for its set, so `PINNED` always does."""
+class UnionFind:
+    """Sets of labels, joined a tensor at a time. The lowest label stands for its set, so `PINNED` always does."""
 
     def __init__(self, count: int = 1) -> None:
         self.count = count

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from qcore import InputError, Job, Layer, Operation, Samples
-from qcore.calibration import ChannelMoments
+from qcore.calibration import ChannelMoments, observe_inputs
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import pooled
 from qcore_equalize.layers import editable_layers
@@ -37,10 +37,12 @@ def require_finite(operation: Operation, moments: ChannelMoments) -> None:
 
 def measure_inputs(job: Job, feeds: Samples, readers: Mapping[Operation, Tensor]) -> dict[Operation, ChannelMoments]:
     """The moments, label by label, of the first input of each operation that some sample reaches."""
-    moments = ChannelMoments.measure(job, feeds, {op: tuple(labels.shape) for op, labels in readers.items()})
-    for operation, found in moments.items():
+    moments = {operation: ChannelMoments(tuple(labels.shape)) for operation, labels in readers.items()}
+    observe_inputs(job, feeds, {operation: found.observe for operation, found in moments.items()})
+    reached = {operation: found for operation, found in moments.items() if found.count}
+    for operation, found in reached.items():
         require_finite(operation, found)
-    return moments
+    return reached
 
 
 def groups_between_layers(
@@ -101,3 +103,23 @@ class Selection:
         if self.include_bias:
             upstream = upstream.maximum(self.bias_multiplier * group.peaks("bias"))
         return upstream, group.peaks("consumer")
+
+    def swap_relu6(self, job: Job, groups: list[Group]) -> dict[str, Any]:
+        """Under `relu6=relu`, drop the groups' bounds and report the cost, which later checks cannot see."""
+        if self.relu6 != "relu":
+            return {}
+        with job.trial(measure_first=False) as trial:
+            swapped = [clip.name for group in groups for clip in group.drop_bounds()]
+            trial.keep()
+        if not swapped:
+            return {}
+        note = f"Swapped {len(swapped)} ReLU6 for Relu"
+        if job.data is None:
+            job.notes.append(f"{note}, which changes the outputs; give samples to measure it.")
+            return {"swapped": swapped}
+        ratios = {name: round(sqnr.worst, 1) for name, sqnr in trial.float_error().items()}
+        if ratios:
+            weakest = min(ratios, key=ratios.__getitem__)
+            note += f', which leaves "{weakest}" at {ratios[weakest]} dB in float'
+        job.notes.append(f"{note}.")
+        return {"swapped": swapped, "sqnr_db": ratios}

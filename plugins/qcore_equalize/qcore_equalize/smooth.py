@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from qcore import Job, Operation, QuantConfig, QuantSpec, Samples
-from qcore.calibration import ChannelMoments, InputScaling
+from qcore.calibration import ChannelMoments, observe_inputs
 from qcore.quant import Format, Rule
 from qcore_equalize.layers import editable_layers
-from qcore_equalize.migration import ordinary_peak, salience_factors, smoothing_factors
 from qcore_equalize.selection import chosen_layers, require_at_least, require_finite, require_share
 from qcore_equalize.sites import Site, find_sites
 
@@ -28,6 +27,40 @@ Formats = tuple[QuantSpec | None, QuantSpec | None]
 _STRENGTHS = [step / 10 for step in range(1, 11)]
 #: A smaller gain in dB is within the error of its estimate.
 _LEAST_GAIN = 0.05
+#: The furthest that a factor lies from the typical one. Further ones come from channels that the samples left idle.
+_FURTHEST = 2.0**6
+#: Peaks above this quantile count as outliers, however rarely they come.
+_ORDINARY = 0.97
+
+
+def ordinary_peak(early: Tensor, final: Tensor) -> float:
+    """A level that any channel may reach, judging by the channels' peaks on half of the rows and on all of them.
+
+    A channel that the samples left quiet may fire on other data, and enlarged it would then be the worst outlier of
+    all. The channels that did so between the two halves show how far that goes.
+    """
+    alive = final[final > 0]
+    if not len(alive):
+        return 0.0
+    surprise = final.where(final > 2 * early, 0).max()
+    return float(surprise.clamp(alive.median(), alive.quantile(_ORDINARY, interpolation="lower")))
+
+
+def smoothing_factors(activation: Tensor, weight: Tensor, strength: float) -> Tensor:
+    """From the peaks of both sides (Xiao et al. 2023, eq. 4)."""
+    return _centred(activation.pow(strength) / weight.pow(1 - strength), (activation > 0) & (weight > 0))
+
+
+def salience_factors(power: Tensor, strength: float) -> Tensor:
+    """From the size of the input alone (Lin et al. 2023, eq. 5)."""
+    return _centred(power.pow(strength / 2), power > 0)
+
+
+def _centred(factors: Tensor, alive: Tensor) -> Tensor:
+    """Only the ratios matter, so the median is made 1, as is the factor of a channel that is all zeros."""
+    if not alive.any():
+        return torch.ones_like(factors)
+    return torch.where(alive, factors / factors[alive].median(), 1.0).clamp(1 / _FURTHEST, _FURTHEST)
 
 
 @dataclass(frozen=True)
@@ -63,7 +96,8 @@ class _Migration:
         formats = {op: _planned(plan, op) if job.recipe.quantizes else self.assumed for op in layers}
         sites = find_sites(job, layers, [op for op in layers if op in wanted and self.helps(formats[op])], plan)
         log.info("found %d inputs of linear layers, %d that need a Mul", len(sites), sum(not s.group for s in sites))
-        InputScaling.measure(job, self._feeds(job, sites), [site.input for site in sites])
+        observers = {site.input.layers[0].operation: site.input.observe for site in sites}
+        observe_inputs(job, self._feeds(job, sites), observers)
         corrected, done = "bias-correction" in job.pending, []
         for site in job.progress([site for site in sites if site.input.whole.count], "searching factors"):
             require_finite(site.input.layers[0].operation, site.input.whole)

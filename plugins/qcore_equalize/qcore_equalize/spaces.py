@@ -11,7 +11,7 @@ import torch
 
 from qcore import Job, Layer, Operation
 from qcore.onnx import Shapes
-from qcore_equalize.labels import PINNED, Ties
+from qcore_equalize.labels import PINNED, UnionFind
 from qcore_equalize.layers import WIDE_FLOATS
 
 #: They keep the order of the elements, so runs along the last axis stay whole.
@@ -51,11 +51,10 @@ class _Tracer:
 
     def __init__(self, job: Job) -> None:
         self.graph, self.excluded, self.shapes = job.graph, job.excluded(), Shapes(job.graph)
-        self.ties = Ties()
+        self.ties = UnionFind()
         self.labels: dict[str, torch.Tensor] = defaultdict(lambda: self.ties.fresh(1))
-        #: By value: the constants at it, each with its field in `Space`; and any run that is shorter than the value's.
-        self.found: dict[str, list[tuple[str, Axis]]] = defaultdict(list)
-        self.heads: dict[str, int] = {}
+        #: Each value's own part of its space. That has a size only where its runs are shorter than its last axis.
+        self.found: dict[str, Space] = defaultdict(Space)
 
     def visit(self, operation: Operation) -> None:
         free = [] if operation in self.excluded else self._rule(operation)
@@ -69,10 +68,11 @@ class _Tracer:
         spaces: dict[int, Space] = defaultdict(Space)
         for name, label in self.labels.items():
             if (root := int(self.ties.find(label))) != PINNED:
-                space = spaces[root]
-                space.size = math.gcd(space.size, self._width(name) or 1, self.heads.get(name, 0))
-                for role, axis in self.found[name]:
-                    getattr(space, role).append(axis)
+                space, part = spaces[root], self.found[name]
+                space.size = math.gcd(space.size, self._width(name) or 1, part.size)
+                space.writers += part.writers
+                space.readers += part.readers
+                space.gains += part.gains
         return list(spaces.values())
 
     def _rule(self, operation: Operation) -> list[str]:
@@ -82,7 +82,7 @@ class _Tracer:
         if layer := self._dense_layer(operation):
             return self._linear(layer)
         if kind == "Gather" and self._constant(operation, 0, rank=2) and attributes.get("axis", 0) == 0:
-            self.found[operation.outputs[0]].append(("writers", Axis(operation, 0, 1)))
+            self.found[operation.outputs[0]].writers.append(Axis(operation, 0, 1))
             return [operation.outputs[0]]
         if kind in _RESHAPES or (kind == "Transpose" and _keeps_last_axis(attributes.get("perm", ()))):
             return self._carry(operation, inputs[0])
@@ -132,11 +132,11 @@ class _Tracer:
 
     def _linear(self, layer: Layer) -> list[str]:
         operation, data, output = layer.operation, layer.input, layer.operation.outputs[0]
-        self.found[data].append(("readers", Axis(operation, 1, layer.feature_axis)))
-        self.found[output].append(("writers", Axis(operation, 1, layer.channel_axis)))
+        self.found[data].readers.append(Axis(operation, 1, layer.feature_axis))
+        self.found[output].writers.append(Axis(operation, 1, layer.channel_axis))
         if not operation.input(2):
             return [data, output]
-        self.found[output].append(("writers", Axis(operation, 2, 0)))
+        self.found[output].writers.append(Axis(operation, 2, 0))
         is_vector = self._constant(operation, 2, rank=1) and self._width(operation.inputs[2]) == self._width(output)
         return [data, output] if is_vector else [data]
 
@@ -145,7 +145,7 @@ class _Tracer:
         if values in operation.inputs[:2] or any(operation.inputs[4:]) or any(operation.outputs[1:]):
             return []
         if self.shapes.rank(values) != 4:
-            self.heads[values] = (self._width(values) or 0) // operation.attributes.get("kv_num_heads", 1)
+            self.found[values].size = (self._width(values) or 0) // operation.attributes.get("kv_num_heads", 1)
         return self._carry(operation, values)
 
     def _add(self, operation: Operation) -> list[str]:
@@ -153,12 +153,13 @@ class _Tracer:
             return []
         for index in (0, 1):
             if self._constant(operation, index, rank=1):
-                self.found[operation.outputs[0]].append(("writers", Axis(operation, index, 0)))
+                self.found[operation.outputs[0]].writers.append(Axis(operation, index, 0))
                 return self._carry(operation, operation.inputs[1 - index])
         return self._carry(operation, *operation.inputs)
 
     def _product(self, operation: Operation) -> list[str]:
-        for index in (1,) if operation.kind == "Div" else (0, 1):
+        factors = (1,) if operation.kind == "Div" else (0, 1)
+        for index in factors:
             if self._width(operation.inputs[index]) == 1:  # one factor for a whole row
                 return self._carry(operation, operation.inputs[1 - index])
             if operation.kind == "Mul" and self._constant(operation, index, rank=1):
@@ -170,7 +171,7 @@ class _Tracer:
         readers = (reader for reader in self.graph.consumers(output) if reader.kind != "Shape")
         if not self._constant(operation, index, rank=1) or not all(map(self._dense_layer, readers)):
             return []
-        self.found[output].append(("gains", Axis(operation, index, 0)))
+        self.found[output].gains.append(Axis(operation, index, 0))
         return self._carry(operation, operation.inputs[1 - index])
 
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import heapq
 import logging
+import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from qcore import Job, Operation
-from qcore_equalize.balance import copies, repeated_positions
 from qcore_equalize.groups import Group
 from qcore_equalize.labels import PINNED, varying
 from qcore_equalize.movement import POOLS, REDUCTIONS
-from qcore_equalize.relu6 import swap_for_relu
 from qcore_equalize.selection import Selection, require_at_least
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,34 @@ _ANY_WIDTH = (
     *POOLS,
     *REDUCTIONS,
 )
+
+
+def copies(upstream: Tensor, downstream: Tensor, threshold: float, ratio: float, budget: int) -> Tensor:
+    """How many copies to make of each channel, `budget` more in all, to bring the widest within `ratio` of the median.
+
+    No factor changes the product of a channel's two ranges, but n copies divide it by n (Zhao et al. 2019).
+    """
+    widths, counts = (upstream * downstream).sqrt(), [1] * len(upstream)
+    if not widths.any():
+        return torch.tensor(counts)
+    goal = ratio * float(widths[widths > 0].median())
+    chosen = (widths > goal) & (upstream + downstream >= threshold)
+    widest = [(-width, channel) for channel, width in enumerate(widths.tolist()) if chosen[channel]]
+    heapq.heapify(widest)
+    for _ in range(budget):
+        if not widest or -widest[0][0] <= goal:
+            break
+        channel = widest[0][1]
+        counts[channel] += 1
+        heapq.heapreplace(widest, (-float(widths[channel]) / math.sqrt(counts[channel]), channel))
+    return torch.tensor(counts)
+
+
+def repeated_positions(labels: Tensor, counts: Tensor) -> Tensor:
+    """Indexes that repeat each run of equal labels as often as `counts` says: a flattened channel is such a run."""
+    runs, lengths = labels.unique_consecutive(return_counts=True)
+    pieces = torch.arange(len(labels)).split(lengths.tolist())
+    return torch.cat([piece.repeat(count) for piece, count in zip(pieces, counts[runs].tolist(), strict=True)])
 
 
 @dataclass(frozen=True)
@@ -49,7 +78,7 @@ class SplitChannels(Selection):
             counts = copies(*self.ranges(group, activations), self.threshold, self.ratio, budget)
             if (counts > 1).any():
                 chosen[group] = counts
-        swaps = swap_for_relu(job, list(chosen)) if self.relu6 == "relu" else {}
+        swaps = self.swap_relu6(job, list(chosen))
         before = _weight_count(job)
         for group, counts in chosen.items():
             _split(group, counts)

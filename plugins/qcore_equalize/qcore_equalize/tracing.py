@@ -11,7 +11,7 @@ from torch import Tensor
 from qcore import Job, Layer, Operation
 from qcore.onnx import Shapes
 from qcore_equalize.groups import Group, Role, Tap
-from qcore_equalize.labels import PINNED, Ties, along, compact, pinned, ranked, varying
+from qcore_equalize.labels import PINNED, UnionFind, along, compact, pinned, ranked, varying
 from qcore_equalize.layers import WIDE_FLOATS
 from qcore_equalize.movement import MOVES, follow
 
@@ -43,7 +43,7 @@ class _Tracer:
 
     def __init__(self, job: Job, layers: dict[Operation, Layer], through_relu6: bool) -> None:
         self.graph, self.layers, self.through_relu6 = job.graph, layers, through_relu6
-        self.shapes, self.excluded, self.ties = Shapes(job.graph), job.excluded(), Ties()
+        self.shapes, self.excluded, self.ties = Shapes(job.graph), job.excluded(), UnionFind()
         self.values: dict[str, Tensor] = {}
         self.taps: list[Tap] = []
         self.crossings: list[tuple[Operation, str]] = []
@@ -73,7 +73,7 @@ class _Tracer:
 
     def groups(self) -> list[Group]:
         """Labels that meet in a constant or in a value belong to one group, where they are numbered anew."""
-        roots, meetings = self.ties.find(torch.arange(self.ties.count)), Ties(self.ties.count)
+        roots, meetings = self.ties.find(torch.arange(self.ties.count)), UnionFind(self.ties.count)
         for labels in (*(tap.labels for tap in self.taps), *self.values.values()):
             free = roots[labels][roots[labels] != PINNED]
             meetings.tie(free, free[:1])
@@ -146,7 +146,8 @@ class _Tracer:
         for other in others:
             self.ties.tie(labels, other)
         is_bound, taps = operation.kind in ("Min", "Max"), []
-        for index in (index for index in range(len(operation.inputs)) if index not in computed):
+        constants = [index for index in range(len(operation.inputs)) if index not in computed]
+        for index in constants:
             constant = self._editable(operation, index)
             if constant is None:
                 return []

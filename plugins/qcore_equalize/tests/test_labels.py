@@ -5,13 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qcore_equalize.labels import PINNED, Ties, pooled
+from qcore_equalize.labels import PINNED, UnionFind, pooled
 from qcore_equalize.movement import reshaped
 
 
 @given(st.lists(st.lists(st.tuples(st.integers(0, 11), st.integers(0, 11)), min_size=1, max_size=6), max_size=3))
 def test_ties_give_each_connected_set_its_lowest_label(rounds):
-    ties, lowest = Ties(), list(range(12))
+    ties, lowest = UnionFind(), list(range(12))
     ties.fresh(11)
     for pairs in rounds:
         ties.tie(*torch.tensor(pairs).T)
@@ -22,7 +22,7 @@ def test_ties_give_each_connected_set_its_lowest_label(rounds):
 
 
 def test_pinning_a_label_pins_those_tied_to_it_before_or_after():
-    ties = Ties()
+    ties = UnionFind()
     a, b, c, d = ties.fresh(4)
     ties.tie(a, b)
     ties.pin(b)

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from qcore_equalize.balance import balancing_scales, copies, repeated_positions
-from qcore_equalize.migration import ordinary_peak, smoothing_factors
+from qcore_equalize.equalize import balancing_scales
+from qcore_equalize.smooth import ordinary_peak, smoothing_factors
+from qcore_equalize.split import copies, repeated_positions
 
 
 def test_scales_meet_at_the_geometric_mean_and_skip_small_or_dead_channels():

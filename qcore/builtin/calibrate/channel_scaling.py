@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from qcore.builtin.simplify.affine import owns_weight
+from qcore.calibration.channels import observe_inputs
 from qcore.calibration.migration import InputScaling
 from qcore.errors import check_counts
 from qcore.execute.layer import Layer
@@ -57,7 +58,8 @@ class ScaleChannels:
             if any(layer.operation in chosen for layer in layers):
                 inputs.append(InputScaling(layers, dynamic=plan.mode(job.graph, layers[0].operation) != "integer"))
         if inputs:
-            InputScaling.measure(job, job.fitting(self.samples), inputs)
+            observers = {found.layers[0].operation: found.observe for found in inputs}
+            observe_inputs(job, job.fitting(self.samples), observers)
         for found in inputs:
             if found.whole.count:
                 self._scale(job, found)
