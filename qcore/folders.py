@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections import Counter
@@ -61,10 +62,8 @@ def list_files(path: Path, kind: re.Pattern[str], notes: list[str]) -> list[Path
 
 
 def by_folder(files: Iterable[Path]) -> dict[Path, list[Path]]:
-    folders: dict[Path, list[Path]] = {}
-    for file in files:
-        folders.setdefault(file.parent, []).append(file)
-    return folders
+    """The files that `list_files` gave, for each folder that has some."""
+    return {folder: list(own) for folder, own in itertools.groupby(files, lambda file: file.parent)}
 
 
 def _walk(root: Path, errors: list[OSError]) -> Iterator[tuple[str, list[str]]]:

@@ -1,8 +1,8 @@
 """What readers of samples are made of."""
 
-from qcore.data.padding import has_mask, real_rows, without_padding
 from qcore.data.pixels import read_images
 from qcore.data.sound import audio_length, read_audio
+from qcore.execute.padding import has_mask, real_rows, without_padding
 from qcore.execute.samples import spread
 from qcore.folders import AUDIO, IMAGES, TEXT, count_files, list_files
 from qcore.plugin.usercode import load_function

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +12,6 @@ from torch import Tensor
 
 from qcore.execute.store import Store
 from qcore.graph.tensors import to_torch
-
-_SPOOL_MEMORY = 32 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,23 +66,13 @@ def in_memory(value: Tensor | np.ndarray[Any, Any]) -> Array:
     return Array(tuple(value.shape), lambda start, stop: copied(_cut(value, start, stop)))
 
 
-class Spool:
-    """Keeps what can be read only once, or only slowly. Its space is given back when the last reader is gone."""
+def stored(array: Array, store: Store) -> Array:
+    """The array as it is now, for a source that can be read only once or only slowly. It keeps the store alive."""
+    key = object()
+    store[key] = array.whole()
 
-    def __init__(self) -> None:
-        self.store = Store(_SPOOL_MEMORY)
-        self._keys = itertools.count()
+    def rows(start: int, stop: int) -> Any:
+        value = store[key]
+        return copied(_cut(value, start, stop)) if isinstance(value, Tensor | np.ndarray) else value
 
-    def put(self, value: Any) -> int:
-        self.store[key := next(self._keys)] = value
-        return key
-
-    def keep(self, array: Array) -> Array:
-        """The array as it is now, whatever happens to its source."""
-        key, shape = self.put(array.whole()), array.shape
-
-        def rows(start: int, stop: int) -> Any:
-            value = self.store[key]
-            return copied(_cut(value, start, stop)) if isinstance(value, Tensor | np.ndarray) else value
-
-        return Array(shape, rows)
+    return Array(array.shape, rows)

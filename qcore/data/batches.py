@@ -1,4 +1,4 @@
-"""Choosing samples from blocks, and putting them together as feeds."""
+"""Choosing samples from chunks, and putting them together as feeds."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qcore.data.blocks import Block
+from qcore.data.chunks import Chunk
 from qcore.data.conversion import convert
 from qcore.execute.samples import Samples, spread
 
@@ -20,9 +20,9 @@ _FIXED = "the model takes batches of exactly"
 
 
 class Span(NamedTuple):
-    """Consecutive samples of a block."""
+    """Consecutive samples of a chunk."""
 
-    block: Block
+    chunk: Chunk
     start: int
     stop: int
 
@@ -44,12 +44,12 @@ class Batch:
     @property
     def filling(self) -> int:
         """How many repeats bring it to the size that the model demands."""
-        block = self.spans[0].block
-        return block.batch - self.size if block.fixed else 0
+        chunk = self.spans[0].chunk
+        return chunk.batch - self.size if chunk.fixed else 0
 
     def read(self) -> dict[str, Any]:
-        first = self.spans[0].block
-        parts = [span.block.read(span.start, span.stop) for span in self.spans]
+        first = self.spans[0].chunk
+        parts = [span.chunk.read(span.start, span.stop) for span in self.spans]
         feed = {}
         for name, kind in first.inputs.items():
             values = [convert(part[name], kind) for part in (parts if name in first.axes else parts[:1])]
@@ -69,11 +69,11 @@ def assemble(spans: list[Span], limit: int | None, batch_size: int | None, notes
     if limit and limit > total:
         notes.append(f"there are only {total} samples, fewer than the {limit} asked for")
     batches = list(_cut(_choose(spans, limit) if limit else spans, batch_size))
-    block = batches[0].spans[0].block
-    if block.fixed and batch_size not in (None, block.batch):
-        notes.append(f"{_FIXED} {block.batch}, so the batch size of {batch_size} was not used")
+    chunk = batches[0].spans[0].chunk
+    if chunk.fixed and batch_size not in (None, chunk.batch):
+        notes.append(f"{_FIXED} {chunk.batch}, so the batch size of {batch_size} was not used")
     if repeats := sum(batch.filling for batch in batches):
-        notes.append(f"{_FIXED} {block.batch}, so the remainder was filled by repeating samples ({repeats} in all)")
+        notes.append(f"{_FIXED} {chunk.batch}, so the remainder was filled by repeating samples ({repeats} in all)")
     return Samples(batches, notes)
 
 
@@ -95,16 +95,16 @@ def _choose(spans: Sequence[Span], count: int) -> list[Span]:
     ends = list(itertools.accumulate(span.size for span in spans))
     if count >= ends[-1]:
         return list(spans)
-    if all(span.block.whole for span in spans):
+    if all(span.chunk.whole for span in spans):
         return _choose_whole(spans, count, ends[-1])
     chosen: list[Span] = []
     for position in spread(ends[-1], count):
         index = bisect.bisect(ends, position)
-        block, row = spans[index].block, spans[index].stop - (ends[index] - position)
-        if chosen and chosen[-1].block is block and chosen[-1].stop == row:
+        chunk, row = spans[index].chunk, spans[index].stop - (ends[index] - position)
+        if chosen and chosen[-1].chunk is chunk and chosen[-1].stop == row:
             chosen[-1] = chosen[-1]._replace(stop=row + 1)
         else:
-            chosen.append(Span(block, row, row + 1))
+            chosen.append(Span(chunk, row, row + 1))
     return chosen
 
 
@@ -120,19 +120,19 @@ def _choose_whole(spans: Sequence[Span], count: int, total: int) -> list[Span]:
 
 
 def _cut(spans: Sequence[Span], batch_size: int | None) -> Iterator[Batch]:
-    """Batches in order: of the size that the model demands, else of `batch_size`, else of each block's own."""
+    """Batches in order: of the size that the model demands, else of `batch_size`, else of each chunk's own."""
 
     def family(span: Span) -> tuple[Any, int]:
-        block = span.block
-        apart = not block.axes or (block.whole and batch_size is None)
-        return block if apart else block.kin, block.batch if block.fixed else batch_size or block.batch
+        chunk = span.chunk
+        apart = not chunk.axes or (chunk.whole and batch_size is None)
+        return chunk if apart else chunk.kin, chunk.batch if chunk.fixed else batch_size or chunk.batch
 
     for (_, size), group in itertools.groupby(spans, family):
         batch: list[Span] = []
         room = size
-        for block, start, stop in group:
+        for chunk, start, stop in group:
             while start < stop:
-                batch.append(Span(block, start, min(stop, start + room)))
+                batch.append(Span(chunk, start, min(stop, start + room)))
                 start, room = batch[-1].stop, room - batch[-1].size
                 if not room:
                     yield Batch(tuple(batch))

@@ -11,15 +11,19 @@ from pathlib import Path
 from torch import Tensor
 
 from qcore.data import conversion
-from qcore.data.arrays import Array, Spool
+from qcore.data.arrays import Array, stored
 from qcore.data.batches import Span, assemble, spans_of
-from qcore.data.blocks import Block, Form, Origin, arrange
+from qcore.data.chunks import Chunk, Form, Origin, arrange
 from qcore.data.naming import Key, match
 from qcore.errors import InputError, listing
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples
+from qcore.execute.store import Store
 from qcore.folders import list_files
 from qcore.graph.operation import ValueType
+
+#: The bytes of copied samples that stay in memory. The rest wait on disk.
+_MEMORY = 32 << 20
 
 
 class Intake:
@@ -38,10 +42,10 @@ class Intake:
             option = "collate_fn" if request.collate_fn else "steps"
             raise InputError(f"{option} applies only to an iterable of samples, not to a path or arrays")
         self.request, self.inputs = request, dict(request.graph.inputs)
-        self.blocks: list[Block] = []
+        self.chunks: list[Chunk] = []
         self.size = 0
         self.notes: list[str] = []
-        self.spool = Spool()
+        self.store = Store(_MEMORY)
 
     def files(self, source: str | os.PathLike[str], kind: re.Pattern[str]) -> list[Path]:
         """The files to read, which no output may then replace."""
@@ -62,16 +66,16 @@ class Intake:
         """Take the samples in some arrays; with `keep`, a copy of them."""
         arrays = match(leaves, self.inputs, str(origin), self.notes)
         if keep:
-            arrays = {name: self.spool.keep(array) for name, array in arrays.items()}
-        for block in arrange(arrays, self.inputs, origin, form):
-            self.blocks.append(block)
-            self.size += block.size
+            arrays = {name: stored(array, self.store) for name, array in arrays.items()}
+        for chunk in arrange(arrays, self.inputs, origin, form):
+            self.chunks.append(chunk)
+            self.size += chunk.size
 
     def samples(self, if_empty: str) -> Samples:
         """As many of the samples as were asked for, in batches, each checked."""
-        if not self.blocks:
+        if not self.chunks:
             raise InputError(if_empty)
-        spans = [Span(block, 0, block.size) for block in self.blocks]
+        spans = [Span(chunk, 0, chunk.size) for chunk in self.chunks]
         samples = assemble(spans, self.request.limit, self.request.batch_size, self.notes)
         for span in spans_of(samples):
             _check(span, samples.notes)
@@ -80,13 +84,13 @@ class Intake:
 
 def _check(span: Span, notes: list[str]) -> None:
     """Refuse a wrong type, a NaN, or a value that the input's type cannot hold. Infinities pass: masks have them."""
-    block = span.block
+    chunk = span.chunk
 
     def sample(name: str, index: tuple[int, ...] = ()) -> str:
-        return block.origin.sample(span.start + (index[block.axes[name]] if index and name in block.axes else 0))
+        return chunk.origin.sample(span.start + (index[chunk.axes[name]] if index and name in chunk.axes else 0))
 
-    for name, value in block.read(span.start, span.stop).items():
-        kind = block.inputs[name]
+    for name, value in chunk.read(span.start, span.stop).items():
+        kind = chunk.inputs[name]
         if conversion.is_container(kind):
             continue
         takes = f'input "{name}" takes {conversion.type_name(kind)}'

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from qcore.data.arrays import Array, in_memory
-from qcore.data.blocks import Origin
+from qcore.data.chunks import Origin
 from qcore.data.intake import Intake
 from qcore.data.naming import Key
 from qcore.data.shapes import lacks_batch

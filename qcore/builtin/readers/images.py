@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 
-from qcore.data.arrays import Array
-from qcore.data.blocks import Origin
+from qcore.data.arrays import Array, in_memory, stored
+from qcore.data.chunks import Form, Origin
 from qcore.data.intake import Intake
 from qcore.data.pixels import read_images
 from qcore.data.shapes import Dims, lacks_batch
@@ -95,17 +95,16 @@ class ImageReader:
         intake.notes.append(_describe(options, kind, layout))
         decoded: dict[Path, Array] = {}
         for file, image in read_images(files, request.limit or len(files), intake.notes, layout.channels):
-            decoded[file] = _spooled(intake, image, options, kind, layout)
+            decoded[file] = _as_sample(intake, image, options, kind, layout)
             if not (layout.height or layout.width) and decoded[file].shape != next(iter(decoded.values())).shape:
                 raise InputError(
                     f'input "{name}" leaves the image size open and the images differ in size; '
                     "choose one with --input-shape, as in 224,224"
                 )
+        form: Form = "samples" if "N" in layout.axes else "unbatched"
         for file in files:
             if file in decoded:
-                intake.add(
-                    {(name,): decoded[file]}, Origin(str(file)), "samples" if "N" in layout.axes else "unbatched"
-                )
+                intake.add({(name,): decoded[file]}, Origin(str(file)), form)
         return intake.samples(f'"{source}" has no samples')
 
 
@@ -121,8 +120,9 @@ def _layout(name: str, kind: ValueType, given: tuple[int, ...] | None) -> _Layou
             raise conflict
         dims[axis] = size
 
-    for offset, size in enumerate(reversed(given[-3:]) if given and len(given) > 2 else ()):
-        settle(-1 - offset, size)
+    if given and len(given) > 2:
+        for axis in (-1, -2, -3):
+            settle(axis, given[axis])
     if len(dims) == 3:
         if dims[0] in (3, 4):
             axes = "CHW"
@@ -159,17 +159,17 @@ def _check(options: ImageOptions, name: str, kind: ValueType, layout: _Layout) -
             )
 
 
-def _spooled(intake: Intake, image: Image, options: ImageOptions, kind: ValueType, layout: _Layout) -> Array:
+def _as_sample(intake: Intake, image: Image, options: ImageOptions, kind: ValueType, layout: _Layout) -> Array:
     """The image as a sample. It waits as bytes, a quarter of the size, and is normalized when read."""
     from qcore.builtin.readers.resizing import resized_pixels  # it needs Pillow
 
     pixels = resized_pixels(image, layout.channels, (layout.height, layout.width), options.resize)
-    spool, key = intake.spool, intake.spool.put(torch.from_numpy(pixels))
+    kept = stored(in_memory(pixels), intake.store)
     order = ["NHWC".index(axis) for axis in layout.axes]
     shape = tuple((1, *pixels.shape)[axis] for axis in order)
 
     def rows(start: int, stop: int) -> Any:
-        image = spool.store[key].to(torch.float32, copy=True)
+        image = kept.whole().float()
         if options.bgr and layout.channels > 1:
             image = image[:, :, [2, 1, 0, 3][: layout.channels]]
         if _takes_floats(kind):
@@ -192,7 +192,8 @@ def _describe(options: ImageOptions, kind: ValueType, layout: _Layout) -> str:
         size = "not resized"
     parts = [colours, layout.axes, size, "pixels in 0..1" if _takes_floats(kind) else "pixels in 0..255"]
     for option, values in {"mean": options.mean, "std": options.std}.items():
-        parts += [f"{option} {','.join(f'{value:g}' for value in values)}"] if values else []
+        if values:
+            parts.append(f"{option} {','.join(f'{value:g}' for value in values)}")
     if _takes_floats(kind) and not (options.mean or options.std):
         parts.append("no mean or std")
     return "images: " + ", ".join(parts)

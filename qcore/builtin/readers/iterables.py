@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, RandomSampler
 
 from qcore.data.batches import reassemble
-from qcore.data.blocks import Origin
+from qcore.data.chunks import Origin
 from qcore.data.intake import Intake
 from qcore.data.naming import flatten
 from qcore.errors import InputError
@@ -83,12 +83,8 @@ def _is_arrays(data: Any, request: ReadRequest) -> bool:
 
 
 def _read_items(intake: Intake, data: Any) -> None:
-    length, limit, steps, collate_fn = (
-        _length(data),
-        intake.request.limit,
-        intake.request.steps,
-        intake.request.collate_fn,
-    )
+    request, length = intake.request, _length(data)
+    limit, steps, collate_fn = request.limit, request.steps, request.collate_fn
     indexed = length is not None and isinstance(data, Sequence | Dataset) and not isinstance(data, IterableDataset)
     if not indexed and not hasattr(data, "__iter__") and not hasattr(data, "__getitem__"):
         raise InputError(f"the data is of type {type(data).__name__}; pass a path, arrays, or an iterable of samples")

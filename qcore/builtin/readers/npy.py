@@ -25,7 +25,7 @@ from qcore.builtin.readers.images import ImageReader
 from qcore.builtin.readers.other_files import no_reader
 from qcore.damage import is_pointer, reading
 from qcore.data.arrays import Array, copied
-from qcore.data.blocks import Origin
+from qcore.data.chunks import Origin
 from qcore.data.intake import Intake
 from qcore.data.naming import Key, file_keys
 from qcore.errors import InputError

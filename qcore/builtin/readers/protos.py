@@ -11,7 +11,7 @@ import onnx
 
 from qcore.damage import reading
 from qcore.data.arrays import Array, in_memory
-from qcore.data.blocks import Origin
+from qcore.data.chunks import Origin
 from qcore.data.intake import Intake
 from qcore.data.naming import Key
 from qcore.errors import InputError

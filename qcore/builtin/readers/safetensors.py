@@ -10,7 +10,7 @@ from typing import Any
 
 from qcore.damage import reading, require
 from qcore.data.arrays import Array, copied, in_memory
-from qcore.data.blocks import Form, Origin
+from qcore.data.chunks import Form, Origin
 from qcore.data.intake import Intake
 from qcore.data.naming import file_keys
 from qcore.execute.reading import ReadRequest

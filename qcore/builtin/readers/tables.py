@@ -17,7 +17,7 @@ import numpy as np
 
 from qcore.damage import reading, require
 from qcore.data.arrays import in_memory
-from qcore.data.blocks import Origin
+from qcore.data.chunks import Origin
 from qcore.data.conversion import is_text
 from qcore.data.intake import Intake
 from qcore.data.naming import Key
@@ -109,7 +109,7 @@ class CsvReader(_TableReader):
             raise InputError("the lines to skip cannot be fewer than 0")
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
-        intake, order = Intake(request), _ColumnOrder()
+        intake, choice = Intake(request), Choice()
         for file in intake.files(source, CSV):
             rows = self._rows(file)
             if (top := next(rows, None)) is None:
@@ -117,7 +117,7 @@ class CsvReader(_TableReader):
             names = self._names(file, *top)
             if self.header is False:
                 rows = itertools.chain([top], rows)
-            choice = order.keep(file, self._choose(intake, file, names))
+            choice = _in_first_order(choice, file, self._choose(intake, file, names))
             first, totals = 0, _Totals()
             while chunk := list(itertools.islice(rows, _ROWS)):
                 values = {name: self._values(file, chunk, names, choice[name], intake.inputs[name]) for name in choice}
@@ -204,14 +204,14 @@ class ParquetReader(_TableReader):
     name = "parquet"
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
-        parquet, intake, order = require("pyarrow.parquet", "parquet"), Intake(request), _ColumnOrder()
+        parquet, intake, choice = require("pyarrow.parquet", "parquet"), Intake(request), Choice()
         for file in intake.files(source, PARQUET):
             with reading(file, "a Parquet file"), parquet.ParquetFile(file, **_STREAMING) as table:
                 schema = table.schema_arrow
                 index = (schema.pandas_metadata or {}).get("index_columns", ())
                 names = [name for name in schema.names if name not in index]
                 lists = [field.name for field in schema if field.type.num_fields]
-                choice = order.keep(file, self._choose(intake, file, names, lists))
+                choice = _in_first_order(choice, file, self._choose(intake, file, names, lists))
                 first = 0
                 for batch in table.iter_batches(_ROWS, columns=list(itertools.chain(*choice.values()))):
                     _add_batch(intake, batch.to_pydict(), choice, Origin(str(file), first))
@@ -234,16 +234,11 @@ class _Totals:
         return bool(np.any(self._last) and np.allclose(self._sums, 2 * self._last, atol=0))
 
 
-class _ColumnOrder:
-    """Holds every file of a folder to the columns of the first, in whatever order it has them."""
-
-    _first: Choice | None = None
-
-    def keep(self, file: Path, choice: Choice) -> Choice:
-        self._first = self._first or choice
-        if any(set(choice[name]) != set(columns) for name, columns in self._first.items()):
-            raise InputError(f'"{file}" has other columns than the files before it')
-        return self._first
+def _in_first_order(first: Choice, file: Path, choice: Choice) -> Choice:
+    """Hold every file of a folder to the columns of the first, if there was one, in whatever order it has them."""
+    if any(set(choice[name]) != set(columns) for name, columns in first.items()):
+        raise InputError(f'"{file}" has other columns than the files before it')
+    return first or choice
 
 
 def _add_batch(intake: Intake, cells: Mapping[str, list[Any]], choice: Choice, origin: Origin) -> None:

@@ -6,7 +6,6 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from qcore.builtin.readers import iterables
-from qcore.data import arrays
 from qcore.errors import InputError
 from qcore.execute.reading import read_samples
 from qcore.graph.operation import ValueType
@@ -76,7 +75,7 @@ def test_one_input_takes_the_only_array_that_could_feed_it(model):
 
 @pytest.mark.parametrize("memory", [0, 1 << 20])
 def test_a_generator_that_reuses_its_buffer_is_read_once(model, monkeypatch, memory):
-    monkeypatch.setattr(arrays, "_SPOOL_MEMORY", memory)
+    monkeypatch.setattr("qcore.data.intake._MEMORY", memory)
     buffer = torch.zeros(4, 2)
     generator = (buffer.copy_(batch) for batch in X.split(4))
     samples = read_samples(generator, model(x=("batch", 2)))

@@ -25,7 +25,7 @@ _LARGEST_FEED = 64
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a block comes from, for messages: a file, and the number of its first sample there."""
+    """Where a chunk comes from, for messages: a file, and the number of its first sample there."""
 
     file: str = ""
     first: int = 0
@@ -38,7 +38,7 @@ class Origin:
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class Chunk:
     """Samples of one shape, with an array for each input."""
 
     arrays: Mapping[str, Array]
@@ -52,7 +52,7 @@ class Block:
     fixed: bool = False
     #: Whether it is a complete feed, to be chosen or left as one.
     whole: bool = True
-    #: Equal for blocks whose samples can share a feed.
+    #: Equal for chunks whose samples can share a feed.
     kin: Hashable = None
 
     def read(self, start: int, stop: int) -> dict[str, Any]:
@@ -63,16 +63,16 @@ class Block:
         }
 
 
-def arrange(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], origin: Origin, form: Form) -> list[Block]:
-    """The blocks in a set of arrays: one, or one for each feed in a stack of whole feeds."""
+def arrange(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], origin: Origin, form: Form) -> list[Chunk]:
+    """The chunks in a set of arrays: one, or one for each feed in a stack of whole feeds."""
     declared: dict[str, Dims] = {}
     for name, kind in inputs.items():
         declared[name] = (None,) * len(arrays[name].shape) if kind.shape is None else kind.shape
     stacked = [name for name, dims in declared.items() if len(arrays[name].shape) == len(dims) + 1]
     unbatched = _lacks_batch(arrays, inputs, declared)
     if not stacked:
-        block = _block(arrays, inputs, declared, origin, "unbatched" if unbatched else form)
-        return [block] if block.size else []
+        chunk = _chunk(arrays, inputs, declared, origin, "unbatched" if unbatched else form)
+        return [chunk] if chunk.size else []
     count = arrays[stacked[0]].shape[0]
     for name in stacked:
         if not fits(arrays[name].shape[1:], declared[name], but=0 if len(declared[name]) > 1 else None):
@@ -85,12 +85,12 @@ def arrange(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], origin
         batched = len(shape) == len(dims) > 0 and dims[0] in (1, symbol or 1)
         if count and batched and shape[0] != 1 and shape[0] % count:
             raise InputError(_uneven(origin, stacked[0], count, name, shape[0]))
-    blocks, first = [], origin.first
+    chunks, first = [], origin.first
     for index in range(count):
         feed = {name: _share(array, declared[name], index, count) for name, array in arrays.items()}
-        blocks.append(_block(feed, inputs, declared, Origin(origin.file, first), "unbatched" if unbatched else "feed"))
-        first += blocks[-1].size
-    return [block for block in blocks if block.size]
+        chunks.append(_chunk(feed, inputs, declared, Origin(origin.file, first), "unbatched" if unbatched else "feed"))
+        first += chunks[-1].size
+    return [chunk for chunk in chunks if chunk.size]
 
 
 def _lacks_batch(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], declared: Mapping[str, Dims]) -> bool:
@@ -114,13 +114,13 @@ def _share(array: Array, dims: Dims, index: int, count: int) -> Array:
     return array
 
 
-def _block(
+def _chunk(
     given: Mapping[str, Array],
     inputs: Mapping[str, ValueType],
     declared: Mapping[str, Dims],
     origin: Origin,
     form: Form,
-) -> Block:
+) -> Chunk:
     symbol = shapes.batch_symbol(declared)
     arrays = {name: _with_all_axes(given[name], dims, symbol) for name, dims in declared.items()}
     lead = shapes.leading_input(declared, symbol)
@@ -130,7 +130,7 @@ def _block(
             raise InputError(shapes.mismatch(name, dims, given[name].shape, str(origin)))
     if lead not in axes:
         is_empty = lead is not None and arrays[lead].shape[0] == 0
-        return Block(arrays, inputs, origin, 0 if is_empty else 1, {}, 1)
+        return Chunk(arrays, inputs, origin, 0 if is_empty else 1, {}, 1)
     size = arrays[lead].shape[axes[lead]]
     shared = {name: array for name, array in arrays.items() if name not in axes}
     for name, array in shared.items():
@@ -140,7 +140,7 @@ def _block(
     # A free axis that is no batch may refer to the rows of another input, as a graph's edges do to its nodes.
     pairs = (pair for name in shared for pair in zip(arrays[name].shape, declared[name], strict=True))
     if size and fixed in (None, size) and any(length > 1 and not isinstance(dim, int) for length, dim in pairs):
-        return Block(arrays, inputs, origin, 1, {}, 1)
+        return Chunk(arrays, inputs, origin, 1, {}, 1)
     samples = {name: arrays[name].shape[:axis] + arrays[name].shape[axis + 1 :] for name, axis in axes.items()}
     kin = (*axes.items(), *samples.values(), *map(_fingerprint, shared.values()))
     bare = len(given[lead].shape) < len(declared[lead])
@@ -149,7 +149,7 @@ def _block(
     single = any(1 in a.shape and (len(a.shape) > 1 or symbol in declared[name]) for name, a in shared.items())
     batch = fixed or (size if not loose else 1 if single else shapes.default_batch(samples, inputs))
     whole = form == "feed" and not loose and size == batch
-    return Block(arrays, inputs, origin, size, axes, batch, bool(fixed), whole, kin)
+    return Chunk(arrays, inputs, origin, size, axes, batch, bool(fixed), whole, kin)
 
 
 def _with_all_axes(array: Array, dims: Dims, symbol: str | None) -> Array:
