@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qcore.execute.frontier import Frontier
 from qcore.execute.layer import Layer
-from qcore.execute.padding import has_mask, real_rows
+from qcore.execute.padding import real_rows
 from qcore.execute.samples import Samples
 from qcore.pipeline.job import Job
 
@@ -24,14 +24,13 @@ def input_rows(job: Job, layers: Iterable[Layer], samples: Samples) -> Iterator[
     order = {operation: index for index, operation in enumerate(job.graph.operations)}
     chosen = [layer for layer in layers if layer.has_rows and layer.operation in order]
     chosen.sort(key=lambda layer: order[layer.operation])
-    masked = has_mask(job.graph.inputs)
 
     @torch.no_grad()
     def batches(frontier: Frontier, layer: Layer) -> Iterator[Tensor]:
         for index in range(len(samples)):
             x = frontier.run("quantized", index, [layer.input])[layer.input]
             if x.numel():
-                positions = layer.positions(x, real_rows(samples[index], x) if masked else None)
+                positions = layer.positions(x, real_rows(frontier.masks(index), x))
                 yield layer.rows(layer.quantize_input(x), positions)
 
     with Frontier({"quantized": job.executor()}, samples) as frontier:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import groupby
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -89,21 +89,13 @@ class GraphBlock:
         wanted = self.outputs if outputs is None else outputs
         if watch is None:
             return executor.run(feed, wanted)
-        layers: dict[Operation, list[Layer]] = {}
-        for layer in self.layers:
-            layers.setdefault(layer.operation, []).append(layer)
-        return executor.run(feed, wanted, watch=partial(_show_layers, layers, watch))
+        layers = {operation: list(own) for operation, own in groupby(self.layers, lambda layer: layer.operation)}
+
+        def show_layers(operation: Operation, inputs: list[Any], results: list[Any]) -> None:
+            for layer in layers.get(operation, ()):
+                watch(layer, inputs[operation.inputs.index(layer.input)], results[0])
+
+        return executor.run(feed, wanted, watch=show_layers)
 
     def frozen(self) -> AbstractContextManager[object]:
         return self.quantized_executor.frozen()
-
-
-def _show_layers(
-    layers: Mapping[Operation, list[Layer]],
-    watch: LayerWatch,
-    operation: Operation,
-    inputs: list[Any],
-    outputs: list[Any],
-) -> None:
-    for layer in layers.get(operation, ()):
-        watch(layer, inputs[operation.inputs.index(layer.input)], outputs[0])

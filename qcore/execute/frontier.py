@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 
 from qcore.execute.executor import Executor, Watch
-from qcore.execute.store import Store
+from qcore.execute.padding import has_mask
+from qcore.execute.store import Cache, Store
 from qcore.graph.operation import Operation
 
 
@@ -24,7 +25,7 @@ class Frontier:
         streams: Mapping[str, Executor],
         feeds: Sequence[Mapping[str, Any]],
         *,
-        cache: Literal["auto", "device", "cpu", "disk"] = "auto",
+        cache: Cache = "auto",
         cache_limit: int = 256 << 20,
     ) -> None:
         self.streams, self._feeds = dict(streams), feeds
@@ -45,7 +46,7 @@ class Frontier:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._store.close()
+        self._store.clear()
 
     def advance(self, before: Operation | None = None) -> None:
         """Move the cut to just before a top-level operation, or to the end. Change no quantizer behind it later."""
@@ -83,6 +84,10 @@ class Frontier:
         names = [name for name, at_cut in needed.items() if at_cut]
         inputs = {} if self._stored.issuperset(names) else self._feeds[index]
         return {name: self._store[stream, index, name] if name in self._stored else inputs[name] for name in names}
+
+    def masks(self, index: int) -> Mapping[str, Any]:
+        """What `real_rows` needs to tell a feed's padding. The feed is read only if the model takes a mask."""
+        return self._feeds[index] if has_mask(self._graph.inputs) else {}
 
     def replace(self, stream: str, index: int, name: str, value: Any) -> None:
         """Change a value that is alive at the cut, for one feed."""

@@ -76,11 +76,6 @@ class Layer:
         """The weight's quantizer. None where it stays in float, and before the stage `place`."""
         return self.config.input(self.operation, self.layout.index)
 
-    @property
-    def input_quantizer(self) -> Quantizer | None:
-        """The quantizer of its input, if that is not read in float."""
-        return None if self.layout.data is None else self.config.input(self.operation, self.layout.data)
-
     def set_weight(self, weight: Tensor) -> None:
         """Replace the float weight, given in its stored shape. Other layers that shared it keep the old one."""
         self.graph.set_constant(self.operation, self.layout.index, weight)
@@ -255,7 +250,9 @@ class Layer:
     @property
     def is_padded(self) -> bool:
         """Whether it is a convolution that may read zeros beyond its input's edges."""
-        return bool(self.kernel) and self._window.may_pad
+        if not self.kernel:
+            return False
+        return max(self.kernel) > 1 if self._window.auto_pad.startswith("SAME") else any(self._window.pads)
 
     @property
     def rows_key(self) -> Hashable:
@@ -270,7 +267,7 @@ class Layer:
 
     @property
     def _own_input_quantizer(self) -> Quantizer | None:
-        quantizer = self.input_quantizer
+        quantizer = None if self.layout.data is None else self.config.input(self.operation, self.layout.data)
         return None if quantizer is self.config.source(self.graph, self.input) else quantizer
 
     def positions(self, x: Tensor, real: Tensor | None = None) -> Tensor:

@@ -89,20 +89,17 @@ class Store(MutableMapping[Hashable, Any]):
         return len(self._entries)
 
     def clear(self) -> None:
+        """Give back all memory and disk space."""
         self._entries.clear()
         if self._file:
             self._file.close()
         self._file, self.resident = None, 0
 
-    def close(self) -> None:
-        """Give back all memory and disk space."""
-        self.clear()
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self.close()
+        self.clear()
 
     def _admit(self, value: Any) -> _Held | _Written:
         if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_quantized or value.is_meta:

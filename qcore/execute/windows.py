@@ -54,11 +54,6 @@ class Window:
         """How far the window reaches, gaps included."""
         return [(size - 1) * dilation + 1 for size, dilation in zip(self.kernel, self.dilations, strict=True)]
 
-    @property
-    def may_pad(self) -> bool:
-        """Whether an input of some size is padded."""
-        return max(self.kernel) > 1 if self.auto_pad.startswith("SAME") else any(self.pads)
-
     def padding(self, x: Tensor) -> tuple[list[int], list[int]]:
         """The amounts before and after each spatial axis of an input."""
         if not self.auto_pad.startswith("SAME"):

@@ -48,16 +48,16 @@ def split_into_blocks(
             blocks.append(cuts.block(start, stop))
     blocks = [block for block in blocks if block.outputs]
     patterns = [layers] if isinstance(layers, str) else list(layers)
-    chosen = {index for pattern in patterns for index in _holding(graph, blocks, pattern)}
-    return [block for index, block in enumerate(blocks) if index in chosen or not patterns]
+    chosen = {block for pattern in patterns for block in _holding(graph, blocks, pattern)}
+    return [block for block in blocks if block in chosen or not patterns]
 
 
-def _holding(graph: Graph, blocks: list[GraphBlock], pattern: str) -> set[int]:
-    labels = [(operation.name, index) for index, block in enumerate(blocks) for operation in block.operations]
-    for index, block in enumerate(blocks):
+def _holding(graph: Graph, blocks: list[GraphBlock], pattern: str) -> list[GraphBlock]:
+    labels = [(operation.name, block) for block in blocks for operation in block.operations]
+    for block in blocks:
         read = (name for layer in block.layers for name in layer.operation.inputs)
-        labels += [(name, index) for name in read if name in graph.constants]
-    if found := {index for label, index in labels if label == pattern or fnmatchcase(label, pattern)}:
+        labels += [(name, block) for name in read if name in graph.constants]
+    if found := [block for label, block in labels if label == pattern or fnmatchcase(label, pattern)]:
         return found
     raise InputError(f'the pattern "{pattern}" matches no quantized layer{suggest(pattern, dict(labels))}')
 

@@ -85,9 +85,9 @@ class Descent:
             if name == "value":
                 tensor.copy_(stored)
             else:
-                self.optimizer.state[tensor][name] = torch.empty_like(
-                    stored if name == "step" else tensor, device=tensor.device
-                ).copy_(stored)
+                # The fused optimizer needs each moment in its parameter's memory format.
+                moment = torch.empty_like(stored if name == "step" else tensor, device=tensor.device)
+                self.optimizer.state[tensor][name] = moment.copy_(stored)
 
 
 def shuffled(count: int, generator: torch.Generator) -> Iterator[int]:

@@ -56,7 +56,7 @@ class Distil(SweepOptions):
             raise InputError("with neither scales, biases nor norms, there is nothing to learn")
 
     def run(self, job: qcore.Job) -> None:
-        blocks = split_into_blocks(job.graph, job.config, layers=self.layers, registry=job.registry, device=job.device)
+        blocks = self.blocks(job)
         if not blocks:
             job.notes.append("distil found no quantized layer to tune.")
             return
@@ -93,7 +93,7 @@ class Distil(SweepOptions):
         def loss_of(index: int) -> Tensor:
             feed = samples[index]
             student.refresh()
-            expected, found = teacher.outputs(index, feed), run_segments(student.run, segments, feed)
+            expected, found = teacher.outputs(index, feed), run_segments(student, segments, feed)
             return before.loss(feed, expected, {name: found.get(name, expected[name]) for name in outputs})
 
         descent = Descent(student, self._reaches(job, student, before.noise, partial(loss_of, 0)), steps)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 import qcore
 from qcore import Block, Layer, Quantizer
-from qcore_blocktune.blocks import split_into_blocks
 from qcore_blocktune.clipping import searched_grid
 from qcore_blocktune.feedback import FactoredHessian, round_with_feedback, stress_smooth_inputs
 from qcore_blocktune.moments import Moments
@@ -48,9 +47,7 @@ class Gptq(SweepOptions):
 
     def run(self, job: qcore.Job) -> None:
         # No layer of such a block feeds another, so one sweep gives them all their final inputs.
-        blocks = split_into_blocks(
-            job.graph, job.config, size=1, layers=self.layers, registry=job.registry, device=job.device
-        )
+        blocks = self.blocks(job, size=1)
         sweep, info = Sweep(job, "gptq", self), job.value_info()
         fits: dict[Block, list[LayerFit]] = {}
         for block in blocks:
@@ -74,7 +71,7 @@ class Gptq(SweepOptions):
         """Choose the codes and biases of the layers that get the same rows. Returns the damping that it took."""
         repairs = statistics.finish(moments)
         hessian, mean = moments.products(centred=statistics.centred)[0], moments.means()[0]
-        tied = any(ties.followers(_quantizer(layer)) for layer in statistics.layers)
+        tied = any(ties.is_tied(_quantizer(layer)) for layer in statistics.layers)
         scarcity, positions = hessian.shape[1] / moments.count, math.prod(statistics.layers[0].kernel)
         if positions > 1:
             hessian = stress_smooth_inputs(hessian, positions, scarcity)

@@ -21,7 +21,7 @@ _MASSIVE = 30.0
 def tempering(rows: Tensor) -> Tensor | None:
     """Factors that bring the massive rows, along the last axis, down to the largest ordinary size; None if none is.
 
-    A language model parks values a thousand times the rest in a few tokens. The next norm divides their errors too, but
+    A few tokens of a language model hold values a thousand times the rest. The next norm divides their errors too, but
     a plain sum of squares would see nothing else.
     """
     powers = rows.square().sum(-1, keepdim=True)

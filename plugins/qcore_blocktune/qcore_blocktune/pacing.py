@@ -30,9 +30,8 @@ def measured_reaches(tensors: Sequence[Tensor], loss_of: Callable[[], Tensor]) -
             return [_FIRST] * len(tensors)
         gradients = torch.autograd.grad(loss, tensors, materialize_grads=True)
     # Where the gradients are larger the steps are shorter, so that each parameter adds the same.
-    sizes = torch.tensor(
-        [float(gradient.nan_to_num(0, 0, 0).double().square().mean().sqrt()) for gradient in gradients]
-    )
+    finite = [gradient.nan_to_num(0, 0, 0) for gradient in gradients]
+    sizes = torch.tensor([float(gradient.double().square().mean().sqrt()) for gradient in finite])
     shares = (sizes[sizes > 0].median() / sizes).nan_to_num(1, 1).clamp(max=_FACTOR).tolist()
     base, size, growth = float(loss.detach()), _FIRST / _FACTOR, 0.0
     for _ in range(_TRIALS):

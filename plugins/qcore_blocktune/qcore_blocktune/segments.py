@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.checkpoint import checkpoint
 
 import qcore
 from qcore import Block, Operation
+from qcore_blocktune.student import Student
 
 #: The float32 tensors that a quantizer keeps for the backward pass, each as large as what it rounds.
 _KEPT_BY_QUANTIZER = 2
 
-
-class Segment(NamedTuple):
-    inputs: list[str]
-    outputs: list[str]
+#: A run of operations, given by those of its values that are read after it.
+Segment = list[str]
 
 
 def split_into_segments(job: qcore.Job, blocks: Sequence[Block], outputs: Sequence[str], memory: int) -> list[Segment]:
     """Runs of whole blocks that keep at most `memory` bytes for their gradients, unless one block alone needs more."""
-    graph, info, batch = job.graph, job.value_info(), max(job.samples.sizes)
-    operations, starts = graph.operations, {block.operations[0] for block in blocks}
+    info, batch = job.value_info(), max(job.samples.sizes)
+    operations, starts = job.graph.operations, {block.operations[0] for block in blocks}
     cuts, held, size, stop = [len(operations)], 0.0, 0.0, len(operations)
     for index in reversed(range(len(operations))):
         size += _kept_bytes(job, info, operations[index], batch)
@@ -36,10 +35,8 @@ def split_into_segments(job: qcore.Job, blocks: Sequence[Block], outputs: Sequen
     last_use |= dict.fromkeys(outputs, len(operations))
     segments = []
     for start, stop in pairwise([0, *reversed(cuts)]):
-        made = dict.fromkeys(name for operation in operations[start:stop] for name in operation.outputs if name)
-        read = dict.fromkeys(name for operation in operations[start:stop] for name in operation.reads)
-        inputs = [name for name in read if name not in made and name not in graph.constants]
-        segments.append(Segment(inputs, [name for name in made if last_use.get(name, -1) >= stop]))
+        made = (name for operation in operations[start:stop] for name in operation.outputs if name)
+        segments.append([name for name in made if last_use.get(name, -1) >= stop])
     return segments
 
 
@@ -57,17 +54,9 @@ def _kept_bytes(job: qcore.Job, info: Mapping[str, Any], operation: Operation, b
     return 4 * (sum(map(elements, operation.outputs)) + _KEPT_BY_QUANTIZER * sum(map(elements, rounded)))
 
 
-def run_segments(
-    run: Callable[[Mapping[str, Any], Sequence[str]], dict[str, Any]],
-    segments: Sequence[Segment],
-    feed: Mapping[str, Any],
-) -> dict[str, Any]:
-    """The values at the segments' ends. `run` computes some values from others."""
+def run_segments(student: Student, segments: Sequence[Segment], feed: Mapping[str, Any]) -> dict[str, Any]:
+    """The values at the segments' ends."""
     values = dict(feed)
-    for segment in segments:
-        given = {name: values[name] for name in segment.inputs}
-        if segment is segments[-1]:
-            values |= run(given, segment.outputs)
-        else:
-            values |= checkpoint(run, given, segment.outputs, use_reentrant=False)
-    return values
+    for segment in segments[:-1]:
+        values |= checkpoint(student.run, dict(values), segment, use_reentrant=False)  # a copy, for the second run
+    return values | student.run(values, segments[-1])

@@ -30,14 +30,10 @@ def capture(config: QuantConfig, operations: Iterable[Operation]) -> State:
 
 
 def changes(old: State, new: State) -> State:
-    """What must be applied to get from one state to the other."""
-    return {key: new.get(key) for key in old | new if old.get(key) is not new.get(key)}
-
-
-def portable(state: State) -> State:
-    """With codes of the types that neither NumPy nor pickle can hold, such as FP8, widened to float32."""
+    """What leads from one state to the other. Codes that neither NumPy nor pickle holds, as FP8, become float32."""
+    changed = {key: new.get(key) for key in old | new if old.get(key) is not new.get(key)}
     plain = (torch.int8, torch.uint8, torch.int16)
-    return {key: tensor if tensor is None or tensor.dtype in plain else tensor.float() for key, tensor in state.items()}
+    return {key: part if part is None or part.dtype in plain else part.float() for key, part in changed.items()}
 
 
 def apply(config: QuantConfig, changed: State) -> None:
@@ -45,7 +41,7 @@ def apply(config: QuantConfig, changed: State) -> None:
         if side != "bias":
             quantizer = (config.input if side == "input" else config.output)(name, position)
             assert quantizer is not None
-            if field == "codes" and tensor is not None:  # they may be `portable`
+            if field == "codes" and tensor is not None:  # `changes` may have widened them
                 tensor = tensor.to(quantizer.spec.dtype)
             setattr(quantizer, field, tensor)
         elif tensor is None:

@@ -36,7 +36,7 @@ class Student:
         for layer in self.block.layers:
             original, device = layer.quantizer, self.job.device
             # What suits a tied weight here may harm its other uses, which this block's loss does not see.
-            if not original or not self.ties.may_change(original) or self.ties.followers(original):
+            if not original or not self.ties.may_change(original) or self.ties.is_tied(original):
                 continue
             if rounding != "fixed" and original.spec.format.uniform:
                 self.weights[original] = LearnedWeight(original, layer.weight.to(device), rounding, learn=scales)

@@ -7,8 +7,7 @@ import math
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -19,13 +18,13 @@ import torch
 import qcore
 from qcore import Block, InputError
 from qcore.accuracy import Sqnr, Trial
-from qcore.data import has_mask
-from qcore.execute import Frontier, ProcessGroup, Store
+from qcore.execute import Frontier, GraphBlock, ProcessGroup, Store
 from qcore_blocktune import state
+from qcore_blocktune.blocks import split_into_blocks
 from qcore_blocktune.checkpoint import Checkpoint, check_folder
 from qcore_blocktune.loss import comparable
 from qcore_blocktune.ties import Ties
-from qcore_blocktune.verdict import hold_back, is_better, sentence, slack, verdict
+from qcore_blocktune.verdict import hold_back, sentence, verdict
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +56,13 @@ class SweepOptions:
         if self.checkpoint:
             check_folder(self.checkpoint)
 
+    def blocks(self, job: qcore.Job, size: int | None = None, *, overlap: bool = False) -> list[GraphBlock]:
+        """The blocks that `layers` chooses."""
+        graph, config = job.graph, job.config
+        return split_into_blocks(
+            graph, config, size=size, overlap=overlap, layers=self.layers, registry=job.registry, device=job.device
+        )
+
     def require(self, *names: str, above: float = -math.inf, least: float = -math.inf) -> None:
         for name in names:
             if (value := getattr(self, name)) is not None and not (above < value < math.inf and value >= least):
@@ -72,20 +78,8 @@ class BlockInputs(Protocol):
     def feed(self, stream: str, index: int, names: Iterable[str], /) -> dict[str, Any]:
         """The values of these names."""
 
-    def masks(self, index: int) -> dict[str, Any]:
+    def masks(self, index: int) -> Mapping[str, Any]:
         """What `real_rows` needs to tell a feed's padding."""
-
-
-class MaskedFrontier(Frontier):
-    """The `BlockInputs` of a graph: a frontier that still knows which positions of its feeds are padding."""
-
-    def __init__(self, streams: Mapping[str, qcore.Executor], samples: qcore.Samples, **settings: Any) -> None:
-        super().__init__(streams, samples, **settings)
-        self._masked = samples if has_mask(self.streams["float"].graph.inputs) else None
-
-    def masks(self, index: int) -> dict[str, Any]:
-        """The feed itself, which is read only if the model takes a mask."""
-        return self._masked[index] if self._masked else {}
 
 
 @dataclass(frozen=True)
@@ -127,14 +121,11 @@ class Sweep:
         self.checkpoint = folder and Checkpoint(folder, name, job, asdict(options))
         self.finished = job.team.agree(list(self.checkpoint.finished()) if self.checkpoint else [])
 
-    @contextmanager
-    def frontier(self, samples: qcore.Samples, share: float, *streams: str) -> Iterator[MaskedFrontier]:
+    def frontier(self, samples: qcore.Samples, share: float, *streams: str) -> Frontier:
         """A frontier of this process's part of the samples, with a share of the cache."""
         chosen = {name: self.streams[name] for name in streams or self.streams}
         limit = int(self.options.cache_limit * share)
-        own = self.job.team.share(samples)
-        with MaskedFrontier(chosen, own, cache=self.options.cache, cache_limit=limit) as frontier:
-            yield frontier
+        return Frontier(chosen, self.job.team.share(samples), cache=self.options.cache, cache_limit=limit)
 
     def generator(self, index: int) -> torch.Generator:
         """A stream of its own for each block and process, so that a resumed run draws what an unbroken one would."""
@@ -159,7 +150,7 @@ class Sweep:
         """Keep the pass's work unless it made the whole model worse, and report which it was."""
         job, before, after = self.job, trial.before.noise, trial.after.noise
         # A few scores for each sample are weak evidence, and must not overrule the fit by less than they can show.
-        found = verdict(before, after, slack(trial.before))
+        found = verdict(before, after, trial.before.uncertainty_db)
         if found["outcome"] == "kept":
             trial.keep()
         held_back = 0 if self.training is self.held else self.held.size
@@ -207,15 +198,15 @@ class Sweep:
         with Store(self.options.cache_limit // 8, cache=self.options.cache) as targets:
             initial, before = capture(), self.loss(block, held, "quantized", targets)
             record |= tune(task)
-            self._apply(job.team.agree(state.portable(state.changes(initial, capture()))))
+            self._apply(job.team.agree(state.changes(initial, capture())))
             after = self.loss(block, held, "quantized", targets)
-        if not is_better(after, before):
-            self._apply(initial)
         record |= verdict(before, after)
+        if record["outcome"] != "kept":
+            self._apply(initial)
         log.info("%s, %s: loss %.4g -> %.4g, %s", self.name, block.name, before, after, record["outcome"])
         self.records.append(record)
         if self.checkpoint:
-            self.checkpoint.save(index, record, state.portable(state.changes(initial, capture())))
+            self.checkpoint.save(index, record, state.changes(initial, capture()))
 
     def loss(self, block: Block, inputs: BlockInputs, stream: str, targets: Store) -> float:
         """The mean share of noise in a block's outputs as it would be deployed, on the inputs of one of the streams."""

@@ -77,13 +77,13 @@ class Ties:
         """Whether this use of a weight may choose its codes."""
         return quantizer in self._followers
 
-    def followers(self, quantizer: Quantizer) -> list[Quantizer]:
-        return list(self._followers.get(quantizer, ()))
+    def is_tied(self, quantizer: Quantizer) -> bool:
+        """Whether other uses take the codes that are chosen for this one."""
+        return bool(self._followers.get(quantizer))
 
     def assign(self, quantizer: Quantizer, chosen: Quantizer) -> None:
         """Give all the uses of a weight the grid and codes that were chosen for its owner."""
         parts = [None if part is None else part.cpu() for part in (chosen.scale, chosen.zero_point, chosen.codes)]
         for use, transposed in ({quantizer: False} | self._followers.get(quantizer, {})).items():
-            use.scale, use.zero_point, use.codes = (
-                part.t() if transposed and part is not None else part for part in parts
-            )
+            own = [part.t() if transposed and part is not None else part for part in parts]
+            use.scale, use.zero_point, use.codes = own

@@ -14,7 +14,6 @@ import torch
 import qcore
 from qcore import Block, InputError
 from qcore.execute import Store
-from qcore_blocktune.blocks import split_into_blocks
 from qcore_blocktune.descent import Descent, gentleness, shuffled
 from qcore_blocktune.learned import Rounding
 from qcore_blocktune.loss import block_loss
@@ -61,17 +60,9 @@ class Blocktune(SweepOptions):
             raise InputError("with fixed rounding, and neither scales nor biases, there is nothing to learn")
 
     def run(self, job: qcore.Job) -> None:
-        blocks = split_into_blocks(
-            job.graph,
-            job.config,
-            size=self.size,
-            overlap=self.overlap,
-            layers=self.layers,
-            registry=job.registry,
-            device=job.device,
-        )
+        blocks = self.blocks(job, self.size, overlap=self.overlap)
         sweep = Sweep(job, "blocktune", self)
-        errors: dict[Block, float] = dict(zip(blocks, _own_errors(sweep, blocks), strict=True))
+        errors = _own_errors(sweep, blocks)
         shares = share_out(self.iterations, list(errors.values()))
         sweep.run(blocks, shares, partial(self._train, job, sweep.ties, errors))
 
@@ -116,12 +107,12 @@ def share_out(total: int, errors: Sequence[float]) -> list[int]:
     return [round(total * high / bounds[-1]) - round(total * low / bounds[-1]) for low, high in pairwise(bounds)]
 
 
-def _own_errors(sweep: Sweep, blocks: Sequence[Block]) -> list[float]:
+def _own_errors(sweep: Sweep, blocks: Sequence[Block]) -> dict[Block, float]:
     """The error that each block makes on float inputs, without what it inherits."""
-    errors = []
+    errors = {}
     with sweep.frontier(sweep.training.subset(_SURVEY_SAMPLES), 1 / 2, "float") as frontier:
         for block in blocks:
             frontier.advance(block.operations[0])
             with Store(sweep.options.cache_limit // 2, cache=sweep.options.cache) as targets:
-                errors.append(sweep.loss(block, frontier, "float", targets))
+                errors[block] = sweep.loss(block, frontier, "float", targets)
     return errors

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import qcore
-from qcore.accuracy import Evaluation
 
 #: In dB: however much the samples differ, a model that loses more than this is rolled back.
 _MOST_DOUBT = 1.0
@@ -21,19 +20,11 @@ def hold_back(job: qcore.Job, steps: int | None) -> tuple[qcore.Samples, qcore.S
     return training[:steps] or held, held
 
 
-def slack(before: Evaluation) -> float:
-    """The factor by which the noise can grow without these samples showing it."""
-    return float(10 ** (min(before.uncertainty_db, _MOST_DOUBT) / 10))
-
-
-def is_better(after: float, before: float) -> bool:
-    return math.isfinite(after) and not after > before
-
-
-def verdict(before: float, after: float, slack: float = 1.0) -> dict[str, Any]:
-    """The loss may grow by the factor `slack`. JSON has no NaN, so a loss that is not finite is None."""
+def verdict(before: float, after: float, doubt: float = 0.0) -> dict[str, Any]:
+    """The loss may grow by `doubt` dB. JSON has no NaN, so a loss that is not finite is None."""
+    is_worse = not math.isfinite(after) or after > before * 10 ** (min(doubt, _MOST_DOUBT) / 10)
     losses = {key: loss if math.isfinite(loss) else None for key, loss in (("before", before), ("after", after))}
-    return losses | {"outcome": "kept" if is_better(after, before * slack) else "rolled back"}
+    return losses | {"outcome": "rolled back" if is_worse else "kept"}
 
 
 def sentence(name: str, before: float, after: float, *, kept: bool, held_back: int) -> str:

@@ -82,5 +82,5 @@ def test_gptq_rounds_a_module_and_a_checkpoints_state_restores_it():
         Gptq().round_block(task, [LayerFit(layer) for layer in layers], Ties(block.layers))
     assert error(block) < error(nearest) / 2
 
-    state.apply(nearest.config, state.portable(state.changes(initial, state.capture(block.config, block.operations))))
+    state.apply(nearest.config, state.changes(initial, state.capture(block.config, block.operations)))
     assert error(nearest) == error(block)

@@ -12,8 +12,7 @@ from torch import Tensor
 from qcore.errors import check_counts
 from qcore.execute.frontier import Frontier
 from qcore.execute.layer import Layer
-from qcore.execute.padding import has_mask, real_rows
-from qcore.execute.samples import Feed
+from qcore.execute.padding import real_rows
 from qcore.graph.discrete import RANDOM, downstream
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
@@ -59,23 +58,19 @@ class BiasCorrection:
         self.repeat(job, set(job.layers()))
 
     def repeat(self, job: Job, operations: set[Operation]) -> None:
-        axes = {layer: axis for layer, axis in _correctable(job).items() if layer.operation in operations}
-        if not axes:
+        layers = _correctable(job, operations)
+        if not layers:
             return
         streams = {"float": job.executor(quantized=False), "quantized": job.executor()}
         following = dict(pairwise(job.graph.operations))
-        samples = job.fitting(self.samples)
-        masks = [feed if has_mask(feed) else {} for feed in samples]
-        with torch.no_grad(), Frontier(streams, samples) as frontier:
-            for layer in job.progress(list(axes), "correcting biases"):
-                _correct(job, frontier, masks, layer, axes[layer], following.get(layer.operation))
+        with torch.no_grad(), Frontier(streams, job.fitting(self.samples)) as frontier:
+            for layer, axis in job.progress(layers.items(), "correcting biases"):
+                _correct(frontier, layer, axis, following.get(layer.operation))
 
 
-def _correct(
-    job: Job, frontier: Frontier, masks: list[Feed], layer: Layer, axis: int, following: Operation | None
-) -> None:
+def _correct(frontier: Frontier, layer: Layer, axis: int, following: Operation | None) -> None:
     """The layer runs once: its output is shifted as the new bias would shift it, and only then rounded."""
-    config, operation = job.config, layer.operation
+    config, operation = layer.config, layer.operation
     raw, rounding = operation.outputs[0], config.output(operation)
     config.set_output(operation, 0, None)
     try:
@@ -83,8 +78,7 @@ def _correct(
     finally:
         config.set_output(operation, 0, rounding)
     before = config.bias(operation, layer.layout, layer.bias)
-    error = _measure(frontier, masks, job, operation, axis)
-    config.corrections[layer.name] = config.corrections.get(layer.name, 0) + error
+    config.corrections[layer.name] = config.corrections.get(layer.name, 0) + _mean_error(frontier, layer, axis)
     after = config.bias(operation, layer.layout, layer.bias)
     assert after is not None
     shift = after if before is None else after - before
@@ -94,9 +88,9 @@ def _correct(
         frontier.replace("quantized", index, raw, rounding(value) if rounding else value)
 
 
-def _measure(frontier: Frontier, masks: list[Feed], job: Job, operation: Operation, axis: int) -> Tensor:
-    graph, rounding = job.graph, job.config.output(operation)
-    raw = clamped = operation.outputs[0]
+def _mean_error(frontier: Frontier, layer: Layer, axis: int) -> Tensor:
+    graph, rounding = layer.graph, layer.config.output(layer.operation)
+    raw = clamped = layer.operation.outputs[0]
     while clamp := graph.sole_consumer(clamped, "Relu", "Clip", "Min"):
         if any(name and name not in graph.constants for name in clamp.inputs[1:]):
             break
@@ -110,7 +104,7 @@ def _measure(frontier: Frontier, masks: list[Feed], job: Job, operation: Operati
         active = torch.eq(wanted[raw], passed, out=torch.empty_like(found))
         if rounding and not rounding.spec.dynamic:  # a range may end where the activation behind it is flat
             active.mul_(wanted[raw] >= span(rounding.spec, *rounding.grid(found))[0])
-        real = real_rows(masks[index], found)
+        real = real_rows(frontier.masks(index), found)
         if real is not None:
             active.mul_(real)
         errors.append(_by_sample((wanted[raw] - (rounding(found) if rounding else found)).mul_(active), axis))
@@ -126,13 +120,13 @@ def _by_sample(values: Tensor, axis: int) -> Tensor:
     return moved.sum(list(range(1, moved.ndim - 1))).cpu()
 
 
-def _correctable(job: Job) -> dict[Layer, int]:
+def _correctable(job: Job, chosen: set[Operation]) -> dict[Layer, int]:
     """The top-level layers with quantized weights and a place for a bias, each with its output's channel axis."""
     graph, executor, axes = job.graph, job.executor(), {}
     random = downstream(graph, lambda operation: operation.kind in RANDOM)  # the two streams would draw differently
     for operation in graph.operations:
-        if executor.weights(operation) and graph.is_used(operation.outputs[0]) and random.isdisjoint(operation.outputs):
-            layer = executor.layers([operation])[0]
-            if layer.quantizer and layer.layout.output_axis is not None and layer.takes_correction(job.target):
-                axes[layer] = layer.layout.output_axis
+        if operation in chosen and graph.is_used(operation.outputs[0]) and random.isdisjoint(operation.outputs):
+            for layer in executor.layers([operation])[:1]:  # the bias goes with the first weight
+                if layer.quantizer and layer.layout.output_axis is not None and layer.takes_correction(job.target):
+                    axes[layer] = layer.layout.output_axis
     return axes

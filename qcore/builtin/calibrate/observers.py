@@ -14,6 +14,9 @@ from qcore.errors import InputError
 from qcore.quant.quantizer import fake_quantize, span
 from qcore.quant.spec import QuantSpec
 
+#: The factors that are tried on an end of the whole range, and then on the best so far.
+_COARSE, _FINE = 2 ** -torch.arange(0, 6, 0.25), 2 ** torch.arange(0.2, -0.21, -0.04)
+
 
 @dataclass
 class MinMax:
@@ -50,11 +53,13 @@ class _Counting:
         if not len(values):
             return self.histogram.low, self.histogram.high
         together = spec.symmetric or not ends.all()
+        moves = [slice(2)] if together else [1, 0, 1]
         best = ends
-        for moving in [slice(2)] if together else [1, 0, 1]:
-            for factors, base in ((2 ** -torch.arange(0, 6, 0.25), ends), (2 ** torch.arange(0.2, -0.21, -0.04), None)):
+        for moving in moves:
+            for factors in (_COARSE, _FINE):
+                centre = ends if factors is _COARSE else best
                 candidates = best.repeat(len(factors), 1)
-                candidates[:, moving] = (factors[:, None] * (best if base is None else base)).clamp(*ends)[:, moving]
+                candidates[:, moving] = (factors[:, None] * centre).clamp(*ends)[:, moving]
                 grid = spec.format.fit(spec, candidates[:, :1], candidates[:, 1:])
                 best = candidates[self.loss(spec, values, counts, *grid).argmin()]
         return float(best[0]), float(best[1])

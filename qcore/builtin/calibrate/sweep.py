@@ -13,7 +13,7 @@ from qcore.builtin.calibrate.observers import MeanSquaredError
 from qcore.builtin.calibrate.voting import Diffs, Isotone
 from qcore.errors import InputError
 from qcore.execute.padding import has_mask, without_padding
-from qcore.execute.samples import spread
+from qcore.execute.samples import Feed, spread
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
@@ -39,7 +39,7 @@ def observe_ranges(job: Job, watched: Mapping[Quantizer, list[Port]], tolerance:
     reached, count = set[int](), 0
     may_stop = tolerance > 0 and all(type(observer) is MeanSquaredError for observer in own)
     ranges: list[Range] = []
-    for feeds in _rounds(job) if may_stop else [range(len(job.samples))]:
+    for feeds in _rounds(job, may_stop=may_stop):
         reached = reached.union(*job.team.gather(_sweep(job, feeds, own, sources)))
         observers = _merged(job, own)
         count += sum(job.samples.sizes[index] for index in feeds)
@@ -58,20 +58,18 @@ def observe_ranges(job: Job, watched: Mapping[Quantizer, list[Port]], tolerance:
 
 def _merged(job: Job, own: list[Observer]) -> list[Observer]:
     """What all the processes have seen together."""
-    if job.team.size == 1:
-        return own
-    first, *others = job.team.gather(own)  # copies, so that a later round counts nothing twice
+    first, *others = job.team.gather(own)  # several get copies, so that a later round counts nothing twice
     for theirs in others:
         for observer, other in zip(first, theirs, strict=True):
             observer.merge(other)
     return first
 
 
-def _rounds(job: Job) -> Iterator[Sequence[int]]:
+def _rounds(job: Job, *, may_stop: bool) -> Iterator[Sequence[int]]:
     """The feeds of each round. The first has those that are run anyway, and those whose inputs stand out."""
     samples = job.samples
-    products = sum(work.products for work in job.work().values()) * samples.size
-    if samples.size <= 2 * _FIRST_ROUND or products < _CHEAP_SWEEP:
+    is_long = may_stop and samples.size > 2 * _FIRST_ROUND
+    if not is_long or sum(work.products for work in job.work().values()) * samples.size < _CHEAP_SWEEP:
         yield range(len(samples))
         return
     urgent = job.judge.screening.unusual.union(*job.held_out().numbers)
@@ -142,9 +140,7 @@ def _sweep(job: Job, feeds: Sequence[int], observers: list[Observer], sources: l
             taps[port.operation].append((port, number))
     samples, reached = job.samples, set[int]()
 
-    def watch(
-        index: int, masks: Mapping[str, Any], operation: Operation, inputs: list[Any], outputs: list[Any]
-    ) -> None:
+    def watch(index: int, masks: Feed, operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
         for port, number in taps.get(operation.name, ()):
             value = (inputs if port.side == "input" else outputs)[port.position]
             try:
