@@ -49,6 +49,7 @@ INTERFACES = (
     "Evaluation",
     "Evaluator",
     "Executor",
+    "Findings",
     "Graph",
     "Job",
     "Layer",
@@ -66,6 +67,7 @@ INTERFACES = (
     "Trial",
     "ValueType",
     "WeightInput",
+    "WrittenFile",
 )
 #: The package whose docstring opens a section.
 INTRODUCTIONS = {"Readers": "qcore.builtin.readers", "Metrics": "qcore.accuracy.metrics"}

@@ -20,6 +20,7 @@ _MODULES = {
     "pipeline.metric": "Metric",
     "pipeline.recipe": "Recipe",
     "pipeline.result": "Result load_result",
+    "pipeline.runner": "Runner",
     "pipeline.loading": "Frontend load",
     "pipeline.passes": "Pass",
     "pipeline.stages": "finish quantize start",

@@ -20,6 +20,7 @@ from qcore.pipeline.plan import FilePlan as FilePlan
 from qcore.pipeline.recipe import Recipe as Recipe
 from qcore.pipeline.result import Result as Result
 from qcore.pipeline.result import load_result as load_result
+from qcore.pipeline.runner import Runner as Runner
 from qcore.pipeline.stages import finish as finish
 from qcore.pipeline.stages import quantize as quantize
 from qcore.pipeline.stages import start as start

@@ -7,13 +7,14 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 
 from qcore.errors import InputError
 from qcore.graph.writing import write_onnx
-from qcore.onnx.session import as_arrays
-from qcore.pipeline.backend import load_backend
+from qcore.pipeline.backend import Timeable, load_backend
 from qcore.pipeline.result import Export, Result
+from qcore.pipeline.runner import WrittenFile
 from qcore.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
@@ -29,22 +30,26 @@ Call = Callable[[], object]
 
 def time_export(result: Result, export: Export) -> dict[str, float]:
     """The report's figures on speed, on one sample. Empty unless the backend's runtime is here and runs the file."""
-    graph, opener = result.graph, getattr(load_backend(result.backend, result.registry), "open", None)
-    if not (opener and result.example and result.recipe.quantizes):
+    graph, backend = result.graph, load_backend(export.backend, result.registry)
+    if not (isinstance(backend, Timeable) and result.example and result.recipe.quantizes):
         return {}
     if sum(tensor.nbytes for tensor in graph.constants.values()) > _MOST_BYTES or graph.custom_ops:
         return {}
-    arrays = as_arrays(result.example.read())
+    feed = result.example.read()
     with scratch_folder() as scratch:
         original = next((file for file in graph.sources[:1] if file.suffix.casefold() == ".onnx"), None)
         if original is None or graph.annotations.was_cut:
             write_onnx(graph, original := scratch / "float.onnx")
         try:
-            before, after = (partial(opener(file), arrays) for file in (original, export.files[0]))
-            return measure([(before, after)], _GLANCE_SECONDS) | {"timed_batch": result.example.size}
+            with (
+                closing(backend.open_float(WrittenFile(original, graph, result.registry))) as before,
+                closing(backend.open(WrittenFile(export.path, graph, result.registry))) as after,
+            ):
+                figures = measure([(partial(before.run, feed), partial(after.run, feed))], _GLANCE_SECONDS)
         except InputError as error:
             log.info("speed was not measured: %s", error)
             return {}
+    return figures | {"timed_batch": result.example.size}
 
 
 def measure(pairs: Sequence[tuple[Call, Call]], seconds: float = 1.5) -> dict[str, float]:

@@ -69,7 +69,7 @@ class Quantize:
             plan.add_output(arguments.save)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             job = stages.start(**self._settings(arguments, registry), plan=plan)
-            before, left_out = job.graph.source_bytes, job.graph.left_out
+            before = job.graph.source_bytes
             result = stages.finish(job)
         if arguments.save:
             result.save(arguments.save, force=arguments.force)
@@ -77,9 +77,9 @@ class Quantize:
         report = result.report | time_export(result, export) | {"notes": [*result.report["notes"], *export.notes]}
         if arguments.json:
             sizes = {"files": list(map(str, export.files)), "bytes_before": before, "bytes_after": export.size}
-            print(json.dumps(sizes | {"left_out": left_out} | report, indent=2))
+            print(json.dumps(sizes | {"left_out": export.left_out} | report, indent=2))
         else:
-            part = f", without {' and '.join(left_out)}" if left_out else ""
+            part = f", without {' and '.join(export.left_out)}" if export.left_out else ""
             gain = describe_gain(before / export.size, "smaller", "larger")
             print(f"Wrote {output}{part}: {_size(before)} -> {_size(export.size)}, {gain}")
             if export.companions:

@@ -6,11 +6,13 @@ from qcore.onnx.fixed_shapes import with_fixed_shapes
 from qcore.onnx.opset import convert_opset
 from qcore.onnx.qdq import QdqWriter
 from qcore.onnx.quantized import Lifted, QdqReader
+from qcore.onnx.runner import OnnxRunner
 from qcore.onnx.session import Session
 from qcore.onnx.shapes import Shapes
 
 __all__ = [
     "Lifted",
+    "OnnxRunner",
     "QdqReader",
     "QdqWriter",
     "Session",

@@ -15,6 +15,7 @@ from qcore.errors import InputError, first_line, is_out_of_memory
 from qcore.graph.graph import Graph
 from qcore.graph.tensors import to_numpy, to_torch
 from qcore.graph.writing import to_onnx
+from qcore.pipeline.runner import MissingRuntime
 
 Model = Graph | ModelProto | str | os.PathLike[str]
 Libraries = Iterable[str | os.PathLike[str]]
@@ -27,7 +28,7 @@ def has_runtime() -> bool:
 def import_runtime() -> Any:
     """The onnxruntime module, which is an extra, with its usage reports off."""
     if not has_runtime():
-        raise InputError('this needs ONNX Runtime; install it with "pip install onnxruntime"')
+        raise MissingRuntime('this needs ONNX Runtime; install it with "pip install onnxruntime"')
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 

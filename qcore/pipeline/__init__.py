@@ -1,8 +1,26 @@
 """Recipes, and the stages that take a job to its result."""
 
-from qcore.pipeline.backend import Screening, WithSideFiles
+from qcore.pipeline.backend import Checking, KeepsParts, Runnable, Screening, Timeable, WithCompanions, WithSideFiles
 from qcore.pipeline.passes import Placing, Repeatable, Revocable, Validating
 from qcore.pipeline.recipe import load_recipe
 from qcore.pipeline.request import Request
+from qcore.pipeline.runner import Findings, MissingRuntime, WrittenFile
 
-__all__ = ["Placing", "Repeatable", "Request", "Revocable", "Screening", "Validating", "WithSideFiles", "load_recipe"]
+__all__ = [
+    "Checking",
+    "Findings",
+    "KeepsParts",
+    "MissingRuntime",
+    "Placing",
+    "Repeatable",
+    "Request",
+    "Revocable",
+    "Runnable",
+    "Screening",
+    "Timeable",
+    "Validating",
+    "WithCompanions",
+    "WithSideFiles",
+    "WrittenFile",
+    "load_recipe",
+]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,6 +11,7 @@ from qcore.errors import InputError
 from qcore.graph.graph import Graph
 from qcore.pipeline.plan import FilePlan
 from qcore.pipeline.recipe import Recipe
+from qcore.pipeline.runner import Findings, Runner, WrittenFile
 from qcore.plugin import catalog, options
 from qcore.plugin.entries import BackendEntry
 from qcore.plugin.registry import Registry, confidence
@@ -27,10 +28,8 @@ _FOREIGN_ENDINGS = (
 class Backend(Protocol):
     """A table of rules, and a writer.
 
-    It may also have `verify`, which `qcore verify --backend` calls; `side_files(graph, path)`, the paths that `write`
-    may fill besides `path`, so that a clash is refused before the work and not after it; and `companions`: glob
-    patterns for those of its files that serve a vendor's tools and are not deployed. With
-    `validate(model, data, recipe)` it can refuse what `quantize` was given before anything is loaded.
+    It may also meet any of these protocols of `qcore.pipeline`: `Runnable` or `Timeable`, `Checking`, `Screening`,
+    `WithSideFiles`, `WithCompanions` and `KeepsParts`.
     """
 
     @property
@@ -42,6 +41,30 @@ class Backend(Protocol):
         They are in a scratch folder, and are moved into place together once this returns. For a backend whose entry
         has `folder`, `path` is an empty folder.
         """
+
+
+@runtime_checkable
+class Runnable(Protocol):
+    """A backend that can run its files."""
+
+    def open(self, file: WrittenFile) -> Runner:
+        """The file in its runtime. Raise `MissingRuntime` if that is not installed, or else an `InputError`."""
+
+
+@runtime_checkable
+class Timeable(Runnable, Protocol):
+    """A backend whose runtime also runs the float model, so that the summary can compare their speed."""
+
+    def open_float(self, file: WrittenFile) -> Runner:
+        """The float model, which is given as an ONNX file. Raise an `InputError` if the two cannot be compared."""
+
+
+@runtime_checkable
+class Checking(Protocol):
+    """A backend with rules of its own for a file."""
+
+    def check(self, file: WrittenFile) -> Findings:
+        """What reading the file shows, without running it."""
 
 
 @runtime_checkable
@@ -58,6 +81,42 @@ class WithSideFiles(Protocol):
 
     def side_files(self, graph: Graph, path: Path) -> list[Path]:
         """The paths that `write` may fill beside `path`, or in it."""
+
+
+@runtime_checkable
+class WithCompanions(Protocol):
+    """A backend that also writes files for a vendor's tools. They are not deployed, and do not count for the size."""
+
+    @property
+    def companions(self) -> Sequence[str]:
+        """Glob patterns for those files."""
+
+
+@runtime_checkable
+class KeepsParts(Protocol):
+    """A backend that writes parts of the model that its graph lacks, such as a vision tower."""
+
+    def left_out(self, graph: Graph) -> list[str]:
+        """Those of `graph.left_out` that the file lacks too."""
+
+
+@runtime_checkable
+class _WithVerify(Protocol):
+    def verify(self) -> object: ...
+
+
+def refuse_old_verify(backend: Backend, name: str) -> None:
+    """Nothing calls that method, so the backend's own checks would be skipped without a word."""
+    if isinstance(backend, _WithVerify):
+        raise InputError(
+            f'the backend "{name}" has a method "verify", which qcore no longer calls; replace it with "open(file)", '
+            'which returns a qcore.Runner, and for its rules with "check(file)", which returns qcore.pipeline.Findings'
+        )
+
+
+def companions_among(files: Iterable[Path], backend: Backend) -> tuple[Path, ...]:
+    patterns = backend.companions if isinstance(backend, WithCompanions) else ()
+    return tuple(file for file in files if any(map(file.match, patterns)))
 
 
 def backend_entry(text: str | os.PathLike[str], registry: Registry) -> BackendEntry:

@@ -20,7 +20,14 @@ from qcore.graph.graph import Graph
 from qcore.graph.paging import check_unchanged
 from qcore.graph.writing import set_property
 from qcore.pipeline import saved
-from qcore.pipeline.backend import backend_entry, choose_backend, load_backend, plan_export
+from qcore.pipeline.backend import (
+    KeepsParts,
+    backend_entry,
+    choose_backend,
+    companions_among,
+    load_backend,
+    plan_export,
+)
 from qcore.pipeline.plan import FilePlan
 from qcore.pipeline.recipe import Recipe, parse_recipe
 from qcore.pipeline.records import holds_run
@@ -33,11 +40,17 @@ from qcore.quant.config import QuantConfig
 class Export:
     """What an export wrote."""
 
+    #: The file or folder that was asked for.
+    path: Path
+    #: The backend that wrote it, as `NAME[:key=value,…]`.
+    backend: str
     #: The model first, then its side files.
     files: tuple[Path, ...]
     notes: tuple[str, ...] = ()
     #: Those of the files that only a vendor's tools read, such as a float copy of the model.
     companions: tuple[Path, ...] = ()
+    #: The parts of the original model that the files lack, such as a vision tower.
+    left_out: tuple[str, ...] = ()
 
     @property
     def size(self) -> int:
@@ -98,8 +111,9 @@ class Result:
             notes.append(
                 f"Removed what belonged to the earlier model: {listing(f.name for f in plan.written.removed)}."
             )
-        patterns = getattr(writer, "companions", ())
-        return Export(files, tuple(notes), tuple(file for file in files[1:] if any(map(file.match, patterns))))
+        companions = companions_among(files[1:], writer)
+        left_out = writer.left_out(graph) if isinstance(writer, KeepsParts) else graph.left_out
+        return Export(Path(path).expanduser(), backend, files, tuple(notes), companions, tuple(left_out))
 
     def _is_weight(self, operation: str, value: str) -> bool:
         return value in self.graph.constants and bool(find_weights(self.registry, self.graph, self.graph[operation]))

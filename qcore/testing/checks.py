@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx
@@ -20,6 +18,7 @@ from qcore.pipeline.job import Job
 from qcore.pipeline.request import PassChoice
 from qcore.pipeline.result import Result
 from qcore.pipeline.stages import start
+from qcore.scratch import scratch_folder
 
 Feeds = Sequence[Mapping[str, Any]]
 
@@ -31,8 +30,8 @@ def run_in_runtime(model: Model, feed: Mapping[str, Any], *, optimize: bool = Tr
 
 def runtime_kernels(model: Model) -> Counter[str]:
     """The operators that ONNX Runtime runs after optimizing a model, at any depth."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = str(Path(folder, "optimized.onnx"))
+    with scratch_folder() as folder:
+        path = str(folder / "optimized.onnx")
         Session(model, configure=lambda options: setattr(options, "optimized_model_filepath", path))
         optimized = onnx.load(path, load_external_data=False)
     return Counter(node.op_type for graph in nested_graphs(optimized.graph) for node in graph.node)
@@ -72,8 +71,8 @@ def assert_matches_runtime(result: Result, feeds: Feeds, *, min_sqnr: float = 35
     A value on a rounding tie may go either way, and later layers spread that, so the two are close and not equal.
     """
     simulated = [result.run(feed) for feed in feeds]
-    with tempfile.TemporaryDirectory() as folder:
-        result.export(path := Path(folder) / "model.onnx")
+    with scratch_folder() as folder:
+        result.export(path := folder / "model.onnx")
         onnx.checker.check_model(path, full_check=True)
         for optimize in (False, True):
             found = [run_in_runtime(path, feed, optimize=optimize) for feed in feeds]

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,22 @@ import onnx
 import torch
 from torch import Tensor
 
-from qcore.builtin.verify.report import takes_graph
 from qcore.errors import InputError
 from qcore.execute.executor import Executor
 from qcore.graph.graph import Graph
-from qcore.graph.writing import to_onnx, write_onnx
-from qcore.pipeline.backend import backend_entry, load_backend
+from qcore.graph.writing import to_onnx
+from qcore.onnx.runner import OnnxRunner
+from qcore.pipeline.backend import Checking, Runnable, backend_entry, load_backend, refuse_old_verify
+from qcore.pipeline.job import Job
 from qcore.pipeline.result import Result, load_result
-from qcore.pipeline.stages import quantize
+from qcore.pipeline.runner import MissingRuntime, Runner, WrittenFile
+from qcore.pipeline.stages import finish, quantize, start
 from qcore.plugin.entries import FormatEntry
 from qcore.plugin.registry import Registry
 from qcore.quant.formats import STANDARD, NumberFormat
 from qcore.quant.spec import QuantSpec
+from qcore.scratch import scratch_folder
 from qcore.testing.builder import GraphBuilder
-from qcore.testing.checks import run_in_runtime, sqnr
 
 Feeds = list[dict[str, Tensor]]
 
@@ -32,6 +35,8 @@ Feeds = list[dict[str, Tensor]]
 _USABLE_DB = 15
 #: A runtime may round ties otherwise than the simulator, and later layers spread that.
 _AGREEING_DB = 25
+#: The same for an output of integers: the share of them that is equal.
+_AGREEING_SHARE = 0.9
 #: Formats that a recipe may pin. A backend must deliver each, or refuse it.
 _PINS: list[tuple[str, dict[str, Any]]] = [
     ("weights", {"granularity": "channel"}),
@@ -64,16 +69,19 @@ def check_backend(
     *,
     suffix: str = ".onnx",
     models: Iterable[tuple[Graph, Feeds]] | None = None,
-) -> None:
+) -> list[str]:
     """Raise an `AssertionError` unless the backend `NAME[:key=value,…]` does what it claims.
 
     - Its default recipe works, gives each layer a reason, and honours `keep_float`. A plain layer gets an integer
       kernel or, if the target is `weight_only`, a quantized weight.
     - An export changes neither graph nor config, and is the same again from a saved run.
     - The file breaks none of the backend's own rules, and computes what was simulated. It is run by the backend's
-      `verify` if that gives outputs, and else by ONNX Runtime if it is ONNX.
+      runner, or without one by ONNX Runtime if it is ONNX.
     - A pinned format is delivered, or refused with an `InputError`.
     - Each of the target's own `formats` is written as what it is, and an unknown one is refused by name.
+
+    It returns a sentence for each thing that it could not check, as when the backend has no runner or its runtime is
+    not installed, and warns of each too.
 
     `suffix` ends the name of the file, where the backend has several endings. `models` are pairs of a graph and its
     feeds, for a backend that takes only some kinds. The layer "kept", or else the last, is to stay float in each, and
@@ -81,15 +89,19 @@ def check_backend(
     """
     registry = (registry or Registry()).copy()
     registry.register(FormatEntry(_Cubes.name, _Cubes), "check_backend")
-    entry, target = backend_entry(name, registry), load_backend(name, registry).target
+    entry, backend = backend_entry(name, registry), load_backend(name, registry)
+    refuse_old_verify(backend, name)
+    target = backend.target
     if entry.folder:
         suffix = ""
     elif entry.endings and suffix not in entry.endings:
         suffix = entry.endings[0]
     cases = list(models or _models())
+    unchecked: list[str] = []
     for graph, feeds in cases:
         wide, kept = _subjects(graph, registry)
-        result = quantize(graph, feeds, backend=name, keep_float=[kept], registry=registry)
+        job = start(graph, feeds, backend=name, keep_float=[kept], registry=registry)
+        result = finish(job)
         layers = {layer["name"]: layer for layer in result.report["layers"]}
         assert layers[kept]["mode"] == "float", f"{name} quantizes a layer that was to stay float"
         assert all(layer["reason"] for layer in layers.values()), f"{name} leaves a layer without a reason"
@@ -100,17 +112,22 @@ def check_backend(
         if all(quantizer.spec.bits >= 8 for quantizer in result.config.quantizers()):
             worst = min(output["sqnr_db"] for output in result.report["outputs"])
             assert worst >= _USABLE_DB, f"{entry.recipe} on {name} leaves an output at {worst} dB"
-        _check_export(result, graph, feeds[:2], suffix)
+        unchecked += _check_export(job, result, graph, suffix)
     graph, feeds = cases[-1]
     for role, pin in [*_PINS, ("activations", {"dynamic": True})] if target.dynamic else _PINS:
         _check_pin(name, registry, graph, feeds, role, pin)
     for format in [*sorted(target.formats - STANDARD.keys()), _Cubes.name]:
         try:
-            result = quantize(graph, feeds, {"extends": "float", "weights": {"kind": format}}, name, registry=registry)
-            _check_export(result, graph, feeds[:2], suffix)
+            recipe = {"extends": "float", "weights": {"kind": format}}
+            job = start(graph, feeds, recipe=recipe, backend=name, registry=registry)
+            unchecked += _check_export(job, finish(job), graph, suffix)
         except InputError as error:
             refusal = str(error)
             assert format in refusal, f'{name} fails on the format "{format}", and does not name it: {refusal}'
+    unchecked = list(dict.fromkeys(unchecked))
+    for sentence in unchecked:
+        warnings.warn(f"check_backend({name!r}): {sentence}", stacklevel=2)
+    return unchecked
 
 
 def _subjects(graph: Graph, registry: Registry) -> tuple[str, str]:
@@ -144,39 +161,58 @@ def _state(result: Result) -> tuple[bytes, list[Any]]:
     return to_onnx(result.graph).SerializeToString(), grids
 
 
-def _check_export(result: Result, graph: Graph, feeds: Feeds, suffix: str) -> None:
-    name, before = result.backend, _state(result)
-    with tempfile.TemporaryDirectory() as scratch:
-        first, second = (Path(scratch, folder, f"model{suffix}") for folder in ("first", "second"))
-        first.parent.mkdir()
-        second.parent.mkdir()
-        export = result.export(first)
-        written = any(file.is_relative_to(first) for file in export.files)
-        assert written, f"{name} does not write the file or folder that it is asked for"
-        assert all(isinstance(note, str) and len(note) > 1 for note in export.notes), f"{name} must return sentences"
-        assert _state(result) == before, f"{name} changes the graph or the config as it writes"
-        result.save(run := Path(scratch, "run.qcore"))
-        again = load_result(run, registry=result.registry).export(second)
-        assert [f.name for f in export.files] == [f.name for f in again.files], f"{name} writes other files from a run"
-        if suffix == ".onnx":  # a vendor's own serializer may number its nodes anew each time
-            same = all(
-                one.read_bytes() == other.read_bytes() for one, other in zip(export.files, again.files, strict=True)
-            )
-            assert same, f"{name} writes other bytes from the saved run"
-            onnx.checker.check_model(first, full_check=True)
+def _check_export(job: Job, result: Result, graph: Graph, suffix: str) -> list[str]:
+    """Returns what could not be checked."""
+    backend = load_backend(result.backend, result.registry)
+    with scratch_folder() as scratch:
+        try:
+            file = WrittenFile(_check_writing(result, scratch, suffix), graph, result.registry)
+        except MissingRuntime as error:
+            return [f"No file was written, so none was checked: {error}."]
+        if isinstance(backend, Checking):
+            broken = backend.check(file).broken_rules
+            assert not broken, f"{result.backend} breaks its own rules: {broken}"
+        if not isinstance(backend, Runnable) and suffix != ".onnx":
+            return ['The file was not compared with the simulation, as the backend has no method "open" to run it.']
+        try:
+            runner = backend.open(file) if isinstance(backend, Runnable) else OnnxRunner(file, stand_in=True)
+        except MissingRuntime as error:
+            return [f"The file was not compared with the simulation: {error}."]
+        with closing(runner):
+            _check_outputs(job, result, runner)
+    if runner.is_stand_in:
+        return [f"The file was not run in the runtime that it is for, but in {runner.runtime}."]
+    return []
 
-        backend, verdict = load_backend(name, result.registry), {}
-        if verify := getattr(backend, "verify", None):
-            write_onnx(graph, original := Path(scratch, "original.onnx"))
-            verdict = verify(graph if takes_graph(backend) else original, first, feeds)
-        assert not verdict.get("broken_rules"), f"{name} breaks its own rules: {verdict['broken_rules']}"
-        if not verdict.get("outputs") and suffix != ".onnx":
-            return
-        found = list(verdict.get("outputs") or (run_in_runtime(first, feed, optimize=False) for feed in feeds))
-    simulated = [result.run(feed) for feed in feeds]
-    for output in graph.outputs:
-        ratio = sqnr(*([outputs[output] for outputs in run] for run in (simulated, found)))
-        assert ratio >= _AGREEING_DB, f'the file of {name} differs from the simulation: "{output}" has {ratio:.1f} dB'
+
+def _check_writing(result: Result, scratch: Path, suffix: str) -> Path:
+    """Returns the path of an export."""
+    name, before = result.backend, _state(result)
+    first, second = (scratch / folder / f"model{suffix}" for folder in ("first", "second"))
+    first.parent.mkdir()
+    second.parent.mkdir()
+    export = result.export(first)
+    written = any(file.is_relative_to(first) for file in export.files)
+    assert written, f"{name} does not write the file or folder that it is asked for"
+    assert all(isinstance(note, str) and len(note) > 1 for note in export.notes), f"{name} must return sentences"
+    assert _state(result) == before, f"{name} changes the graph or the config as it writes"
+    result.save(run := scratch / "run.qcore")
+    again = load_result(run, registry=result.registry).export(second)
+    assert [f.name for f in export.files] == [f.name for f in again.files], f"{name} writes other files from a run"
+    if suffix == ".onnx":  # a vendor's own serializer may number its nodes anew each time
+        same = all(one.read_bytes() == other.read_bytes() for one, other in zip(export.files, again.files, strict=True))
+        assert same, f"{name} writes other bytes from the saved run"
+        onnx.checker.check_model(first, full_check=True)
+    return first
+
+
+def _check_outputs(job: Job, result: Result, runner: Runner) -> None:
+    evaluation = job.judge.measure(runner.run, result.run, runner.accepted(job.samples[:2]))
+    for output, requirement in evaluation.requirements.items():
+        found = requirement.sqnr
+        agrees = found.overall >= _AGREEING_DB if found.is_float else found.agreement >= _AGREEING_SHARE
+        figures = requirement.row()["text"]
+        assert agrees, f'the file of {result.backend} differs from the simulation: "{output}" has {figures}'
 
 
 def _check_pin(name: str, registry: Registry, graph: Graph, feeds: Feeds, role: str, pin: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ from qcore.builtin.onnxruntime.verify.steps import compare_layers
 from qcore.builtin.verify.report import verify
 from qcore.cli import main
 from qcore.onnx import from_onnx, to_onnx
+from qcore.pipeline import Findings
 from qcore.testing import GraphBuilder, run_in_runtime
 
 
@@ -346,9 +347,24 @@ class Chip:
     gain: float = 1.0
     broken: bool = False
 
-    def verify(self, original, quantized, feeds):
-        outputs = [{"y": run_in_runtime(original, feed)["y"] * self.gain} for feed in feeds]
-        return {"broken_rules": ["a bias is int32"] * self.broken, "outputs": outputs, "notes": ["On the chip."]}
+    def check(self, file):
+        return Findings(broken_rules=["a bias is int32"] * self.broken)
+
+    def open(self, file):
+        return OnChip(file.graph, self.gain)
+
+
+@dataclass
+class OnChip(qcore.Runner):
+    graph: qcore.Graph
+    gain: float
+    runtime: str = "the chip"
+
+    def run(self, feed):
+        return {"y": run_in_runtime(self.graph, feed)["y"] * self.gain}
+
+    def inspect(self, feed):
+        return Findings(notes=["On the chip."])
 
 
 @pytest.mark.parametrize("is_onnx", [True, False])

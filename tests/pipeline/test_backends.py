@@ -11,6 +11,7 @@ import torch
 import qcore
 from qcore import cli
 from qcore.onnx import QdqWriter, to_onnx, write_onnx
+from qcore.pipeline import Findings, MissingRuntime
 from qcore.testing import GraphBuilder, check_backend, sqnr
 
 
@@ -33,6 +34,7 @@ class Arrays:
     """Codes in one file and scales in another. Its runtime puts them into the float graph."""
 
     forgets_squares: bool = False
+    installed: bool = True
 
     companions = ("*.txt",)
 
@@ -57,11 +59,42 @@ class Arrays:
         self.files(path)[0].with_suffix(".txt").write_text("for the vendor's tools")
         return ["Written as arrays."]
 
-    def verify(self, graph, quantized, feeds):
-        graph, (stored, scales) = graph.copy(), map(torch.load, self.files(quantized))
+    def check(self, file):
+        return Findings(files=self.files(file.path))
+
+    def open(self, file):
+        if not self.installed:
+            raise MissingRuntime("install arrays")
+        graph, (stored, scales) = file.graph.copy(), map(torch.load, self.files(file.path))
         for name, (codes, is_squares) in stored.items():
             graph.set_constant(graph[name], 1, codes * scales[name] * (codes.abs() if is_squares else 1))
-        return {"outputs": map(qcore.Executor(graph).run, feeds), "files": self.files(quantized)}
+        return InTorch(graph)
+
+
+@dataclass
+class InTorch(qcore.Runner):
+    graph: qcore.Graph
+    runtime: str = "torch"
+
+    def run(self, feed):
+        return qcore.Executor(self.graph).run(feed)
+
+
+@dataclass(frozen=True)
+class Blind:
+    """It has only what every backend must."""
+
+    target = qcore.Target("blind", weight_only=True)
+
+    def write(self, graph, config, path, registry):
+        path.write_text("a vendor's format")
+        return []
+
+
+@dataclass(frozen=True)
+class Outdated(Blind):
+    def verify(self, original, quantized, feeds):
+        return {"broken_rules": ["a rule"]}
 
 
 @dataclass(frozen=True)
@@ -81,6 +114,8 @@ ENTRIES = [
     qcore.BackendEntry("arrays", Arrays, endings=".arrays", recipe="squares"),
     qcore.BackendEntry("folder", Arrays, endings="/", folder=True, recipe="w8"),
     qcore.BackendEntry("plain", Plain),
+    qcore.BackendEntry("blind", Blind, endings=".blind", recipe="w8"),
+    qcore.BackendEntry("outdated", Outdated, endings=".old", recipe="w8"),
 ]
 
 
@@ -111,9 +146,33 @@ def command(tmp_path, monkeypatch, capsys, registry):
     return run
 
 
-@pytest.mark.parametrize("name", ["arrays", "folder", "plain"])
+@pytest.mark.parametrize("name", ["arrays", "folder"])
 def test_the_contract_asks_only_what_a_backend_claims(name, registry):
-    check_backend(name, registry)
+    assert check_backend(name, registry) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("plain", "but in onnxruntime"), ("blind", 'no method "open"'), ("arrays:installed=false", "install arrays")],
+)
+def test_the_contract_says_what_it_could_not_check(name, words, registry):
+    with pytest.warns(UserWarning, match=words):
+        (sentence,) = check_backend(name, registry)
+    assert words in sentence
+
+
+def test_a_backend_without_a_runner_writes_but_cannot_be_measured(command):
+    assert command("quantize", "-o", "m.blind")[0] == 0
+    status, error = command("verify", "m.blind")
+    assert (status, "cannot run" in error) == (2, True)
+
+
+def test_a_backend_with_the_old_verify_still_writes_and_is_told_the_new_contract(command, registry):
+    assert command("quantize", "-o", "m.old")[0] == 0
+    status, error = command("verify", "m.old")
+    assert (status, "qcore.Runner" in error) == (2, True)
+    with pytest.raises(qcore.InputError, match=r"open\(file\)"):
+        check_backend("outdated", registry)
 
 
 def test_the_contract_takes_a_backends_own_models(registry):
@@ -140,7 +199,7 @@ def test_the_ending_chooses_the_backend_and_every_deployed_file_counts(
     assert {layer["mode"] for layer in made["layers"]} == {"weight-only"}
     assert made["bytes_after"] == sum((tmp_path / file).stat().st_size for file in files)
     status, checked = command("verify", output.rstrip("/"))
-    assert (status, checked["runtime"], checked["bytes_after"]) == (0, backend, made["bytes_after"])
+    assert (status, checked["runtime"], checked["bytes_after"]) == (0, "torch", made["bytes_after"])
     assert checked["outputs"][0]["sqnr_db"] == pytest.approx(made["outputs"][0]["sqnr_db"], abs=0.5)
 
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 import qcore
+from qcore.pipeline import WrittenFile
 from qcore_litert.file.flatbuffer import serialize
 from qcore_litert.file.program import Program, Tensor
 from qcore_litert.lowering.interface import Interface, lower
 from qcore_litert.target import LiteRtTarget
-from qcore_litert.verify.verdict import verdict
+from qcore_litert.verify.runner import LiteRunner
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class LiteRt:
             )
         return notes
 
-    def verify(self, graph: qcore.Graph, quantized: Path, feeds: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-        return verdict(graph, quantized, feeds)
+    def open(self, file: WrittenFile) -> qcore.Runner:
+        return LiteRunner(file)
 
 
 def _describe(tensor: Tensor, interface: Interface) -> str:

@@ -117,10 +117,11 @@ class Search:
         result.report |= time_export(result, export)
         if arguments.json:
             files = {"files": list(map(str, export.files)), "recipe_file": str(recipe), "bytes_after": export.size}
-            print(json.dumps(files | found | result.report, indent=2))
+            print(json.dumps(files | {"left_out": export.left_out} | found | result.report, indent=2))
             return 0
         changes = ", ".join(f"{count} to {name}" for name, count in Counter(found["changed"].values()).items())
-        print(f"Wrote {output} ({export.size / 1e6:,.2f} MB) and its recipe {recipe}")
+        part = f", without {' and '.join(export.left_out)}," if export.left_out else ""
+        print(f"Wrote {output} ({export.size / 1e6:,.2f} MB){part} and its recipe {recipe}")
         print(f"Layers changed: {changes or 'none'}")
         print(result)
         return 0

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,42 +13,23 @@ import onnx
 import torch
 
 import qcore
-from qcore.onnx import Session
+from qcore.onnx import OnnxRunner
+from qcore.pipeline import WrittenFile
+from qcore.scratch import scratch_folder
 
 
 class Exported:
     """Calling it maps a feed to `{name: tensor}`, as `Result.run` does."""
 
-    def __init__(self, result: qcore.Result, files: Sequence[Path], libraries: Iterable[str]) -> None:
-        self._result, path = result, files[0]
-        self._session: Session | None = None
+    def __init__(self, result: qcore.Result, files: Sequence[Path], runner: qcore.Runner | None) -> None:
+        self._result, self._runner = result, runner
         #: The same for equal files, which need not be measured twice.
         self.digest = tuple(map(_digest, files))
-        native = result.backend.partition(":")[0] == "onnxruntime"
-        try:
-            # For another target, fused kernels would add faults, such as saturation, that it does not have.
-            session = Session(path, custom_ops=libraries, optimize=native, threads=torch.get_num_threads())
-        except qcore.InputError:
-            if native:
-                raise
-            return
-        if not native and _lacks_rounding(result, path):
-            return
-        declared = result.graph.inputs | result.graph.outputs
-        ends = (
-            (end.type, declared.get(end.name)) for end in (*session.native.get_inputs(), *session.native.get_outputs())
-        )
-        if not any("int" in found and kind and kind.dtype == torch.float32 for found, kind in ends):
-            self._session = session
-
-    @property
-    def simulated(self) -> bool:
-        """Whether the simulation stands in, as ONNX Runtime cannot run the file the way that it is deployed."""
-        return self._session is None
+        #: Whether the simulation stands in, as ONNX Runtime cannot run the file the way that it is deployed.
+        self.simulated = runner is None
 
     def __call__(self, feed: Any) -> dict[str, Any]:
-        feed = self._named(feed)
-        return (self._session or self._result).run(feed)
+        return dict((self._runner or self._result).run(self._named(feed)))
 
     def _named(self, feed: Any) -> dict[str, Any]:
         inputs = self._result.graph.inputs
@@ -69,15 +49,32 @@ def exported(result: qcore.Result, values: Iterable[str] = ()) -> Iterator[Expor
     if hidden := [name for name in values if name not in result.graph.outputs]:
         result = replace(result, graph=result.graph.copy())
         result.graph.outputs.update(dict.fromkeys(hidden, qcore.ValueType(torch.float32)))
-    with tempfile.TemporaryDirectory(prefix="qcore-search-", ignore_cleanup_errors=True) as folder:
-        export = result.export(Path(folder, "model.onnx"))
-        yield Exported(result, export.files, result.graph.custom_ops)
+    with scratch_folder() as folder:
+        export = result.export(folder / "model.onnx")
+        runner = _open(result, export.files[0])
+        with closing(runner) if runner else nullcontext():
+            yield Exported(result, export.files, runner)
+
+
+def _open(result: qcore.Result, path: Path) -> qcore.Runner | None:
+    """None where the simulation must stand in."""
+    native = result.backend.partition(":")[0] == "onnxruntime"
+    try:
+        runner = OnnxRunner(
+            WrittenFile(path, result.graph, result.registry, torch.get_num_threads()), stand_in=not native
+        )
+    except qcore.InputError:
+        if native:
+            raise
+        return None
+    has_codes = any(key.startswith(("qcore.input.", "qcore.output.")) for key in runner.interface.metadata)
+    return None if has_codes or (not native and _lacks_rounding(result, path)) else runner
 
 
 def size_of(result: qcore.Result, ending: str) -> int:
     """The bytes that a result's export deploys."""
-    with tempfile.TemporaryDirectory(prefix="qcore-search-") as folder:
-        return result.export(Path(folder, f"model{ending}")).size
+    with scratch_folder() as folder:
+        return result.export(folder / f"model{ending}").size
 
 
 def _lacks_rounding(result: qcore.Result, path: Path) -> bool:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import qcore
 from qcore.onnx import QdqReader, onnx_side_files, with_fixed_shapes, write_onnx
+from qcore.pipeline import Findings, WrittenFile
 from qcore_targets.checker import check_file
 from qcore_targets.chip import Chip
 from qcore_targets.inspection.partitions import describe_file
 from qcore_targets.positions import write_positions
-from qcore_targets.running import Feeds, run_as_written
+from qcore_targets.running import StandIn
 from qcore_targets.table import read_chip
 from qcore_targets.target import ChipTarget
 from qcore_targets.writer import ChipWriter
@@ -57,23 +58,14 @@ class QdqBackend:
         notes = [*writer.notes, *(f"The file breaks a rule: {rule}." for rule in check_file(self.chip, file)[0])]
         return notes + (write_positions(file, path) if self.chip.shifts and config.quantizers() else [])
 
-    def verify(self, original: Path, quantized: Path, feeds: Feeds) -> dict[str, Any]:
-        file = QdqReader(quantized)
-        broken, notes = check_file(self.chip, file.graph)
-        lifted = file.lift()
-        listing = describe_file(lifted.graph, lifted.config, self.target)
-        try:
-            verdict = self.run(quantized, feeds)
-        except qcore.InputError as error:
-            if not broken:
-                raise
-            verdict = {"notes": [f"It was not run: {error}."]}
-        return verdict | listing | {"broken_rules": broken, "notes": notes + listing["notes"] + verdict["notes"]}
+    def check(self, file: WrittenFile) -> Findings:
+        reader = QdqReader(file.path)
+        broken, notes = check_file(self.chip, reader.graph)
+        lifted = reader.lift()
+        return Findings(broken, notes) + describe_file(lifted.graph, lifted.config, self.target)
 
-    def run(self, path: Path, feeds: Feeds) -> dict[str, Any]:
-        """The "outputs", "runtime" and "notes" of a verdict."""
-        note = f"The rules of {self.chip.name} were checked by reading the file; it was not run on {self.chip.name}."
-        return {"outputs": run_as_written(path, feeds), "runtime": "onnxruntime, unoptimized", "notes": [note]}
+    def open(self, file: WrittenFile) -> qcore.Runner:
+        return StandIn(file, self.chip.name)
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,9 @@ import torch
 
 import qcore
 from qcore.onnx import Shapes, write_onnx
+from qcore.pipeline import WrittenFile
 from qcore_targets.baking import bake
-from qcore_targets.running import Feeds, Worker, check_installed
+from qcore_targets.running import Worker, WorkerRunner, check_installed
 from qcore_targets.table import built_in
 from qcore_targets.target import ChipTarget, Requests, naming
 
@@ -23,6 +24,7 @@ from qcore_targets.target import ChipTarget, Requests, naming
 _FROM_GEMM = "__matmul_converted"
 #: The opset from which a ReduceMean takes its axes as an input.
 _AXES_AS_INPUT = 18
+_WORKER = Worker("MNN", "with_mnn", sys.executable)
 #: Codes from 0 to 127.
 _UPPER_HALF = qcore.QuantSpec(bits=7, signed=False, symmetric=False, rounding="half_away")
 
@@ -82,12 +84,11 @@ class Mnn:
         lost = [layer.name for layer in integer if layer not in found]
         return [f"MNN's converter rewrote {naming(lost)}, which will run in float and not as simulated."] * bool(lost)
 
-    def verify(self, graph: qcore.Graph, quantized: Path, feeds: Feeds) -> dict[str, Any]:
+    def open(self, file: WrittenFile) -> qcore.Runner:
         check_installed("MNN", "running a .mnn file")
-        inputs, outputs = list(graph.inputs), list(graph.outputs)
-        request = {"model": str(quantized.absolute()), "inputs": inputs, "outputs": outputs}
-        results, _ = Worker("MNN", "with_mnn", sys.executable).run(request, feeds, inputs, outputs)
-        return {"broken_rules": [], "outputs": results, "runtime": "MNN", "notes": []}
+        graph = file.graph
+        request = {"model": str(file.path.absolute()), "inputs": list(graph.inputs), "outputs": list(graph.outputs)}
+        return WorkerRunner(_WORKER, request, graph)
 
 
 def _with_float_means(graph: qcore.Graph) -> qcore.Graph:
@@ -109,7 +110,7 @@ def _from_float(output: str, *options: str) -> list[str]:
 
 def _convert(folder: Path, commands: list[list[str]], result: str) -> None:
     check_installed("MNN", "writing a .mnn file")
-    Worker("MNN", "with_mnn", sys.executable).call({"commands": commands}, folder, result)
+    _WORKER.call({"commands": commands}, folder, result)
 
 
 def _convolutions(outline: dict[str, Any]) -> Iterator[tuple[str, tuple[str, str, str]]]:

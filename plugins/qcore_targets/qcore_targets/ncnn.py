@@ -12,12 +12,13 @@ import torch
 import qcore
 from qcore.files import read_text
 from qcore.onnx import QdqReader, onnx_side_files, with_fixed_shapes, write_onnx
+from qcore.pipeline import Findings, WrittenFile
 from qcore_targets import limits, ncnn_model
 from qcore_targets.baking import bake
 from qcore_targets.checker import sentences
 from qcore_targets.inspection.partitions import describe_file
 from qcore_targets.ncnn_table import Multipliers, read_table, table_name, write_table
-from qcore_targets.running import Feeds, Outputs, check_installed, failures_of
+from qcore_targets.running import Feed, check_installed, failures_of
 from qcore_targets.table import built_in
 from qcore_targets.target import ChipTarget, naming
 
@@ -73,26 +74,32 @@ class Ncnn:
             notes.append(f"pnnx rewrote {naming(lost)}, which will run in float and not as simulated.")
         return notes
 
-    def verify(self, original: Path, quantized: Path, feeds: Feeds) -> dict[str, Any]:
-        if _is_param(quantized):
-            layers = ncnn_model.parse_param(read_text(quantized, "model"), quantized)
+    def check(self, file: WrittenFile) -> Findings:
+        if _is_param(file.path):
+            layers = ncnn_model.parse_param(read_text(file.path, "model"), file.path)
             able = [layer for layer in layers if layer.type in ncnn_model.LAYERS]
             note = f"ncnn runs {sum(layer.is_int8 for layer in able)} of {len(able)} layers on int8 kernels."
-            return {"broken_rules": [], "outputs": _run(original, quantized, feeds), "runtime": "ncnn", "notes": [note]}
-        graph, config = QdqReader(quantized).graph, qcore.QuantConfig()
-        quantizing = [operation.name for operation in graph.walk() if operation.type == "DequantizeLinear"]
-        if quantizing:
-            return {"broken_rules": sentences((name, "ncnn takes a float model, not Q/DQ") for name in quantizing)}
-        layers_in_table, faults = read_table(quantized.with_suffix(".table"))
-        for name, multipliers in layers_in_table.items():
+            return Findings(notes=[note])
+        graph = QdqReader(file.path).graph
+        if quantizing := [operation.name for operation in graph.walk() if operation.type == "DequantizeLinear"]:
+            return Findings(sentences((name, "ncnn takes a float model, not Q/DQ") for name in quantizing))
+        config, faults = self._read_table(graph, file.path)
+        return Findings(sentences(faults)) + describe_file(graph, config, self.target)
+
+    def open(self, file: WrittenFile) -> qcore.Runner:
+        if _is_param(file.path):
+            return _InNcnn(file)
+        graph = QdqReader(file.path).graph
+        return _Simulated(qcore.Executor(graph, self._read_table(graph, file.path)[0], registry=file.registry))
+
+    def _read_table(self, graph: qcore.Graph, model: Path) -> tuple[qcore.QuantConfig, list[tuple[str, str]]]:
+        """The quantizers that the table beside a model stands for, and its faults by layer."""
+        config = qcore.QuantConfig()
+        layers, faults = read_table(model.with_suffix(".table"))
+        for name, multipliers in layers.items():
             if rule := self._apply(graph, config, name, multipliers):
                 faults.append((name, rule))
-        with torch.no_grad():
-            outputs = list(map(qcore.Executor(graph, config).run, feeds))
-        notes = ["The table was checked and simulated. To run ncnn itself, write and verify a .param file."]
-        listing = describe_file(graph, config, self.target)
-        listing["notes"] += notes
-        return listing | {"broken_rules": sentences(faults), "outputs": outputs, "runtime": "qcore's simulator"}
+        return config, faults
 
     def _apply(self, graph: qcore.Graph, config: qcore.QuantConfig, name: str, given: Multipliers) -> str | None:
         """Give a layer the quantizers that a table has for it, or say why ncnn could not."""
@@ -158,16 +165,35 @@ def _shapes(graph: qcore.Graph) -> str:
     return ",".join(shapes)
 
 
-def _run(original: Path, param: Path, feeds: Feeds) -> Outputs:
+@dataclass
+class _Simulated(qcore.Runner):
+    executor: qcore.Executor
+    runtime: str = "qcore's simulator"
+    is_stand_in: bool = True
+
+    @torch.no_grad()
+    def run(self, feed: Feed) -> dict[str, Any]:
+        return self.executor.run(feed)
+
+    def inspect(self, feed: Feed) -> Findings:
+        note = "The table was checked and simulated. To run ncnn itself, write and verify a .param file."
+        return Findings(notes=[note])
+
+
+class _InNcnn(qcore.Runner):
     """ncnn has no batch axis, so each sample runs alone, and the float model tells the shapes of the outputs."""
-    graph, net, outputs = qcore.load(original), ncnn_model.Net(param), []
-    executor = qcore.Executor(graph)
-    for feed in feeds:
-        with torch.no_grad():
-            expected = executor.run(feed)
-        with failures_of("ncnn", param):
-            samples = zip(*(torch.as_tensor(feed[name]) for name in graph.inputs), strict=True)
-            columns = zip(*(net.run(sample, len(expected)) for sample in samples), strict=True)
+
+    runtime = "ncnn"
+
+    def __init__(self, file: WrittenFile) -> None:
+        self._file, self._net = file, ncnn_model.Net(file.path)
+        self._executor = qcore.Executor(file.graph, registry=file.registry)
+
+    @torch.no_grad()
+    def run(self, feed: Feed) -> dict[str, Any]:
+        expected = self._executor.run(feed)
+        with failures_of("ncnn", self._file.path):
+            samples = zip(*(torch.as_tensor(feed[name]) for name in self._file.graph.inputs), strict=True)
+            columns = zip(*(self._net.run(sample, len(expected)) for sample in samples), strict=True)
             pairs = zip(expected.items(), columns, strict=True)
-            outputs.append({name: torch.stack(column).reshape(like.shape) for (name, like), column in pairs})
-    return outputs
+            return {name: torch.stack(column).reshape(like.shape) for (name, like), column in pairs}

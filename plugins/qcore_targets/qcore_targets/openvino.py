@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,11 @@ from typing import Any
 import torch
 
 import qcore
+from qcore.pipeline import Findings, WrittenFile
 from qcore_targets.backend import QdqBackend
 from qcore_targets.chip import Chip
 from qcore_targets.limits import grouping
-from qcore_targets.running import Feeds, as_arrays, as_tensor, failures_of, is_installed, require
+from qcore_targets.running import Feed, as_arrays, as_tensor, failures_of, is_installed, require
 from qcore_targets.table import built_in
 from qcore_targets.target import ChipTarget, Requests, naming, widen
 
@@ -101,45 +101,45 @@ class OpenVino(QdqBackend):
                 openvino.save_model(openvino.Core().read_model(source), path, compress_to_fp16=False)
         return [*notes, _BFLOAT16]
 
-    def verify(self, original: Path, quantized: Path, feeds: Feeds) -> dict[str, Any]:
-        if _is_ir(quantized):  # OpenVINO has read it once already, so there is no rule left to break
-            return _run(quantized, feeds) | {"broken_rules": []}
-        return super().verify(original, quantized, feeds)
+    def check(self, file: WrittenFile) -> Findings:
+        """OpenVINO has read an IR once already, so there is no rule left to break."""
+        return Findings() if _is_ir(file.path) else super().check(file)
 
-    def open(self, path: Path) -> Callable[[Mapping[str, Any]], object]:
-        """A call of a file, to be timed."""
-        with failures_of("OpenVINO", path):
-            settings = {"INFERENCE_NUM_THREADS": "1"}
-            compiled: Callable[[Mapping[str, Any]], object] = (
-                require("openvino", "timing").Core().compile_model(path, "CPU", settings)
-            )
-        return compiled
+    def open(self, file: WrittenFile) -> qcore.Runner:
+        return _Compiled(file) if _is_ir(file.path) or is_installed("openvino") else super().open(file)
 
-    def run(self, path: Path, feeds: Feeds) -> dict[str, Any]:
-        return _run(path, feeds) if is_installed("openvino") else super().run(path, feeds)
+    def open_float(self, file: WrittenFile) -> qcore.Runner:
+        return _Compiled(file)
 
 
 def _is_ir(path: Path) -> bool:
     return path.suffix.casefold() == ".xml"
 
 
-def _run(path: Path, feeds: Feeds) -> dict[str, Any]:
-    openvino = require("openvino", "running IR")
-    with failures_of("OpenVINO", path):
-        core = openvino.Core()
-        compiled = core.compile_model(core.read_model(path), "CPU")
-        outputs = []
-        for feed in feeds:
-            results = compiled(as_arrays(feed))
-            outputs.append({name: as_tensor(results[port]) for port in compiled.outputs for name in port.get_names()})
-    kernels = kernel_precisions(compiled)
-    floats = [name for name, precision in kernels.items() if precision not in ("u8", "i8")]
-    note = f"OpenVINO runs {len(kernels) - len(floats)} of {len(kernels)} layers on int8 kernels"
-    notes = [f"{note}, but not {naming(floats)}." if floats else f"{note}."]
-    return {"outputs": outputs, "runtime": "openvino", "notes": notes}
+class _Compiled(qcore.Runner):
+    runtime = "openvino"
+
+    def __init__(self, file: WrittenFile) -> None:
+        self._path, core = file.path, require("openvino", "running IR").Core()
+        with failures_of("OpenVINO", self._path):
+            self._model = core.compile_model(
+                core.read_model(self._path), "CPU", {"INFERENCE_NUM_THREADS": file.threads}
+            )
+        self._outputs = {name: port for port in self._model.outputs for name in port.get_names()}
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        with failures_of("OpenVINO", self._path):
+            results = self._model(as_arrays(feed), share_outputs=True)
+        return {name: as_tensor(results[port]) for name, port in self._outputs.items()}
+
+    def inspect(self, feed: Feed) -> Findings:
+        kernels = _kernel_precisions(self._model)
+        floats = [name for name, precision in kernels.items() if precision not in ("u8", "i8")]
+        note = f"OpenVINO runs {len(kernels) - len(floats)} of {len(kernels)} layers on int8 kernels"
+        return Findings(notes=[f"{note}, but not {naming(floats)}." if floats else f"{note}."])
 
 
-def kernel_precisions(compiled: Any) -> dict[str, str]:
+def _kernel_precisions(compiled: Any) -> dict[str, str]:
     """The type that each layer of a compiled model computes in."""
     precisions = {}
     for node in compiled.get_runtime_model().get_ordered_ops():

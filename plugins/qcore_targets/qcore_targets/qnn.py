@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +14,11 @@ import torch
 
 import qcore
 from qcore.onnx import QdqReader, Session, with_fixed_shapes, write_onnx
+from qcore.pipeline import Findings, WrittenFile
 from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
 from qcore_targets.chip import Chip
-from qcore_targets.running import Feeds, failures_of, is_installed, require, sample_by_sample
+from qcore_targets.running import Feed, failures_of, is_installed, require, sample_by_sample
 from qcore_targets.table import built_in
 
 #: What a graph keeps on the CPU without any harm.
@@ -59,23 +59,34 @@ class Qnn(QdqBackend):
         write_onnx(baked, model)
         return [*notes, f"For the QNN and SNPE converters, use {model.name} with {table.name}."]
 
-    def run(self, path: Path, feeds: Feeds) -> dict[str, Any]:
-        if not is_installed("onnxruntime_qnn"):
-            return super().run(path, feeds)
-        sessions: dict[tuple[Any, ...], Session] = {}
+    def open(self, file: WrittenFile) -> qcore.Runner:
+        return _Htp(file.path) if is_installed("onnxruntime_qnn") else super().open(file)
 
-        def run_on_htp(feed: Mapping[str, Any]) -> dict[str, Any]:
-            shapes = {name: tuple(value.shape) for name, value in feed.items()}
-            if (key := tuple(shapes.items())) not in sessions:
-                sessions.clear()
-                sessions[key] = _open_on_htp(path, shapes)
-            return sessions[key].run(feed)
 
-        declared = {name: kind.shape for name, kind in QdqReader(path).graph.inputs.items()}
-        with failures_of("QNN", path):
-            outputs = sample_by_sample(lambda samples: list(map(run_on_htp, samples)), declared, feeds)
-            notes = [note for session in sessions.values() for note in _assignment(session)]
-        return {"outputs": outputs, "runtime": "QNN's HTP backend", "notes": notes}
+class _Htp(qcore.Runner):
+    """It opens the file anew whenever the shapes change."""
+
+    runtime = "QNN's HTP backend"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._declared = {name: kind.shape for name, kind in QdqReader(path).graph.inputs.items()}
+        self._sessions: dict[tuple[Any, ...], Session] = {}
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        with failures_of("QNN", self._path):
+            return sample_by_sample(self._run_sample, self._declared, feed)
+
+    def _run_sample(self, feed: Feed) -> dict[str, Any]:
+        shapes = {name: tuple(value.shape) for name, value in feed.items()}
+        if (key := tuple(shapes.items())) not in self._sessions:
+            self._sessions.clear()
+            self._sessions[key] = _open_on_htp(self._path, shapes)
+        return self._sessions[key].run(feed)
+
+    def inspect(self, feed: Feed) -> Findings:
+        with failures_of("QNN", self._path):
+            return Findings(notes=[_assignment(session) for session in self._sessions.values()])
 
 
 def _encodings(quantizer: qcore.Quantizer) -> list[dict[str, Any]]:
@@ -119,10 +130,10 @@ def _open_on_htp(path: Path, shapes: dict[str, tuple[int, ...]]) -> Session:
     )
 
 
-def _assignment(session: Session) -> list[str]:
+def _assignment(session: Session) -> str:
     on_npu, on_cpu = Counter[str](), Counter[str]()
     for part in session.native.get_provider_graph_assignment_info():
         kinds = (node.op_type for node in part.get_nodes() if node.op_type not in _CONVERSIONS)
         (on_cpu if part.ep_name == "CPUExecutionProvider" else on_npu).update(kinds)
     left = ", ".join(f"{count} {kind}" for kind, count in on_cpu.most_common()) or "none"
-    return [f"QNN took {on_npu.total()} operators for the HTP, and left {left} to the CPU."]
+    return f"QNN took {on_npu.total()} operators for the HTP, and left {left} to the CPU."

@@ -12,9 +12,10 @@ from typing import Any
 
 import qcore
 from qcore.onnx import QdqReader
+from qcore.pipeline import Findings, MissingRuntime, WrittenFile
 from qcore_targets.backend import QdqBackend
 from qcore_targets.chip import Chip
-from qcore_targets.running import Feeds, Worker, is_installed, sample_by_sample
+from qcore_targets.running import Feed, Worker, WorkerRunner, is_installed, sample_by_sample
 from qcore_targets.table import built_in
 from qcore_targets.target import ChipTarget
 from qcore_targets.writer import ChipWriter
@@ -70,32 +71,25 @@ class Rknn(QdqBackend):
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             log = self._toolkit().call(request, Path(folder), "model.rknn")
             Path(folder, "model.rknn").replace(path)
-        return [*notes, self._assignment(log)]
+        return [*notes, _assignment(log, self.platform)]
 
-    def verify(self, original: Path, quantized: Path, feeds: Feeds) -> dict[str, Any]:
-        if not _is_compiled(quantized):
-            return super().verify(original, quantized, feeds)
-        verdict = super().verify(original, _source(quantized), feeds)
-        note = f"Only a device runs {quantized.name}, so {_source(quantized).name}, its source, was checked."
-        return verdict | {"notes": [note, *verdict["notes"]]}
+    def check(self, file: WrittenFile) -> Findings:
+        if not _is_compiled(file.path):
+            return super().check(file)
+        source = _source(file.path)
+        note = f"Only a device runs {file.path.name}, so {source.name}, its source, was checked."
+        return Findings(notes=[note]) + super().check(replace(file, path=source))
 
-    def run(self, path: Path, feeds: Feeds) -> dict[str, Any]:
+    def open(self, file: WrittenFile) -> qcore.Runner:
+        if _is_compiled(file.path):
+            file = replace(file, path=_source(file.path))
         if self.python is None and not is_installed("rknn"):
-            return super().run(path, feeds)
-        file, logs = QdqReader(path).graph, []
-
-        def simulate(samples: Feeds) -> list[dict[str, Any]]:
-            request = {"model": str(path.absolute()), "platform": self.platform}
-            outputs, log = self._toolkit().run(request, samples, list(file.inputs), list(file.outputs))
-            logs.append(log)
-            return outputs
-
-        outputs = sample_by_sample(simulate, {name: kind.shape for name, kind in file.inputs.items()}, feeds)
-        return {"outputs": outputs, "runtime": "rknn-toolkit2's simulator", "notes": [self._assignment(logs[0])]}
+            return super().open(file)
+        return _Simulator(self._toolkit(), file.path, self.platform)
 
     def _toolkit(self) -> Worker:
         if self.python is None and not is_installed("rknn"):
-            raise qcore.InputError(
+            raise MissingRuntime(
                 "a .rknn file needs rknn-toolkit2: install it in an environment of its own, and name that with "
                 '--backend "rknn:python=ENV/bin/python"; or write .onnx, and compile that yourself'
             )
@@ -104,13 +98,28 @@ class Rknn(QdqBackend):
             raise qcore.InputError(f'the interpreter "{self.python}" does not exist')
         return Worker("rknn-toolkit2", "with_rknn", str(python))
 
-    def _assignment(self, log: str) -> str:
-        rows = [row for row in _LAYER.findall(log) if row[0] not in _NO_WORK]
-        types = Counter(dtype.lower() for _, dtype, processor in rows if processor == "NPU")
-        left = Counter(kind for kind, _, processor in rows if processor == "CPU")
-        on_npu = " and ".join(f"{count} in {dtype}" for dtype, count in types.most_common()) or "none"
-        on_cpu = ", ".join(f"{count} {kind}" for kind, count in left.most_common()) or "none"
-        return f"Of the compiled layers, the NPU of the {self.platform} runs {on_npu}, and leaves {on_cpu} to the CPU."
+
+class _Simulator(WorkerRunner):
+    def __init__(self, toolkit: Worker, path: Path, platform: str) -> None:
+        graph = QdqReader(path).graph
+        super().__init__(toolkit, {"model": str(path.absolute()), "platform": platform}, graph)
+        self.runtime, self._platform = "rknn-toolkit2's simulator", platform
+        self._shapes = {name: kind.shape for name, kind in graph.inputs.items()}
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        return sample_by_sample(super().run, self._shapes, feed)
+
+    def inspect(self, feed: Feed) -> Findings:
+        return Findings(notes=[_assignment(self.stop(), self._platform)])
+
+
+def _assignment(log: str, platform: str) -> str:
+    rows = [row for row in _LAYER.findall(log) if row[0] not in _NO_WORK]
+    types = Counter(dtype.lower() for _, dtype, processor in rows if processor == "NPU")
+    left = Counter(kind for kind, _, processor in rows if processor == "CPU")
+    on_npu = " and ".join(f"{count} in {dtype}" for dtype, count in types.most_common()) or "none"
+    on_cpu = ", ".join(f"{count} {kind}" for kind, count in left.most_common()) or "none"
+    return f"Of the compiled layers, the NPU of the {platform} runs {on_npu}, and leaves {on_cpu} to the CPU."
 
 
 def _is_compiled(path: Path) -> bool:

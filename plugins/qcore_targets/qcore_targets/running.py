@@ -6,9 +6,8 @@ import json
 import os
 import re
 import subprocess
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
@@ -19,14 +18,17 @@ import numpy as np
 import torch
 
 import qcore
-from qcore.onnx import Session
+from qcore.onnx import OnnxRunner
+from qcore.pipeline import Findings, MissingRuntime, WrittenFile
+from qcore.scratch import scratch_folder
 
-Feeds = Iterable[Mapping[str, Any]]
-Outputs = list[dict[str, Any]]
+Feed = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int | str | None] | None]
 
 #: ONNX Runtime and OpenVINO report their use when they are imported, unless these are set.
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
+#: What a script is sent for each feed, and prints when it has run that.
+_NEXT_FEED = "<qcore: next feed>\n"
 _COLOURS = re.compile("\x1b\\[[0-9;]*m")
 
 
@@ -36,7 +38,7 @@ def is_installed(module: str) -> bool:
 
 def check_installed(module: str, purpose: str) -> None:
     if not is_installed(module):
-        raise qcore.InputError(f'{purpose} needs a package that is missing: "pip install {module.replace("_", "-")}"')
+        raise MissingRuntime(f'{purpose} needs a package that is missing: "pip install {module.replace("_", "-")}"')
 
 
 def require(module: str, purpose: str) -> Any:
@@ -76,18 +78,25 @@ def as_tensor(value: Any) -> Any:
     return torch.tensor(value) if isinstance(value, np.ndarray) and value.dtype.kind in "fiub" else value
 
 
-def run_as_written(path: Path, feeds: Feeds) -> Outputs:
-    """ONNX Runtime with its optimizer off, whose own kernels and their faults would say nothing of another chip."""
-    session = Session(path, optimize=False)
-    shapes = {given.name: given.shape for given in session.native.get_inputs()}
-    return sample_by_sample(lambda samples: list(map(session.run, samples)), shapes, feeds)
+class StandIn(OnnxRunner):
+    """ONNX Runtime, in place of a chip that is not at hand."""
+
+    def __init__(self, file: WrittenFile, chip: str) -> None:
+        super().__init__(file, stand_in=True)
+        self._chip = chip
+        self._shapes = {given.name: given.shape for given in self.session.native.get_inputs()}
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        return sample_by_sample(super().run, self._shapes, feed)
+
+    def inspect(self, feed: Feed) -> Findings:
+        note = f"The rules of {self._chip} were checked by reading the file; it was not run on {self._chip}."
+        return Findings(notes=[note])
 
 
-def sample_by_sample(run: Callable[[Feeds], Outputs], shapes: Shapes, feeds: Feeds) -> Outputs:
-    """The outputs of each feed, from a file whose inputs have these shapes, which may fix the batch at 1."""
-    groups = [_single_samples(feed, shapes) for feed in feeds]
-    results = iter(run([sample for group in groups for sample in group]))
-    return [_joined([next(results) for _ in group]) for group in groups]
+def sample_by_sample(run: Callable[[Feed], dict[str, Any]], shapes: Shapes, feed: Feed) -> dict[str, Any]:
+    """The outputs of a feed, from a file whose inputs have these shapes, which may fix the batch at 1."""
+    return _joined([run(sample) for sample in _single_samples(feed, shapes)])
 
 
 def _single_samples(feed: Mapping[str, Any], shapes: Shapes) -> list[Mapping[str, Any]]:
@@ -100,7 +109,7 @@ def _single_samples(feed: Mapping[str, Any], shapes: Shapes) -> list[Mapping[str
     return [{**feed, **dict(zip(parts, sample, strict=True))} for sample in samples] or [feed]
 
 
-def _joined(outputs: Outputs) -> dict[str, Any]:
+def _joined(outputs: list[dict[str, Any]]) -> dict[str, Any]:
     if len(outputs) == 1:
         return outputs[0]
     axes = {name: value.shape.index(1) if 1 in value.shape else 0 for name, value in outputs[0].items()}
@@ -115,36 +124,70 @@ class Worker:
     script: str
     python: str
 
-    def call(self, request: Mapping[str, Any], folder: Path, result: str) -> str:
-        """Run it in a folder, where it must leave the file `result`. Returns what it printed."""
+    def start(self, request: Mapping[str, Any], folder: Path) -> subprocess.Popen[str]:
         script = Path(__file__).with_name("workers") / f"{self.script}.py"
-        done = subprocess.run(
+        return subprocess.Popen(
             [self.python, script, json.dumps(request)],
             cwd=folder,
             env=_NO_TELEMETRY | os.environ,
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-            check=False,
+            encoding="utf-8",
+            errors="replace",
         )
-        log = _COLOURS.sub("", done.stdout.decode(errors="replace"))
-        if done.returncode or not (folder / result).exists():
+
+    def call(self, request: Mapping[str, Any], folder: Path, result: str) -> str:
+        """Run it in a folder, where it must leave the file `result`. Returns what it printed."""
+        with self.start(request, folder) as process:
+            log = _COLOURS.sub("", process.communicate()[0])
+        if process.returncode or not (folder / result).exists():
             raise qcore.InputError(f"{self.runtime} failed: {_last_words(log)}")
         return log
 
-    def run(
-        self, request: Mapping[str, Any], feeds: Feeds, inputs: Sequence[str], outputs: Sequence[str]
-    ) -> tuple[Outputs, str]:
-        """The outputs of each feed, and what the script printed. The arrays pass by their position."""
-        with tempfile.TemporaryDirectory() as scratch:
-            folder, count = Path(scratch), 0
-            for arrays in map(as_arrays, feeds):
-                np.savez(folder / f"in{count}.npz", *(arrays[name] for name in inputs))
-                count += 1
-            log = self.call({**request, "count": count}, folder, f"out{count - 1}.npz")
-            results = []
-            for index in range(count):
-                with np.load(folder / f"out{index}.npz") as found:
-                    if len(found) != len(outputs):
-                        raise qcore.InputError(f"{self.runtime} did not give every output: {_last_words(log)}")
-                    results.append(dict(zip(outputs, map(as_tensor, found.values()), strict=True)))
-        return results, log
+
+class WorkerRunner(qcore.Runner):
+    """A script that loads a model once, and then turns in.npz into out.npz for each line that it is sent.
+
+    The arrays pass by their position among the inputs and outputs of `graph`.
+    """
+
+    def __init__(self, worker: Worker, request: Mapping[str, Any], graph: qcore.Graph) -> None:
+        self.runtime, self._worker, self._graph = worker.runtime, worker, graph
+        self._log: list[str] = []
+        self._resources = ExitStack()
+        self._folder = self._resources.enter_context(scratch_folder())
+        self._process = self._resources.enter_context(worker.start(request, self._folder))
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        arrays = as_arrays(feed)
+        np.savez(self._folder / "in.npz", *(arrays[name] for name in self._graph.inputs))
+        self._wait_for_outputs()
+        with np.load(self._folder / "out.npz") as found:
+            if len(found) != len(self._graph.outputs):
+                raise self._failure("did not give every output")
+            return dict(zip(self._graph.outputs, map(as_tensor, found.values()), strict=True))
+
+    def _wait_for_outputs(self) -> None:
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        with suppress(OSError):  # it has ended, and its log says why
+            os.write(self._process.stdin.fileno(), _NEXT_FEED.encode())
+        for line in self._process.stdout:
+            self._log.append(line.removesuffix(_NEXT_FEED))
+            if line.endswith(_NEXT_FEED):
+                return
+        raise self._failure("failed")
+
+    def _failure(self, words: str) -> qcore.InputError:
+        return qcore.InputError(f"{self._worker.runtime} {words}: {_last_words(self.stop())}")
+
+    def stop(self) -> str:
+        """End the script. Returns all that it printed, some of which a vendor's library holds back until then."""
+        if self._process.returncode is None:
+            self._log.append(self._process.communicate()[0])
+        return _COLOURS.sub("", "".join(self._log))
+
+    def close(self) -> None:
+        self._process.kill()
+        self._resources.close()

@@ -1,15 +1,16 @@
+from contextlib import closing
 from importlib.util import find_spec
 
 import pytest
-import torch
 
 import qcore
-from qcore.onnx import write_onnx
+from qcore.pipeline import Checking, Findings, WrittenFile
 from qcore.testing import GraphBuilder
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "needs(*modules): skip unless these vendors' packages are installed")
+    config.addinivalue_line("filterwarnings", "ignore:check_backend.*not run in the runtime")  # no chip is at hand
 
 
 @pytest.fixture(autouse=True)
@@ -44,13 +45,16 @@ def plain():
 
 @pytest.fixture
 def verify(tmp_path, registry):
-    """Export a result, and give the verdict of a backend on the file."""
+    """Export a result, and give a backend's findings on the file with its runner's outputs."""
 
     def run(result, feeds, backend=None, name="out.onnx"):
-        write_onnx(result.graph, original := tmp_path / "original.onnx")
-        result.export(tmp_path / name)
-        checker = registry.get(qcore.BackendEntry, backend or result.backend).load()()
-        with torch.no_grad():
-            return checker.verify(original, tmp_path / name, feeds)
+        file = WrittenFile(result.export(tmp_path / name).path, result.graph, registry)
+        checker = registry.build(qcore.BackendEntry, backend or result.backend)
+        findings = checker.check(file) if isinstance(checker, Checking) else Findings()
+        if findings.broken_rules:
+            return vars(findings)
+        with closing(checker.open(file)) as runner:
+            outputs = [runner.run(feed) for feed in feeds]
+            return vars(findings + runner.inspect(feeds[0])) | {"runtime": runner.runtime, "outputs": outputs}
 
     return run

@@ -4,6 +4,7 @@ import torch
 
 import qcore
 from qcore.onnx import from_onnx
+from qcore.pipeline import WrittenFile
 from qcore.testing import GraphBuilder, sqnr
 from qcore_targets.ncnn import Ncnn
 
@@ -51,7 +52,7 @@ def test_a_wrong_table_gets_its_fault_named(residual, plain, tmp_path, line, rul
     qcore.quantize(*residual, plain, "ncnn").export(out := tmp_path / "out.onnx")
     with (tmp_path / "out.table").open("a") as table:
         table.write(line)
-    assert rule in Ncnn().verify(out, out, residual[1][:1])["broken_rules"][0]
+    assert rule in Ncnn().check(WrittenFile(out, residual[0])).broken_rules[0]
 
 
 @pytest.mark.needs("ncnn", "pnnx")

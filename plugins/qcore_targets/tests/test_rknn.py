@@ -21,7 +21,7 @@ def test_rknn_keeps_the_contract():
 
 
 @pytest.mark.skipif(not PYTHON, reason="QCORE_RKNN_PYTHON is not set")
-def test_the_simulator_computes_what_qcore_simulates(tmp_path):
+def test_the_simulator_computes_what_qcore_simulates(tmp_path, verify):
     net = GraphBuilder()
     stem = net.op("Relu", net.conv(net.input("batch", 3, 16, 16), 16))
     block = net.op("Relu", net.op("Add", net.conv(stem, 16), stem))
@@ -33,6 +33,6 @@ def test_the_simulator_computes_what_qcore_simulates(tmp_path):
     export = result.export(path := tmp_path / "out.rknn")
     assert path.read_bytes().startswith(b"RKNN")
     assert export.notes[-1].endswith("in int8, and leaves none to the CPU.")
-    verdict = qcore.Registry().get(qcore.BackendEntry, "rknn").load()(python=PYTHON).verify(path, path, feeds[:1])
+    verdict = verify(result, feeds[:1], name="out.rknn")
     for name, simulated in result.run(feeds[0]).items():
         assert sqnr(simulated, verdict["outputs"][0][name]) > 25

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import errno
+import fnmatch
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +20,7 @@ import qcore
 from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, QuantSpec, Recipe, Registry
 from qcore.errors import first_line, listing
 from qcore.graph import release
+from qcore.pipeline import MissingRuntime, WrittenFile
 from qcore.quant import Format, RequestedFormat, Rule
 from qcore_transformers import attachments, origin, weights
 from qcore_transformers.bits import interleave
@@ -143,10 +146,26 @@ class CompressedTensors:
             return [f"So that it loads whole, the folder still holds {listing(kept)}, in float and not measured."]
         return []
 
-    def verify(self, graph: Graph, quantized: Path, samples: Iterable[Mapping[str, Tensor]]) -> dict[str, Any]:
-        """Run the folder as transformers loads it, which takes the package compressed-tensors."""
-        module = origin.model_of(graph, _USER).load_like(quantized)
-        return {"runtime": "transformers", "outputs": (first_call(module, feed) for feed in samples)}
+    def left_out(self, graph: Graph) -> list[str]:
+        """Only the parts that the module has no place for. Each is a pattern for its tensors, and then its size."""
+        kept = [f"{name}." for name in origin.Origin.of(graph).unused]
+        return [part for part in graph.left_out if not fnmatch.filter(kept, f"{part.split()[0]}.*")]
+
+    def open(self, file: WrittenFile) -> qcore.Runner:
+        if find_spec("compressed_tensors") is None:
+            raise MissingRuntime('running the folder needs a package that is missing: "pip install compressed-tensors"')
+        return _Loaded(origin.model_of(file.graph, _USER).load_like(file.path))
+
+
+@dataclass
+class _Loaded(qcore.Runner):
+    """The folder as transformers loads it."""
+
+    module: torch.nn.Module
+    runtime: str = "transformers"
+
+    def run(self, feed: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        return first_call(self.module, feed)
 
 
 def _arguments(spec: QuantSpec) -> dict[str, Any]:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qcore import Graph, Operation, QuantConfig, ValueType
+from qcore import Graph, Operation, QuantConfig, Runner, ValueType
 from qcore.graph import Body
-from qcore.onnx import Session
+from qcore.onnx import OnnxRunner
 from qcore_transformers.capture import ENCODED, PAST, PRESENT
 
 _HIDDEN, _HAS_PAST = "last_hidden_state", "use_cache_branch"
@@ -106,14 +106,21 @@ def _only_for(graph: Graph, value: str) -> list[Operation]:
     return [operation for operation in graph.operations if operation in found]
 
 
-def first_step(encoder: Session, decoder: Session, feed: Mapping[str, Tensor]) -> dict[str, Any]:
+@dataclass
+class FirstStep(Runner):
     """The outputs of the whole graph for a feed with an empty cache, from the two files."""
-    encoded = encoder.run({given.name: feed[given.name] for given in encoder.native.get_inputs()})[_HIDDEN]
-    values = {_RENAMED[name]: value for name, value in {**feed, ENCODED: encoded}.items() if name in _RENAMED}
-    values[_HAS_PAST] = torch.tensor([False])
-    empty = feed[f"{PAST}.0.decoder.key"]
-    inputs = {given.name: values.get(given.name, empty) for given in decoder.native.get_inputs()}
-    return decoder.run(inputs) | {ENCODED: encoded}
+
+    encoder: OnnxRunner
+    decoder: OnnxRunner
+    runtime: str = "onnxruntime"
+
+    def run(self, feed: Mapping[str, Tensor]) -> dict[str, Any]:
+        encoded = self.encoder.run({name: feed[name] for name in self.encoder.interface.inputs})[_HIDDEN]
+        values = {_RENAMED[name]: value for name, value in {**feed, ENCODED: encoded}.items() if name in _RENAMED}
+        values[_HAS_PAST] = torch.tensor([False])
+        empty = feed[f"{PAST}.0.decoder.key"]
+        inputs = {name: values.get(name, empty) for name in self.decoder.interface.inputs}
+        return self.decoder.run(inputs) | {ENCODED: encoded}
 
 
 def restricted(config: QuantConfig, graph: Graph) -> QuantConfig:

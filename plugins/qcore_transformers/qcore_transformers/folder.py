@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-from torch import Tensor
 
 import qcore
 from qcore import Graph, InputError, QuantConfig, Registry
-from qcore.onnx import Session, onnx_side_files
+from qcore.onnx import OnnxRunner, onnx_side_files
+from qcore.pipeline import WrittenFile
 from qcore_transformers import attachments, origin
 from qcore_transformers.capture import PAST
-from qcore_transformers.cutting import decoder_of, encoder_of, first_step, restricted
+from qcore_transformers.cutting import FirstStep, decoder_of, encoder_of, restricted
 from qcore_transformers.genai import GENAI_CONFIG, write_genai_config
 
 _MODEL, _ENCODER, _DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
@@ -52,19 +48,17 @@ class OnnxFolder:
             notes += self._runtime(registry).write(part, restricted(config, part), path / name, registry)
         return list(dict.fromkeys(notes))
 
-    def open(self, path: Path) -> Callable[[Mapping[str, Any]], object]:
-        """A call of a file, to be timed."""
-        if path.name in (_ENCODER, _DECODER):
-            raise InputError("the model is in two files")
-        return Session(path).run
+    def open(self, file: WrittenFile) -> qcore.Runner:
+        names = (_ENCODER, _DECODER) if (file.path / _ENCODER).exists() else (_MODEL,)
+        if missing := [name for name in names if not (file.path / name).is_file()]:
+            raise InputError(f'"{file.path}" has no {missing[0]}; for a folder of another kind, give its --backend')
+        runners = [OnnxRunner(replace(file, path=file.path / name)) for name in names]
+        return runners[0] if len(runners) == 1 else FirstStep(runners[0], runners[1])
 
-    def verify(self, graph: Graph, quantized: Path, samples: Iterable[Mapping[str, Tensor]]) -> dict[str, Any]:
-        names = (_ENCODER, _DECODER) if (quantized / _ENCODER).exists() else (_MODEL,)
-        if missing := [name for name in names if not (quantized / name).is_file()]:
-            raise InputError(f'"{quantized}" has no {missing[0]}; for a folder of another kind, give its --backend')
-        sessions = [Session(quantized / name) for name in names]
-        run = sessions[0].run if len(sessions) == 1 else partial(first_step, sessions[0], sessions[1])
-        return {"runtime": "onnxruntime", "outputs": map(run, samples)}
+    def open_float(self, file: WrittenFile) -> qcore.Runner:
+        if _is_in_two(file.graph):
+            raise InputError("the model is in two files")
+        return OnnxRunner(file)
 
 
 def _is_in_two(graph: Graph) -> bool:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from qcore.builtin.onnxruntime.costs import RuntimeCosts
 from qcore.builtin.onnxruntime.writer import RuntimeWriter
@@ -13,7 +11,8 @@ from qcore.errors import InputError, listing
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.writing import onnx_side_files, write_onnx
-from qcore.onnx.session import Session
+from qcore.onnx.runner import OnnxRunner
+from qcore.pipeline.runner import Runner, WrittenFile
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
 from qcore.quant.formats import NumberFormat
@@ -144,11 +143,13 @@ class OnnxRuntime:
             writer.notes.append(f"The weights of {listing(exposed, 3)} may saturate on x86 CPUs without VNNI.")
         return writer.notes
 
-    def open(self, path: Path) -> Callable[[Mapping[str, Any]], object]:
-        """A call of a file, to be timed."""
+    def open(self, file: WrittenFile) -> Runner:
+        return OnnxRunner(file)
+
+    def open_float(self, file: WrittenFile) -> Runner:
         if self.integer_io:
-            raise InputError("the file takes codes")
-        return Session(path).run
+            raise InputError("the file takes codes, and the float model does not")
+        return OnnxRunner(file)
 
     def _saturates(self, graph: Graph, config: QuantConfig, operation: Operation) -> bool:
         """Whether a layer lacks the pair bound that this backend would have given it."""

@@ -42,7 +42,7 @@ def compare_dumps(original: Graph, file: QuantizedFile, folder: Path, feed: Mapp
             f'"{folder}" has no {", ".join(_ENDINGS)} file that is named after a value or an operation of the model, '
             f"such as {listing(list(names)[:3])}"
         )
-    coded, rows = file.encode(feed), []
+    coded, rows = file.interface.encode(feed), []
     with torch.no_grad():
         undisturbed = file.executor.run(coded, dumps)
 

@@ -2,39 +2,56 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-import tempfile
-from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from qcore.builtin.onnxruntime.verify.inspection import inspect_file
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.verify.dumps import compare_dumps, describe_gap
 from qcore.errors import InputError
-from qcore.execute.executor import Executor
 from qcore.execute.precision import full_precision
 from qcore.execute.reading import read_samples
+from qcore.execute.samples import Samples
 from qcore.execute.screening import screen
 from qcore.files import files_in
-from qcore.onnx.session import Session
+from qcore.onnx.runner import OnnxRunner
 from qcore.pipeline import saved, stages
-from qcore.pipeline.backend import backend_for, default_backend, load_backend
+from qcore.pipeline.backend import (
+    Backend,
+    Checking,
+    Runnable,
+    backend_entry,
+    backend_for,
+    companions_among,
+    default_backend,
+    load_backend,
+    refuse_old_verify,
+)
 from qcore.pipeline.evaluation import Evaluation
-from qcore.pipeline.evaluator import Evaluator
+from qcore.pipeline.evaluator import Evaluator, Run
 from qcore.pipeline.job import Job
+from qcore.pipeline.runner import Findings, Runner, WrittenFile
 from qcore.plugin import options
 from qcore.plugin.entries import FrontendEntry
 from qcore.plugin.registry import Registry, surest
+from qcore.scratch import scratch_folder
 
 _TIMED_SAMPLES = 3
 #: Below this SQNR in dB a file is broken, whatever its recipe was.
 _FLOOR = 10.0
 
-Outputs = Iterable[Mapping[str, Any]]
+
+@dataclass(frozen=True)
+class _Measurement:
+    runtime: str
+    samples: Samples
+    evaluation: Evaluation
 
 
 @full_precision()
@@ -69,61 +86,130 @@ def verify(
     - `dumps`, if they were given: a row for each of the `layers`, the `first_mismatch`, and the `unmatched` files.
     """
     registry, quantized = registry or Registry(), Path(quantized).expanduser()
-    by_ending = backend_for(f"{quantized}/" if quantized.is_dir() else quantized, registry)
-    by_ending = None if by_ending == default_backend(registry) else by_ending
-    backend = backend or by_ending
-    checker = load_backend(backend, registry) if backend else None
-    if checker and not quantized.exists():
-        raise InputError(f'the model "{quantized}" does not exist')
-    is_onnx = not (by_ending or (checker and quantized.is_dir()))
+    name, is_onnx = _choose_backend(quantized, backend, registry)
+    checker = load_backend(name or default_backend(registry), registry)
+    refuse_old_verify(checker, name)
     job = stages.start(
         model, data, recipe="float", backend="onnxruntime", frontend=frontend, registry=registry, **settings
     )
     if dumps and not is_onnx:
         raise InputError(f'dumps are compared with a Q/DQ ONNX file, which "{quantized}" is not')
     device = _compare_with_device(job, quantized, Path(dumps).expanduser()) if dumps else None
-    with tempfile.TemporaryDirectory() as scratch:
-        file = None if settings.get("outputs") else _onnx_file(model, frontend, registry)
-        original = _Original(job, file, Path(scratch))
-        verdict = _ask_backend(checker, original, quantized)
-        notes = verdict.get("notes", ())
-        if "samples" in verdict:
-            job.data = read_samples(verdict["samples"], job.graph, registry=registry)
-        report: dict[str, Any] = {
-            "runtime": "onnxruntime",
-            "samples": job.samples.size,
-            "outputs": [],
-            "bytes_before": original.size,
-            "bytes_after": _size(quantized, verdict, getattr(checker, "companions", ())),
-            "broken_rules": list(verdict.get("broken_rules", ())),
-            "notes": [*job.notes, *([notes] if isinstance(notes, str) else notes)],
-            "warnings": list(verdict.get("warnings", ())),
-            **verdict.get("details", {}),
-        }
-        results: Outputs | None = verdict.get("outputs") or None
-        if results is not None:
-            report["runtime"] = verdict.get("runtime", backend)
+
+    checks = _Checks(job, quantized, min_sqnr)
+    if isinstance(checker, Checking):
+        checks.findings += checker.check(checks.file)
+    # The default backend's runtime is ONNX Runtime, in which every ONNX file is opened anyway.
+    runnable = checker if isinstance(checker, Runnable) and name and not backend_entry(name, registry).default else None
+    with scratch_folder() as scratch:
         if is_onnx:
-            results = _add_runtime_checks(report, original, quantized, results)
-        elif results is None and not report["broken_rules"]:
-            raise InputError(f'the backend "{backend}" cannot run "{quantized}", so its accuracy cannot be measured')
-        failures = []
-        if results is not None:
-            evaluation = _evaluate(original, results, min_sqnr)
-            report["outputs"], failures = evaluation.rows(), evaluation.failures()
-    report["warnings"] += screen(job.samples).warnings
-    if checker and not hasattr(checker, "verify"):
-        report["notes"].append(f'The backend "{backend}" has no checks of its own.')
-    if report["outputs"] and not any("sqnr_db" in output for output in report["outputs"]):
-        report["notes"].append("No output is a float tensor, so the floor on SQNR checks nothing.")
-    report["failures"] = [*failures, *report["broken_rules"]]
-    if device:
-        report["dumps"] = device
-        if row := device["first_mismatch"]:
-            report["failures"].append(
-                f'"{row["layer"]}" is the first layer that the device gets wrong: {describe_gap(row)}'
-            )
-    return report | {"passed": not report["failures"]}
+            source = None if settings.get("outputs") else _onnx_file(model, frontend, registry)
+            checks.open_in_onnxruntime(source, scratch, required=runnable is None)
+        if runnable:
+            checks.measure_in_own_runtime(runnable)
+        checks.finish_in_onnxruntime()
+    if not (checks.measurement or checks.findings.broken_rules):
+        raise InputError(f'the backend "{name}" cannot run "{quantized}", so its accuracy cannot be measured')
+    if name and not (runnable or isinstance(checker, Checking)):
+        checks.findings += Findings(notes=[f'The backend "{name}" has no checks of its own.'])
+    return _report(checks, checker, device)
+
+
+def _choose_backend(quantized: Path, asked: str | None, registry: Registry) -> tuple[str, bool]:
+    """The backend's name, which is empty for plain ONNX; and whether the file may be ONNX."""
+    by_ending = backend_for(f"{quantized}/" if quantized.is_dir() else quantized, registry)
+    if by_ending == default_backend(registry):
+        by_ending = None
+    name = asked or by_ending or ""
+    if name and not quantized.exists():
+        raise InputError(f'the model "{quantized}" does not exist')
+    return name, not (by_ending or (name and quantized.is_dir()))
+
+
+class _Checks:
+    """The steps that open and run a file, and what they have found."""
+
+    def __init__(self, job: Job, quantized: Path, min_sqnr: float | None) -> None:
+        self.job = job
+        self.file = WrittenFile(quantized, job.graph, job.registry)
+        self.findings = Findings()
+        #: What ONNX Runtime shows of the file. It is reported after the backend's findings.
+        self.inspection = Findings()
+        self.measurement: _Measurement | None = None
+        recipe = replace(job.recipe, min_sqnr=_FLOOR if min_sqnr is None else min_sqnr, by_task=min_sqnr is None)
+        self._evaluator = Evaluator(replace(job, recipe=recipe), lenient=True)
+        #: The float model and the file, if ONNX Runtime takes both.
+        self._in_onnxruntime: tuple[Runner, Runner] | None = None
+
+    def open_in_onnxruntime(self, source: Path | None, scratch: Path, *, required: bool) -> None:
+        """Find the file's speed and kernels there. Unless that is `required`, it may be another runtime's file.
+
+        `source` is the float model as an ONNX file. Without one, it is written to `scratch`.
+        """
+        job = self.job
+        try:
+            parsed = QuantizedFile(self.file.path, job.graph.custom_ops, job.registry)
+            parsed.check_interface(job.graph)
+            runner = OnnxRunner(self.file)
+            source = source or stages.finish(job).export(scratch / "float.onnx").path
+            reference = OnnxRunner(replace(self.file, path=source))
+            singles = read_samples(job.samples, job.graph, batch_size=1, registry=job.registry)
+            self.inspection = inspect_file(parsed, reference, runner, singles.subset(_TIMED_SAMPLES))
+            self._in_onnxruntime = reference, runner
+        except InputError as error:
+            if required and not self.findings.broken_rules:
+                raise
+            self.inspection = Findings(notes=[f"Speed and kernels were not checked: {error}."])
+
+    def measure_in_own_runtime(self, backend: Runnable) -> None:
+        """A file that breaks a rule need not run."""
+        try:
+            with closing(backend.open(replace(self.file, threads=torch.get_num_threads()))) as runner:
+                self._measure(runner)
+        except InputError as error:
+            if not self.findings.broken_rules:
+                raise
+            self.findings += Findings(notes=[f"It was not run: {error}."])
+
+    def finish_in_onnxruntime(self) -> None:
+        """Measure the file there if no other runtime has, and let go of both models."""
+        if self._in_onnxruntime and not self.measurement:
+            self._measure(self._in_onnxruntime[1])
+        for runner in self._in_onnxruntime or ():
+            runner.close()
+
+    def _measure(self, runner: Runner) -> None:
+        samples = runner.accepted(self.job.samples)
+        reference: Run = self._in_onnxruntime[0].run if self._in_onnxruntime else self.job.executor(quantized=False).run
+        evaluation = self._evaluator.measure(runner.run, reference, samples)
+        self.findings += runner.inspect(samples[0])
+        self.measurement = _Measurement(runner.runtime, samples, evaluation)
+
+
+def _report(checks: _Checks, backend: Backend, device: dict[str, Any] | None) -> dict[str, Any]:
+    job, measurement, findings = checks.job, checks.measurement, checks.findings + checks.inspection
+    samples = measurement.samples if measurement else job.samples
+    outputs = measurement.evaluation.rows() if measurement else []
+    notes = [*job.notes, *findings.notes]
+    if outputs and not any("sqnr_db" in output for output in outputs):
+        notes.append("No output is a float tensor, so the floor on SQNR checks nothing.")
+    failures = [*(measurement.evaluation.failures() if measurement else ()), *findings.broken_rules]
+    if device and (row := device["first_mismatch"]):
+        failures.append(f'"{row["layer"]}" is the first layer that the device gets wrong: {describe_gap(row)}')
+    return {
+        "runtime": measurement.runtime if measurement else "onnxruntime",
+        "samples": samples.size,
+        "outputs": outputs,
+        "bytes_before": job.graph.source_bytes or job.graph.weight_bytes(),
+        "bytes_after": _size(checks.file.path, findings.files, backend),
+        "broken_rules": list(findings.broken_rules),
+        "notes": notes,
+        "warnings": [*findings.warnings, *screen(samples).warnings],
+        **findings.details,
+        "failures": failures,
+        **({"dumps": device} if device else {}),
+        "passed": not failures,
+    }
 
 
 def _compare_with_device(job: Job, quantized: Path, folder: Path) -> dict[str, Any]:
@@ -131,20 +217,6 @@ def _compare_with_device(job: Job, quantized: Path, folder: Path) -> dict[str, A
     file.check_interface(job.graph)
     first = read_samples(job.samples[:1], job.graph, batch_size=1, registry=job.registry)[0]
     return compare_dumps(job.graph, file, folder, first)
-
-
-class _Original:
-    """The float model. It is written as ONNX, and opened in ONNX Runtime, only for a check that needs that."""
-
-    def __init__(self, job: Job, file: Path | None, scratch: Path) -> None:
-        self.job, self._file, self._scratch = job, file, scratch
-        #: What computes its outputs: ONNX Runtime where that also runs the quantized file.
-        self.runner: Session | Executor = job.executor(quantized=False)
-        self.size = job.graph.source_bytes or job.graph.weight_bytes()
-
-    @cached_property
-    def file(self) -> Path:
-        return self._file or stages.finish(self.job).export(self._scratch / "float.onnx").files[0]
 
 
 def _onnx_file(model: Any, frontend: str | None, registry: Registry) -> Path | None:
@@ -155,54 +227,13 @@ def _onnx_file(model: Any, frontend: str | None, registry: Registry) -> Path | N
     return Path(model).expanduser() if entry and entry.name == "onnx" else None
 
 
-def _ask_backend(backend: Any, original: _Original, quantized: Path) -> Mapping[str, Any]:
-    if not hasattr(backend, "verify"):
-        return {}
-    source = original.job.graph if takes_graph(backend) else original.file
-    verdict: Mapping[str, Any] = backend.verify(source, quantized, original.job.samples)
-    return verdict
-
-
-def takes_graph(backend: Any) -> bool:
-    """Whether a backend's `verify` wants the float model as a `Graph`, and not as an ONNX file."""
-    return next(iter(inspect.signature(backend.verify).parameters)) == "graph"
-
-
 def _model_files(path: Path) -> list[Path]:
     """A model, and the file of weights that goes with it under either of the usual names."""
     weights = path.with_name(f"{path.name}.data"), path.with_suffix(".bin")
     return [file for file in dict.fromkeys([path, *weights]) if file.is_file()]
 
 
-def _size(quantized: Path, verdict: Mapping[str, Any], companions: Iterable[str]) -> int:
-    files = verdict.get("files") or (files_in(quantized) if quantized.is_dir() else _model_files(quantized))
-    return sum(file.stat().st_size for file in files if file == quantized or not any(map(file.match, companions)))
-
-
-def _add_runtime_checks(
-    report: dict[str, Any], original: _Original, quantized: Path, results: Outputs | None
-) -> Outputs | None:
-    """Add speed and kernels in ONNX Runtime. Returns the file's outputs as floats: the backend's, or else its own."""
-    job = original.job
-    custom_ops = job.graph.custom_ops
-    try:
-        file = QuantizedFile(quantized, custom_ops, job.registry)
-        file.check_interface(job.graph)
-        session = Session(quantized, custom_ops=custom_ops)
-        original.runner = reference = Session(original.file, custom_ops=custom_ops)
-        singles = read_samples(job.samples, job.graph, batch_size=1, registry=job.registry)
-        report |= inspect_file(file, reference, session, singles.subset(_TIMED_SAMPLES))
-    except InputError as error:
-        if results is None and not report["broken_rules"]:
-            raise
-        report["notes"].append(f"Speed and kernels were not checked: {error}.")  # the file is another runtime's
-        return results
-    return map(file.decode, results or (session.run(file.encode(feed)) for feed in job.samples))
-
-
-def _evaluate(original: _Original, results: Outputs, min_sqnr: float | None) -> Evaluation:
-    job, outputs = original.job, iter(results)
-    recipe = replace(job.recipe, min_sqnr=_FLOOR if min_sqnr is None else min_sqnr, by_task=min_sqnr is None)
-    evaluator = Evaluator(replace(job, recipe=recipe), lenient=True)
-    # Where the backend's outputs end early, the evaluator names the first that is missing.
-    return evaluator.measure(lambda feed: next(outputs, {}), original.runner.run, job.samples)
+def _size(quantized: Path, files: Sequence[Path], backend: Backend) -> int:
+    files = files or (files_in(quantized) if quantized.is_dir() else _model_files(quantized))
+    companions = companions_among((file for file in files if not file.samefile(quantized)), backend)
+    return sum(file.stat().st_size for file in files if file not in companions)

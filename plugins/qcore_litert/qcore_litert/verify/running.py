@@ -16,9 +16,10 @@ from qcore_litert.verify.reading import Array, LiteFile, invoke, open_interprete
 Feed = Mapping[str, Any]
 
 
-class Runner:
-    def __init__(self, graph: qcore.Graph, file: LiteFile) -> None:
-        self.graph, self.file, self.executor = graph, file, qcore.Executor(graph)
+class Adapter:
+    def __init__(self, executor: qcore.Executor, file: LiteFile) -> None:
+        graph = executor.graph
+        self.graph, self.file, self.executor = graph, file, executor
         self.interpreter = open_interpreter(file.content)
         self._parts = file.interface.parts if file.interface else {}
         self._ports = self.interpreter.get_input_details()

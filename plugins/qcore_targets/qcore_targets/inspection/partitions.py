@@ -13,6 +13,7 @@ from typing import Any
 
 import qcore
 from qcore import Operation
+from qcore.pipeline import Findings
 from qcore_targets.target import naming
 
 #: Their results follow from the shapes alone, and a compiler that knows those folds them.
@@ -94,10 +95,9 @@ class Partitioning:
         return lines
 
 
-def describe_file(graph: qcore.Graph, config: qcore.QuantConfig, target: qcore.Target) -> dict[str, Any]:
-    """The "details" and "notes" of a backend's verdict."""
+def describe_file(graph: qcore.Graph, config: qcore.QuantConfig, target: qcore.Target) -> Findings:
     found = Partitioning.of(graph, config, target, qcore.Executor(graph).weights)
-    return {"details": found.to_dict(), "notes": [found.headline(), *found.lines()]}
+    return Findings(details=found.to_dict(), notes=[found.headline(), *found.lines()])
 
 
 def _working(graph: qcore.Graph) -> tuple[dict[Operation, None], set[str]]:

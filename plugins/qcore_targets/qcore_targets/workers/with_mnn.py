@@ -14,16 +14,17 @@ def convert(commands: list[list[str]]) -> None:
         tools.mnnconvert(["mnnconvert", *arguments])
 
 
-def run(model: str, inputs: list[str], outputs: list[str], count: int) -> None:
+def run(model: str, inputs: list[str], outputs: list[str]) -> None:
     mnn = import_module("MNN")
     module, expr = mnn.nn.load_module_from_file(model, inputs, outputs), mnn.expr
-    for index in range(count):
-        arrays = [x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for x in np.load(f"in{index}.npz").values()]
+    for line in sys.stdin:
+        arrays = [x.astype(np.float32 if x.dtype.kind == "f" else np.int32) for x in np.load("in.npz").values()]
         given = [
             expr.const(x, list(x.shape), expr.NCHW, expr.float if x.dtype.kind == "f" else expr.int) for x in arrays
         ]
         results = [expr.convert(result, expr.NCHW) for result in module.forward(given)]
-        np.savez(f"out{index}.npz", *(np.array(result.read()) for result in results))
+        np.savez("out.npz", *(np.array(result.read()) for result in results))
+        print(line, end="", flush=True)  # noqa: T201
 
 
 if __name__ == "__main__":

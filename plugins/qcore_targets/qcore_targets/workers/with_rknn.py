@@ -7,7 +7,7 @@ from importlib import import_module
 import numpy as np
 
 
-def main(model: str, platform: str, export: str | None = None, count: int = 0) -> None:
+def main(model: str, platform: str, export: str | None = None) -> None:
     toolkit = import_module("rknn.api").RKNN(verbose=True)
     # Level 3 rewrites layers in ways that lose their scales, and then runs them in float16.
     toolkit.config(target_platform=platform, optimization_level=2)
@@ -15,11 +15,12 @@ def main(model: str, platform: str, export: str | None = None, count: int = 0) -
         sys.exit(1)
     if export and toolkit.export_rknn(export):
         sys.exit(1)
-    if count and toolkit.init_runtime():
+    if not export and toolkit.init_runtime():
         sys.exit(1)
-    for index in range(count):
-        arrays = list(np.load(f"in{index}.npz").values())
-        np.savez(f"out{index}.npz", *toolkit.inference(arrays, data_format=["nchw"] * len(arrays)))
+    for line in sys.stdin:
+        arrays = list(np.load("in.npz").values())
+        np.savez("out.npz", *toolkit.inference(arrays, data_format=["nchw"] * len(arrays)))
+        print(line, end="", flush=True)  # noqa: T201
 
 
 if __name__ == "__main__":

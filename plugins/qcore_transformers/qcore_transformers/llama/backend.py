@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 import qcore
 from qcore import Graph, InputError, QuantConfig, Recipe, Registry
+from qcore.pipeline import WrittenFile
 from qcore.quant import Format, Rule
 from qcore_transformers import origin
-from qcore_transformers.capture import feed_for
 from qcore_transformers.llama import mixes, running
 from qcore_transformers.llama.families import Architecture
 from qcore_transformers.llama.placement import USER, GgufTarget, spec_of
@@ -66,20 +62,5 @@ class Gguf:
             return [f"The context is {architecture.context} tokens, as llama.cpp lacks this model's sliding window."]
         return []
 
-    def verify(self, graph: Graph, quantized: Path, samples: Iterable[Mapping[str, Tensor]]) -> dict[str, Any]:
-        """llama.cpp is given each sample as text, and the float model the tokens that llama.cpp makes of that."""
-        running.check_installed()
-        tokenizer = origin.model_of(graph, USER).tokenizer
-        texts = [tokenizer.decode(row, skip_special_tokens=True) for feed in samples for row in feed["input_ids"]]
-        tokens = [running.tokenize(quantized, text) for text in texts]
-        if (highest := max(map(max, tokens))) >= len(tokenizer):
-            raise InputError(f'"{quantized}" is of another model: its tokenizer gives the token {highest}')
-        differing = sum(own != tokenizer(text)["input_ids"] for text, own in zip(texts, tokens, strict=True))
-        note = f"llama.cpp and transformers split {differing} of the {len(texts)} texts into different tokens."
-        results = (running.logits(quantized, text, len(own)) for text, own in zip(texts, tokens, strict=True))
-        return {
-            "runtime": "llama.cpp",
-            "samples": [feed_for(graph, {"input_ids": torch.tensor([own])}) for own in tokens],
-            "outputs": ({"logits": logits[None]} for logits in results),
-            "notes": [note] if differing else [],
-        }
+    def open(self, file: WrittenFile) -> qcore.Runner:
+        return running.LlamaCpp(file)

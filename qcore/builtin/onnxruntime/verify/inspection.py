@@ -1,4 +1,4 @@
-"""What ONNX Runtime makes of a quantized file, as JSON data."""
+"""What ONNX Runtime makes of a quantized file."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ from collections import Counter
 from functools import partial
 from typing import Any, get_args
 
-from qcore.accuracy.timing import measure
+from qcore.accuracy.timing import Call, measure
 from qcore.builtin.onnxruntime.verify import hazards, speed
 from qcore.builtin.onnxruntime.verify.kernels import Mode, find_layers
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
 from qcore.errors import InputError, listing
-from qcore.execute.samples import Samples
-from qcore.onnx.session import Session, as_arrays
+from qcore.execute.samples import Feed, Samples
+from qcore.onnx.runner import OnnxRunner
+from qcore.onnx.session import as_arrays
+from qcore.pipeline.runner import Findings
 
 
-def inspect_file(file: QuantizedFile, reference: Session, session: Session, singles: Samples) -> dict[str, Any]:
+def inspect_file(file: QuantizedFile, reference: OnnxRunner, runner: OnnxRunner, singles: Samples) -> Findings:
     """Everything but fidelity: size, speed, kernels, and the ways in which a kernel can be wrong."""
-    session.run(file.encode(singles[0]))  # a failure is reported here, as the timed calls are bare
-    calls = [
-        (partial(reference.native.run, None, as_arrays(feed)), partial(session.native.run, None, as_arrays(coded)))
-        for feed, coded in zip(singles, map(file.encode, singles), strict=True)
-    ]
+    runner.run(singles[0])  # a failure is reported here, as the timed calls are bare
+    calls = [(_bare_call(reference, feed), _bare_call(runner, feed)) for feed in singles]
     timing, layers = measure(calls), find_layers(file)
     counts = Counter(layer.mode for layer in layers)
     saturating, mistakes = hazards.saturating(file, layers), hazards.mistakes(file, layers)
@@ -47,8 +46,7 @@ def inspect_file(file: QuantizedFile, reference: Session, session: Session, sing
                 f"{' or '.join(gap.layers[:4])} is the first layer that the runtime computes wrongly here: "
                 f"{gap.steps:.3g} steps from exact arithmetic on the same inputs"
             )
-    return {
-        "bytes_after": sum(part.stat().st_size for part in file.graph.sources),
+    details = {
         **timing,
         "timed_batch": max(singles.sizes),
         "kernels": {mode: counts[mode] for mode in get_args(Mode)},
@@ -59,5 +57,10 @@ def inspect_file(file: QuantizedFile, reference: Session, session: Session, sing
         "saturating": saturating,
         "mistakes": mistakes,
         "exactness": exactness,
-        "warnings": warnings,
     }
+    return Findings(warnings=warnings, details=details, files=file.graph.sources)
+
+
+def _bare_call(runner: OnnxRunner, feed: Feed) -> Call:
+    """The runtime's own work, without the conversions around it."""
+    return partial(runner.session.native.run, None, as_arrays(runner.interface.encode(feed)))

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import onnx
@@ -17,6 +15,7 @@ from qcore.graph.reading import nested_graphs
 from qcore.graph.tensors import Nibbles
 from qcore.onnx.session import import_runtime
 from qcore.quant.quantizer import Quantizer
+from qcore.scratch import scratch_folder
 
 Mode = Literal["integer", "fallback", "weight-only", "float"]
 
@@ -92,8 +91,8 @@ def _fused(file: QuantizedFile) -> set[str]:
     for node in (node for body in nested_graphs(tagged.graph) for node in body.node):
         names.append(node.name)
         node.name = f"<layer {len(names) - 1}>"
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "optimized.onnx"
+    with scratch_folder() as folder:
+        path = folder / "optimized.onnx"
 
         def save_optimized(options: Any) -> None:
             # The last level only changes memory layouts, and renames nodes as it does.

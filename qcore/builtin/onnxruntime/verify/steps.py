@@ -47,7 +47,7 @@ def compare_layers(model: QuantizedFile | str | os.PathLike[str], feed: Mapping[
     The feed is the float model's. A right kernel is within one step, since a value on a rounding tie goes either way.
     """
     file = model if isinstance(model, QuantizedFile) else QuantizedFile(model)
-    feed, executor = file.encode(feed), Executor(_unsaturated(file), registry=file.executor.registry)
+    feed, executor = file.interface.encode(feed), Executor(_unsaturated(file), registry=file.executor.registry)
     shown = {op.name: op for op in file.graph.operations if _gives_codes(file, op) or _rounds_inside(op) or op.bodies}
     found = _run_exposed(file, feed, [name for operation in shown.values() for name in operation.outputs if name])
     gaps: list[Gap] = []
