@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from qcore import Executor, Graph, InputError, Operation, QuantConfig, Registry
 from qcore_fxfront import dropouts, trees
+from qcore_fxfront.notes import interface
 from qcore_fxfront.runtime import check_gradient
 from qcore_fxfront.source import generate
 
@@ -116,20 +117,19 @@ class Connected(nn.Module):
 
     def _arguments(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Tensor]]:
         """The arguments of a call in the source's order, and the graph's feed."""
-        interface = trees.interface(self.graph)
-        expected = dict(interface["arguments"])
+        notes = interface(self.graph)
+        expected = dict(notes.arguments)
         takes = f"{self._source.name} was captured with the arguments {', '.join(expected)}"
-        if any(value is not None for value in args[interface["positional"] :]):
-            raise InputError(f"{takes}, of which {interface['positional']} can be given by position, not {len(args)}")
-        given = dict(zip(expected, args[: interface["positional"]], strict=False))
-        if extra := [
-            name for name, value in kwargs.items() if name in given or (name not in expected and value is not None)
-        ]:
+        if any(value is not None for value in args[notes.positional :]):
+            raise InputError(f"{takes}, of which {notes.positional} can be given by position, not {len(args)}")
+        given = dict(zip(expected, args[: notes.positional], strict=False))
+        unknown = {name for name, value in kwargs.items() if name not in expected and value is not None}
+        if extra := [name for name in kwargs if name in given or name in unknown]:
             raise InputError(f'{takes}; "{extra[0]}" is given twice, or was not in the example')
         given = {name: content for name, (kind, content) in expected.items() if kind == "value"} | given | dict(kwargs)
         if missing := [name for name in expected if name not in given]:
             raise InputError(f'{takes}, but "{missing[0]}" is missing')
-        if converted := [getattr(torch, name) for name in trees.noted(self.graph, "converted", [])]:
+        if converted := [getattr(torch, name) for name in notes.converted]:
             given = trees.mapped(
                 given, lambda leaf: leaf.float() if getattr(leaf, "dtype", None) in converted else leaf
             )
@@ -161,7 +161,7 @@ class Connected(nn.Module):
         outputs = self._executor.run(self._bound() | feed)
         # The executor's convolutions leave their channels last, which a user's `view` would refuse.
         outputs = {name: tensor.to(self._device).contiguous() for name, tensor in outputs.items()}
-        return trees.build(trees.interface(self.graph)["result"], outputs)
+        return trees.build(interface(self.graph).result, outputs)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_executor": None, "_registry": _Shared(self._registry)}
@@ -190,7 +190,8 @@ def _transplant(source: Graph, into: Graph) -> None:
     for graph in (into, source):
         for operation in graph.operations:
             graph.remove(operation)
-    for name in ("inputs", "outputs", "constants", "opsets", "metadata", "sources", "declared", "envelope"):
-        setattr(into, name, getattr(source, name))
+    for name, value in vars(source).items():
+        if not name.startswith("_") and name != "readers":  # a reader is code, which a pickle may not take
+            setattr(into, name, value)
     for operation, owner in owners.items():
         into.insert(operation, into=into if owner is source else owner)

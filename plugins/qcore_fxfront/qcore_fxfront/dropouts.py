@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Container
-from typing import Any
+from dataclasses import replace
 
 import torch
 
 from qcore import Graph, Operation
-from qcore_fxfront import trees
+from qcore_fxfront.notes import DropoutSite, Notes
 
 log = logging.getLogger(__name__)
 
@@ -33,14 +33,14 @@ def rate(graph: Graph, dropout: Operation) -> float:
 
 def layer_class(graph: Graph, operation: Operation) -> str | None:
     """What a Dropout was in the module: a class of torch.nn, or `DETACH`."""
-    classes: dict[str, str] = trees.noted(graph, "dropout_layers", {})
-    return classes.get(operation.name)
+    return Notes.of(graph).dropout_layers.get(operation.name)
 
 
 def stand_for(graph: Graph, paths: Container[str]) -> None:
     """Note that the Dropouts at these paths only hold the place of other layers."""
     held = {dropout.name: "Identity" for dropout in _all(graph) if dropout.name.partition("@")[0] in paths}
-    trees.note(graph, dropout_layers=trees.noted(graph, "dropout_layers", {}) | held)
+    notes = Notes.of(graph)
+    replace(notes, dropout_layers=notes.dropout_layers | held).store(graph)
 
 
 def bypass_detaches(graph: Graph) -> None:
@@ -51,23 +51,19 @@ def bypass_detaches(graph: Graph) -> None:
 
 
 def remember(graph: Graph) -> None:
-    """Note each Dropout's readers, and its source if it is that value's only reader."""
-    sites = [
-        {
-            "name": dropout.name,
-            "rate": rate(graph, dropout),
-            "value": dropout.inputs[0] if graph.sole_consumer(dropout.inputs[0]) else "",
-            "output": dropout.outputs[0] if dropout.outputs[0] in graph.outputs else "",
-            "readers": [
-                [reader.name, index]
-                for reader in graph.consumers(dropout.outputs[0])
-                for index, name in enumerate(reader.inputs)
-                if name == dropout.outputs[0]
-            ],
-        }
-        for dropout in _all(graph)
-    ]
-    trees.note(graph, dropouts=sites)
+    replace(Notes.of(graph), dropouts=[_site(graph, dropout) for dropout in _all(graph)]).store(graph)
+
+
+def _site(graph: Graph, dropout: Operation) -> DropoutSite:
+    value, result = dropout.inputs[0], dropout.outputs[0]
+    readers = graph.consumers(result)
+    return DropoutSite(
+        name=dropout.name,
+        rate=rate(graph, dropout),
+        value=value if graph.sole_consumer(value) else "",
+        output=result if result in graph.outputs else "",
+        readers=[(op.name, index) for op in readers for index, name in enumerate(op.inputs) if name == result],
+    )
 
 
 def strip(graph: Graph) -> None:
@@ -79,12 +75,12 @@ def strip(graph: Graph) -> None:
 
 def restore(graph: Graph) -> None:
     # Backwards, as one Dropout may be the reader of another.
-    for site in reversed(trees.noted(graph, "dropouts", [])):
+    for site in reversed(Notes.of(graph).dropouts):
         if site["name"] not in graph and not _put_back(graph, site):
             log.warning('the passes left no place for "%s"; training goes without it', site["name"])
 
 
-def _put_back(graph: Graph, site: dict[str, Any]) -> bool:
+def _put_back(graph: Graph, site: DropoutSite) -> bool:
     name, ratio = site["name"], torch.tensor(site["rate"])
     readers = [(graph[reader], index) for reader, index in site["readers"] if reader in graph]
     if source := graph.producer(site["output"]) or graph.producer(site["value"]):

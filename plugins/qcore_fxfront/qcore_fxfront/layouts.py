@@ -9,7 +9,7 @@ from __future__ import annotations
 import base64
 import json
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import asdict
 
 import onnx
 import torch
@@ -17,15 +17,16 @@ from onnx_ir import DataType
 from onnx_ir.tensor_adapters import from_torch_dtype, to_torch_dtype
 from torch import Tensor
 
-from qcore import Graph, InputError
+from qcore import Graph, InputError, Registry
 from qcore.onnx import from_onnx, to_onnx
-from qcore_fxfront import trees
+from qcore_fxfront.grids import Grids
+from qcore_fxfront.notes import Notes
 from qcore_fxfront.source import Binding
 
 FORMAT = 1
 
 
-def write(graph: Graph, bindings: Mapping[str, Binding], about: dict[str, Any]) -> Tensor:
+def write(graph: Graph, bindings: Mapping[str, Binding], grids: Grids | None, backend: str) -> Tensor:
     """A constant that the module holds is only named."""
 
     def write_tensor(proto: onnx.TensorProto, tensor: Tensor, name: str) -> None:
@@ -35,13 +36,14 @@ def write(graph: Graph, bindings: Mapping[str, Binding], about: dict[str, Any]) 
             proto.raw_data = bytes(tensor.cpu().reshape(-1).contiguous().view(torch.uint8).tolist())
 
     model = base64.b64encode(to_onnx(graph, write_tensor).SerializeToString()).decode()
-    layout = {"format": FORMAT, "model": model, "metadata": graph.metadata.get(trees.KEY, {}), "bindings": bindings}
-    return torch.frombuffer(bytearray(json.dumps(layout | about).encode()), dtype=torch.uint8).clone()
+    layout = {"format": FORMAT, "model": model, "metadata": asdict(Notes.of(graph)), "bindings": bindings}
+    layout |= {"quantization": None if grids is None else grids.about, "backend": backend}
+    return torch.frombuffer(bytearray(json.dumps(layout).encode()), dtype=torch.uint8).clone()
 
 
-def read(stored: Tensor, state: Mapping[str, Tensor]) -> tuple[Graph, dict[str, Any]]:
-    """The graph, with its weights from `state`, and all else that was written."""
-    layout = json.loads(stored.cpu().numpy().tobytes())
+def read(state: Mapping[str, Tensor], registry: Registry) -> tuple[Graph, Grids | None, str]:
+    """The graph, the quantizers and the backend of a module's state_dict."""
+    layout = json.loads(state["layout"].cpu().numpy().tobytes())
     if layout["format"] > FORMAT:
         raise InputError(f"the state_dict has format {layout['format']}, and this qcore-fxfront reads up to {FORMAT}")
     on_cpu: dict[str, Tensor] = {}
@@ -57,5 +59,7 @@ def read(stored: Tensor, state: Mapping[str, Tensor]) -> tuple[Graph, dict[str, 
         return tensor.t() if transposed else tensor
 
     graph = from_onnx(onnx.ModelProto.FromString(base64.b64decode(layout["model"])), read_tensor)
-    trees.note(graph, **layout["metadata"])
-    return graph, layout
+    Notes(**layout["metadata"]).store(graph)
+    scales = {key.removeprefix("quantization."): value for key, value in state.items()}
+    grids = layout["quantization"] and Grids.from_state(layout["quantization"], scales, registry)
+    return graph, grids, layout["backend"]

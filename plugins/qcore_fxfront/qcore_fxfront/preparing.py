@@ -17,11 +17,12 @@ import qcore
 from qcore import Graph, InputError, Registry, Result
 from qcore.errors import suggest
 from qcore.pipeline import load_recipe
-from qcore_fxfront import dropouts, failures, training, trees
+from qcore_fxfront import dropouts, failures, training
 from qcore_fxfront import relu6 as forms
 from qcore_fxfront.capture import Dynamic, capture, private_copy
 from qcore_fxfront.capture.calls import Call
 from qcore_fxfront.checkpoints import Checkpoint, load_weights
+from qcore_fxfront.notes import Notes
 from qcore_fxfront.quantizable import Quantizable, own_autograd
 
 log = logging.getLogger(__name__)
@@ -67,7 +68,7 @@ def prepare(
         own_layers = training.set_aside_training_layers(twin, call)
         graph = capture(twin, example_inputs, dynamic=dynamic)
         training.warn_of_differences(twin, call)
-        if trees.noted(graph, "traced", False):
+        if Notes.of(graph).traced:
             log.warning("as %s was traced, it will train without Dropout and without any detach", graph.name)
         dropouts.stand_for(graph, own_layers)
         dropouts.strip(graph)

@@ -17,9 +17,10 @@ from torch import Tensor, nn
 import qcore
 from qcore import Graph, InputError, Job, PassEntry, QuantConfig, Recipe, Registry, Result
 from qcore.errors import suggest
-from qcore_fxfront import failures, layouts, standalone, trees
+from qcore_fxfront import failures, layouts, standalone
 from qcore_fxfront.connected import Connected
 from qcore_fxfront.grids import Grids
+from qcore_fxfront.notes import Notes
 from qcore_fxfront.recording import Recording
 
 log = logging.getLogger(__name__)
@@ -204,8 +205,7 @@ class Quantizable(Connected):
     def _install(self, graph: Graph, grids: Grids | None) -> None:
         self._become(graph)
         self.register_module("quantization", None if grids is None else grids.to(self._device))
-        about = {"quantization": None if grids is None else grids.about, "backend": self.backend}
-        self._layout = layouts.write(graph, self._source.bindings, about)
+        self._layout = layouts.write(graph, self._source.bindings, grids, self.backend)
         if grids is None and self._mode == "quantized":
             self._mode = "float"
 
@@ -238,16 +238,15 @@ class Quantizable(Connected):
     def _reshape(self, state: dict[str, Tensor]) -> None:
         """Take the form of the module that a state_dict came from."""
         try:
-            graph, layout = layouts.read(state["layout"], state)
-            scales = {key.removeprefix("quantization."): value for key, value in state.items()}
-            grids = layout["quantization"] and Grids.from_state(layout["quantization"], scales, self._registry)
+            graph, grids, backend = layouts.read(state, self._registry)
         except InputError:
             raise
         except Exception as error:  # JSON, protobuf and torch each raise their own
             raise InputError(f'the "layout" of the state_dict is damaged: {failures.summary(error)}') from error
-        if len({trees.noted(item, "fingerprint", item.name) for item in (graph, self.graph)}) > 1:
+        if len({Notes.of(item).fingerprint or item.name for item in (graph, self.graph)}) > 1:
             raise InputError(f"the state_dict is that of another model than this {self.graph.name}")
-        self.backend, graph.sources = layout["backend"], self.graph.sources
+        self.backend = backend
+        graph.sources, graph.source_bytes = self.graph.sources, self.graph.source_bytes
         self._install(graph, grids)
         self._layout = state["layout"].to("cpu", copy=True)
         self._write_source()

@@ -7,6 +7,7 @@ and the module that is generated from that graph is traced.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from torch import Tensor, nn
 import qcore
 from qcore import Executor, Graph, InputError, Operation, QuantConfig, Quantizer, QuantSpec, Result, WeightInput
 from qcore.onnx import Shapes
-from qcore_fxfront import failures, trees
+from qcore_fxfront import failures
+from qcore_fxfront.notes import flat_arguments, interface
 from qcore_fxfront.source import generate
 
 
@@ -94,12 +96,13 @@ class _Inlining:
 
 def _plain_interface(graph: Graph) -> None:
     """Tensors go in one by one. They come out alone, in a dict or in a tuple, which need no class to be loaded."""
-    kind, content = result = trees.interface(graph)["result"]
+    notes = interface(graph)
+    kind, content = result = notes.result
     if kind in ("dict", "record") and all(isinstance(key, str) and tree[0] == "tensor" for key, tree in content):
         result = ["dict", content]
     elif kind != "tensor":
         result = ["tuple", [[index, ["tensor", name]] for index, name in enumerate(graph.outputs)]]
-    trees.note(graph, arguments=[[name, ["tensor", name]] for name in graph.inputs], result=result)
+    replace(notes, arguments=flat_arguments(graph), result=result).store(graph)
 
 
 def _module(result: Result) -> nn.Module:

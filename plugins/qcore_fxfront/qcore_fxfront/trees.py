@@ -12,11 +12,9 @@ from typing import Any
 
 from torch import Tensor
 
-from qcore import Graph, InputError
+from qcore import InputError
 from qcore_fxfront.runtime import Record
 
-#: This plugin's key in `Graph.metadata`.
-KEY = "fxfront"
 Tree = list[Any]
 Path = tuple[Any, ...]
 
@@ -109,23 +107,3 @@ def gather(tree: Tree, value: Any, where: str) -> Iterator[tuple[str, Tensor]]:
             if key not in items:
                 raise InputError(f'"{where}" lacks {key!r}, which it had when the module was captured')
             yield from gather(inner, items[key], f"{where}.{key}")
-
-
-def interface(graph: Graph) -> dict[str, Any]:
-    """The trees of the `arguments` and the `result`, and how many arguments may be `positional`."""
-    outputs = [[name, ["tensor", name]] for name in graph.outputs]
-    flat = {
-        "arguments": [[name, ["tensor", name]] for name in graph.inputs],
-        "positional": len(graph.inputs),
-        "result": outputs[0][1] if len(outputs) == 1 else ["record", outputs],
-    }
-    return {key: noted(graph, key, default) for key, default in flat.items()}
-
-
-def noted(graph: Graph, key: str, default: Any) -> Any:
-    return graph.metadata.get(KEY, {}).get(key, default)
-
-
-def note(graph: Graph, **facts: Any) -> None:
-    """Copies of a graph share what is in its metadata, so this replaces and never edits."""
-    graph.metadata[KEY] = graph.metadata.get(KEY, {}) | facts

@@ -228,6 +228,18 @@ def test_a_module_in_a_type_that_runtimes_lack_is_quantized_in_float32(dtype, tm
     assert 25 < sqnr(module(x).float(), run_in_runtime(tmp_path / "int8.onnx", {"x": x.float().numpy()})["output"]) < 80
 
 
+def test_the_source_size_of_a_bfloat16_module_is_its_size_in_bfloat16():
+    module, x = nn.Linear(64, 32).bfloat16(), torch.randn(2, 64, dtype=torch.bfloat16)
+    size = 2 * (64 * 32 + 32)
+    graph = qcore.load(module, example_inputs=x)
+    assert graph.weight_bytes() == 2 * size
+    assert graph.source_bytes == size
+    quantizable, _ = prepare(module, x)
+    assert qcore.load(quantizable).source_bytes == size
+    quantizable.load_state_dict(to_module(qcore.quantize(graph, recipe="w8")).state_dict())
+    assert quantizable.result().graph.source_bytes == size
+
+
 class Packed(nn.Module):
     def __init__(self, read=lambda lengths: lengths):
         super().__init__()

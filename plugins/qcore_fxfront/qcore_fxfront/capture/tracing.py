@@ -17,6 +17,7 @@ from qcore_fxfront.capture.stand_ins import StandIns
 from qcore_fxfront.lowering import lower, lower_by_tracing
 from qcore_fxfront.lowering.interface import declare_types
 from qcore_fxfront.lowering.jit import Watcher
+from qcore_fxfront.notes import Notes
 
 
 def private_copy(module: nn.Module) -> nn.Module:
@@ -84,7 +85,7 @@ def name_interface(graph: Graph, call: Call, result: Any) -> tuple[list[str], li
 
     arguments = trees.describe(call.arguments, lambda path: name(inputs, path))[1]
     tree = trees.describe(result, lambda path: name(outputs, path))
-    trees.note(graph, arguments=arguments, positional=call.positional, result=tree)
+    Notes(arguments, call.positional, tree).store(graph)
     return inputs, outputs
 
 

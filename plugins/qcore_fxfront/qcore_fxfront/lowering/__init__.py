@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from qcore import Graph
-from qcore_fxfront import dropouts, trees
+from qcore_fxfront import dropouts
 from qcore_fxfront.lowering import jit, layers, sequences, tensors, weights  # noqa: F401  (some only register)
 from qcore_fxfront.lowering.detaching import mark_detached
 from qcore_fxfront.lowering.exporter import Origin, export
@@ -18,6 +19,7 @@ from qcore_fxfront.lowering.naming import copy_named, without_prefix
 from qcore_fxfront.lowering.precision import to_float32
 from qcore_fxfront.lowering.rewriting import rewrite
 from qcore_fxfront.lowering.tidying import tidy
+from qcore_fxfront.notes import Notes
 
 __all__ = ["lower", "lower_by_tracing"]
 
@@ -51,7 +53,7 @@ def lower_by_tracing(module: nn.Module, example: Sequence[Tensor], graph: Graph,
     names = {key: graph.add_constant(without_prefix(key, prefix), tensor.detach()) for key, tensor in stored.items()}
     parameters = {names[key] for key, tensor in stored.items() if isinstance(tensor, nn.Parameter)}
     _fill(graph, exported, origins, names, parameters, prefix)
-    trees.note(graph, traced=True)
+    replace(Notes.of(graph), traced=True).store(graph)
 
 
 def _fill(
@@ -64,7 +66,7 @@ def _fill(
 ) -> None:
     """Copy an exporter's operations into a graph that has its interface and its weights, which `keys` name."""
     shapes = sorted((name, list(graph.constants[name].shape)) for name in parameters)
-    trees.note(graph, fingerprint=hashlib.sha256(repr(shapes).encode()).hexdigest()[:16])
+    fingerprint = hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
     given = [name for name in exported.inputs if name not in keys]
     exported.inputs |= zip(given, graph.inputs.values(), strict=True)
     names = {**keys, **dict(zip([*given, *exported.outputs], [*graph.inputs, *graph.outputs], strict=True))}
@@ -74,7 +76,8 @@ def _fill(
     weights.transpose_linear(graph, copies)
     graph.prune()
     classes = {operation.name: origin.layer for operation, origin in copies.items() if origin.layer}
-    trees.note(graph, parameters=_learned(graph, parameters), dropout_layers=classes)
+    learned = _learned(graph, parameters)
+    replace(Notes.of(graph), parameters=learned, fingerprint=fingerprint, dropout_layers=classes).store(graph)
     dropouts.remember(graph)
 
 

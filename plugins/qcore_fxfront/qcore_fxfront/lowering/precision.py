@@ -10,7 +10,7 @@ import torch
 
 import qcore
 from qcore import Graph
-from qcore_fxfront import trees
+from qcore_fxfront.notes import Notes
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def to_float32(graph: Graph, exported: Graph, parameters: Collection[str]) -> Gr
     log.warning(
         "%s is converted from %s to float32, and so are its inputs and outputs", graph.name, " and ".join(names)
     )
-    trees.note(graph, converted=names)
+    replace(Notes.of(graph), converted=names).store(graph)
     graph.source_bytes = graph.weight_bytes()
     graph.constants |= {name: tensor.float() for name, tensor in graph.constants.items() if tensor.dtype in unwanted}
     for types in (graph.inputs, graph.outputs, exported.inputs, exported.outputs):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from qcore import Graph, InputError, Operation
 from qcore.graph import Body
 from qcore_fxfront import trees
+from qcore_fxfront.notes import interface
 from qcore_fxfront.source.expressions import expression
 from qcore_fxfront.source.layers import Submodule, as_layer, call
 from qcore_fxfront.source.members import Members
@@ -31,18 +32,18 @@ class Forward:
         self._followers = {layer.follower for layer, _ in self.layers.values()}
 
     def lines(self) -> list[str]:
-        interface, names = trees.interface(self._graph), list[str]()
-        for name, tree in interface["arguments"]:
+        notes, names = interface(self._graph), list[str]()
+        for name, tree in notes.arguments:
             names.append(identifier(name, {*GLOBALS, *names}))
             self._unpack(tree, names[-1])
         self._body(self._graph)
-        self._statements.add(f"return {self._pack(interface['result'])}")
+        self._statements.add(f"return {self._pack(notes.result)}")
         lines = self._statements.lines(names)
         if any("device=device" in line for line in lines):
             first = next(iter(self._graph.inputs))
             lines.insert(0, f"device = {self._values.tensors[first]}.device")
         parameters, optional = [], True
-        for name, (_, (kind, content)) in zip(names[::-1], interface["arguments"][::-1], strict=True):
+        for name, (_, (kind, content)) in zip(names[::-1], notes.arguments[::-1], strict=True):
             optional &= kind == "value"
             parameters.append(f"{name}={literal(content)}" if optional else name)
         return [f"def forward({', '.join(['self', *parameters[::-1]])}):", *(f"    {line}" for line in lines)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from qcore import Graph
-from qcore_fxfront import trees
+from qcore_fxfront.notes import Notes
 from qcore_fxfront.source.attributes import Attribute
 from qcore_fxfront.source.layers import Submodule
 from qcore_fxfront.source.words import literal
@@ -32,7 +32,8 @@ class Members:
         self.tensors: dict[str, Tensor] = {}
         self.ties: dict[str, str] = {}
         self.expressions: dict[str, str] = {}
-        self._learned = set(trees.noted(graph, "parameters", graph.constants))
+        parameters = Notes.of(graph).parameters
+        self._learned = set(graph.constants if parameters is None else parameters)
         self._layers: dict[Hashable, Attribute] = {}
         self._owners: dict[Hashable, str] = {}
 
