@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from qcore.builtin.operators.elementwise import unary
 from qcore.builtin.operators.operands import number, same_device
 
-
-def relu(x: Tensor) -> Tensor:
-    return x.relu()
+hard_swish = unary(functional.hardswish)
+mish = unary(functional.mish)
+relu = unary(torch.relu)
+sigmoid = unary(torch.sigmoid)
+softplus = unary(functional.softplus)
+tanh = unary(torch.tanh)
 
 
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
@@ -54,32 +58,12 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return functional.gelu(x, approximate=approximate)
 
 
-def sigmoid(x: Tensor) -> Tensor:
-    return x.sigmoid()
-
-
-def tanh(x: Tensor) -> Tensor:
-    return x.tanh()
-
-
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     return (alpha * x + beta).clamp(0, 1)
 
 
-def hard_swish(x: Tensor) -> Tensor:
-    return functional.hardswish(x)
-
-
 def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return functional.silu(x) if alpha == 1 else x * (alpha * x).sigmoid()
-
-
-def mish(x: Tensor) -> Tensor:
-    return functional.mish(x)
-
-
-def softplus(x: Tensor) -> Tensor:
-    return functional.softplus(x)
 
 
 def softsign(x: Tensor) -> Tensor:

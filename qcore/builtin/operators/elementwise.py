@@ -24,7 +24,7 @@ def _computable(x: Tensor) -> Tensor:
     return wide
 
 
-def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def unary(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """torch's built-ins have no signature to match attributes against, and turn some integers into floats."""
 
     def kernel(x: Tensor) -> Tensor:
@@ -61,30 +61,30 @@ def _power(base: Tensor, exponent: Tensor) -> Tensor:
     return base.double().pow(exponent) if exponent.is_floating_point() else base.pow(exponent)
 
 
-abs_ = _unary(torch.abs)
-acos = _unary(torch.acos)
-acosh = _unary(torch.acosh)
-asin = _unary(torch.asin)
-asinh = _unary(torch.asinh)
-atan = _unary(torch.atan)
-atanh = _unary(torch.atanh)
-bitwise_not = _unary(torch.bitwise_not)
-ceil = _unary(torch.ceil)
-cos = _unary(torch.cos)
-cosh = _unary(torch.cosh)
-erf = _unary(torch.erf)
-exp = _unary(torch.exp)
-floor = _unary(torch.floor)
-log = _unary(torch.log)
-neg = _unary(torch.neg)
-not_ = _unary(torch.logical_not)
-reciprocal = _unary(torch.reciprocal)
-round_ = _unary(torch.round)
-sign = _unary(torch.sign)
-sin = _unary(torch.sin)
-sinh = _unary(torch.sinh)
-sqrt = _unary(torch.sqrt)
-tan = _unary(torch.tan)
+abs_ = unary(torch.abs)
+acos = unary(torch.acos)
+acosh = unary(torch.acosh)
+asin = unary(torch.asin)
+asinh = unary(torch.asinh)
+atan = unary(torch.atan)
+atanh = unary(torch.atanh)
+bitwise_not = unary(torch.bitwise_not)
+ceil = unary(torch.ceil)
+cos = unary(torch.cos)
+cosh = unary(torch.cosh)
+erf = unary(torch.erf)
+exp = unary(torch.exp)
+floor = unary(torch.floor)
+log = unary(torch.log)
+neg = unary(torch.neg)
+not_ = unary(torch.logical_not)
+reciprocal = unary(torch.reciprocal)
+round_ = unary(torch.round)
+sign = unary(torch.sign)
+sin = unary(torch.sin)
+sinh = unary(torch.sinh)
+sqrt = unary(torch.sqrt)
+tan = unary(torch.tan)
 
 add = _arithmetic(torch.add)
 sub = _arithmetic(torch.sub)

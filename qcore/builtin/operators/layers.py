@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qcore.builtin.operators.operands import per_channel, same_device, spatial_rank
-from qcore.execute.windows import Window, pad_last, split_padding
+from qcore.builtin.operators.operands import per_channel, same_device, sliding_window, spatial_rank
+from qcore.execute.windows import pad_last, split_padding
 
 _CONV = {1: torch.conv1d, 2: torch.conv2d, 3: torch.conv3d}
 _CONV_TRANSPOSE = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
@@ -17,19 +18,8 @@ _ONEDNN_ROWS, _ONEDNN_WEIGHTS = 256, range(2**16, 2**24)
 
 
 @same_device
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> Tensor:
-    window = Window.of(weight.shape[2:], strides, dilations, pads, auto_pad)
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, group: int = 1, **geometry: Any) -> Tensor:
+    window = sliding_window(weight.shape[2:], geometry)
     rank, (before, after) = spatial_rank(x), window.padding(x)
     if x.ndim == 4 and x.is_cpu:
         # oneDNN reorders any other layout on the way in and out. Later operators keep this one, so it is copied once.
@@ -45,23 +35,19 @@ def conv_transpose(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **geometry: Any,
 ) -> Tensor:
-    window = Window.of(weight.shape[2:], strides, dilations, pads, auto_pad)
+    window = sliding_window(weight.shape[2:], geometry)
     rank, (before, after) = spatial_rank(x), window.padding(x)
     extra = list(output_padding or [0] * rank)
-    if output_shape or auto_pad.startswith("SAME"):
+    if output_shape or window.auto_pad.startswith("SAME"):
         scaled = [size * stride for size, stride in zip(x.shape[2:], window.strides, strict=True)]
         wanted = output_shape[-rank:] or scaled
         totals = [scaled[i] - window.strides[i] + window.spans[i] + extra[i] - wanted[i] for i in range(rank)]
-        before, after = split_padding([max(0, total) for total in totals], auto_pad)
+        before, after = split_padding([max(0, total) for total in totals], window.auto_pad)
         if output_shape:
             extra = [amount + max(0, -total) for amount, total in zip(extra, totals, strict=True)]
     # torch crops both ends alike, and then gives back less than a stride at the far one.
@@ -88,16 +74,12 @@ def gemm(
     a, b = a.mT if transA and a.ndim > 1 else a, b.t() if transB else b
     if c is not None and a.ndim == 2 and a.is_floating_point():
         return torch.addmm(c, a, b, alpha=alpha, beta=beta)
-    y = _product(a, b) if alpha == 1 else (alpha * _product(a, b)).to(a.dtype)
+    y = matmul(a, b) if alpha == 1 else (alpha * matmul(a, b)).to(a.dtype)
     return y if c is None or beta == 0 else y + (c if beta == 1 else (beta * c).to(a.dtype))
 
 
 @same_device
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    return _product(a, b)
-
-
-def _product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b`. torch leaves that to MKL, which on AMD's CPUs with AVX-512 is half as fast as oneDNN."""
     if _suits_onednn(a, b):
         return torch.nn.functional.linear(a.to_mkldnn(), b.T).to_dense()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from torch import Tensor
+
+from qcore.execute.windows import Window
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,6 +45,17 @@ def same_device(kernel: Callable[P, R]) -> Callable[P, R]:
         return kernel(*inputs, **attributes)
 
     return moved
+
+
+def check_known(attributes: Mapping[str, Any], known: Iterable[str]) -> None:
+    if unknown := attributes.keys() - set(known):
+        raise NotImplementedError(f"the attributes {unknown}")
+
+
+def sliding_window(kernel: Sequence[int], attributes: Mapping[str, Any]) -> Window:
+    """The window of a convolution or pool, from the attributes that its kernel does not name."""
+    check_known(attributes, ("auto_pad", "dilations", "kernel_shape", "pads", "strides"))
+    return Window.from_attributes(kernel, attributes)
 
 
 def spatial_rank(x: Tensor) -> int:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qcore.builtin.operators.operands import spatial_rank
+from qcore.builtin.operators.operands import sliding_window, spatial_rank
 from qcore.execute.windows import Window, pad_last
 
 _MAX: dict[int, Callable[..., Tensor]] = {1: torch.max_pool1d, 2: torch.max_pool2d, 3: torch.max_pool3d}
@@ -17,20 +18,11 @@ _AVERAGE: dict[int, Callable[..., Tensor]] = {1: torch.avg_pool1d, 2: functional
 
 
 def max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    storage_order: int = 0,
-    strides: Sequence[int] = (),
-    outputs: int,
+    x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, storage_order: int = 0, outputs: int, **geometry: Any
 ) -> Tensor:
     if outputs > 1:
         raise NotImplementedError("the indices of the maxima")
-    window = Window.of(kernel_shape, strides, dilations, pads, auto_pad)
+    window = sliding_window(kernel_shape, geometry)
     rank, (before, after) = spatial_rank(x), window.padding(x)
     pool, values = _MAX[rank], x if x.is_floating_point() else x.float()
     if not ceil_mode and _torch_can_pad(x, window):
@@ -40,19 +32,12 @@ def max_pool(
 
 
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    x: Tensor, *, kernel_shape: Sequence[int], ceil_mode: int = 0, count_include_pad: int = 0, **geometry: Any
 ) -> Tensor:
-    window = Window.of(kernel_shape, strides, dilations, pads, auto_pad)
+    window = sliding_window(kernel_shape, geometry)
     rank, (before, after) = spatial_rank(x), window.padding(x)
-    if auto_pad.startswith("SAME") and any(s > k + 1 for s, k in zip(window.strides, window.kernel, strict=True)):
+    has_gaps = any(stride > size + 1 for stride, size in zip(window.strides, window.kernel, strict=True))
+    if has_gaps and window.auto_pad.startswith("SAME"):
         raise NotImplementedError("wide gaps between windows, for which ONNX Runtime pads by a negative amount")
     if not ceil_mode and set(window.dilations) == {1} and _torch_can_pad(x, window):
         return _AVERAGE[rank](x, window.kernel, window.strides, before, False, bool(count_include_pad))

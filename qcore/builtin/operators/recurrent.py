@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qcore.builtin.operators import activations as functions
-from qcore.builtin.operators.operands import same_device
+from qcore.builtin.operators.operands import check_known, same_device
 
 Activation = Callable[[Tensor], Tensor]
 State = tuple[Tensor, ...]
@@ -32,9 +32,18 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[str, ...]]] = {
 
 
 @dataclass(frozen=True)
-class _Settings:
-    """The attributes that the three operators share."""
+class _Recurrent:
+    """The inputs, in ONNX's order, and the attributes that the three operators share."""
 
+    x: Tensor
+    weight: Tensor
+    recurrence: Tensor
+    bias: Tensor | None = None
+    lengths: Tensor | None = None
+    initial_h: Tensor | None = None
+    initial_c: Tensor | None = None
+    peepholes: Tensor | None = None
+    _: KW_ONLY
     activation_alpha: Sequence[float] = ()
     activation_beta: Sequence[float] = ()
     activations: Sequence[str] = ()
@@ -44,10 +53,9 @@ class _Settings:
     layout: int = 0
 
     @classmethod
-    def of(cls, attributes: dict[str, Any]) -> _Settings:
-        if unknown := attributes.keys() - {field.name for field in fields(cls)}:
-            raise NotImplementedError(f"the attributes {unknown}")
-        return cls(**attributes)
+    def of(cls, inputs: Sequence[Any], attributes: dict[str, Any]) -> _Recurrent:
+        check_known(attributes, (field.name for field in fields(cls) if field.kw_only))
+        return cls(*inputs, **attributes)
 
     def functions(self, *defaults: str) -> list[list[Activation]]:
         """The activations of each direction."""
@@ -63,25 +71,17 @@ class _Settings:
     def clipped(self, x: Tensor) -> Tensor:
         return x if self.clip is None else x.clamp(-self.clip, self.clip)
 
-    def unroll(
-        self,
-        cell: Callable[[int], Cell],
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        lengths: Tensor | None,
-        initial: Sequence[Tensor | None],
-        width: int,
-    ) -> State:
+    def unroll(self, cell: Callable[[int], Cell], bias: Tensor | None, *first: Tensor | None) -> State:
         """Every step's hidden state, then each part of the last state. `cell` gives the cell of a direction."""
+        x, initial, width = self.x, list(first), self.recurrence.shape[2]
         if self.layout:
             x, initial = x.transpose(0, 1), [part if part is None else part.transpose(0, 1) for part in initial]
         runs = []
-        for side in range(len(weight)):
+        for side in range(len(self.weight)):
             # The input's share of the gates does not depend on the state, so all steps take one product.
-            projected = torch.nn.functional.linear(x, weight[side], None if bias is None else bias[side])
+            projected = torch.nn.functional.linear(x, self.weight[side], None if bias is None else bias[side])
             state = tuple(x.new_zeros(x.shape[1], width) if part is None else part[side] for part in initial)
-            runs.append(_sweep(cell(side), projected, state, lengths, side == 1 or self.direction == "reverse"))
+            runs.append(_sweep(cell(side), projected, state, self.lengths, side == 1 or self.direction == "reverse"))
         sequences, *finals = zip(*runs, strict=True)
         y = torch.stack(sequences, 1)
         return (y.permute(2, 0, 1, 3) if self.layout else y, *(torch.stack(part, self.layout) for part in finals))
@@ -110,42 +110,26 @@ def _summed(bias: Tensor | None) -> Tensor | None:
 
 
 @same_device
-def rnn(
-    x: Tensor,
-    weight: Tensor,
-    recurrence: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    **attributes: Any,
-) -> State:
-    layer = _Settings.of(attributes)
+def rnn(*inputs: Tensor | None, **attributes: Any) -> State:
+    layer = _Recurrent.of(inputs, attributes)
 
     def cell(side: int) -> Cell:
-        (f,), r = layer.functions("tanh")[side], recurrence[side].t()
+        (f,), r = layer.functions("tanh")[side], layer.recurrence[side].t()
         return lambda step, state: (f(layer.clipped(torch.addmm(step, state[0], r))),)
 
-    return layer.unroll(cell, x, weight, _summed(bias), lengths, [initial_h], recurrence.shape[2])
+    return layer.unroll(cell, _summed(layer.bias), layer.initial_h)
 
 
 @same_device
-def gru(
-    x: Tensor,
-    weight: Tensor,
-    recurrence: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    *,
-    linear_before_reset: int = 0,
-    **attributes: Any,
-) -> State:
-    layer, width = _Settings.of(attributes), recurrence.shape[2]
-    input_bias, state_bias = (x.new_zeros(len(weight), 6 * width) if bias is None else bias).chunk(2, 1)
+def gru(*inputs: Tensor | None, linear_before_reset: int = 0, **attributes: Any) -> State:
+    layer = _Recurrent.of(inputs, attributes)
+    directions, _, width = layer.recurrence.shape
+    bias = layer.x.new_zeros(directions, 6 * width) if layer.bias is None else layer.bias
+    input_bias, state_bias = bias.chunk(2, 1)
 
     def cell(side: int) -> Cell:
         f, g = layer.functions("sigmoid", "tanh")[side]
-        r_gates, r_new = recurrence[side].t().split(2 * width, 1)
+        r_gates, r_new = layer.recurrence[side].t().split(2 * width, 1)
         b_gates, b_new = state_bias[side].split(2 * width)
 
         def advance(step: Tensor, state: State) -> State:
@@ -159,28 +143,16 @@ def gru(
 
         return advance
 
-    return layer.unroll(cell, x, weight, input_bias, lengths, [initial_h], width)
+    return layer.unroll(cell, input_bias, layer.initial_h)
 
 
 @same_device
-def lstm(
-    x: Tensor,
-    weight: Tensor,
-    recurrence: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    initial_h: Tensor | None = None,
-    initial_c: Tensor | None = None,
-    peepholes: Tensor | None = None,
-    *,
-    input_forget: int = 0,
-    **attributes: Any,
-) -> State:
-    layer = _Settings.of(attributes)
+def lstm(*inputs: Tensor | None, input_forget: int = 0, **attributes: Any) -> State:
+    layer = _Recurrent.of(inputs, attributes)
 
     def cell(side: int) -> Cell:
-        (f, g, h), r = layer.functions("sigmoid", "tanh", "tanh")[side], recurrence[side].t()
-        peeps = None if peepholes is None else peepholes[side].chunk(3)
+        (f, g, h), r = layer.functions("sigmoid", "tanh", "tanh")[side], layer.recurrence[side].t()
+        peeps = None if layer.peepholes is None else layer.peepholes[side].chunk(3)
 
         def gate(index: int, value: Tensor, memory: Tensor) -> Tensor:
             return f(layer.clipped(value if peeps is None else torch.addcmul(value, peeps[index], memory)))
@@ -195,4 +167,4 @@ def lstm(
 
         return advance
 
-    return layer.unroll(cell, x, weight, _summed(bias), lengths, [initial_h, initial_c], recurrence.shape[2])
+    return layer.unroll(cell, _summed(layer.bias), layer.initial_h, layer.initial_c)

@@ -89,11 +89,9 @@ def resize(
         return x
     if mode != "nearest" and (mode not in ("linear", "cubic") or not x.is_floating_point()):
         raise NotImplementedError("an unknown mode, or integers, which the runtime interpolates in fixed point")
-    if (
-        not antialias
-        and (y := _by_torch(x, plan, mode, coordinates, nearest_mode if opset >= 11 else "floor")) is not None
-    ):
-        return y
+    enlarged = None if antialias else _by_torch(x, plan, mode, coordinates, nearest_mode if opset >= 11 else "floor")
+    if enlarged is not None:
+        return enlarged
     for axis in plan:
         places = axis.places(coordinates)
         if mode == "nearest":

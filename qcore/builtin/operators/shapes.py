@@ -86,12 +86,10 @@ def pad(
     chosen = range(x.ndim) if axes is None else ints(axes)
     for axis, start, end in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
         before[axis], after[axis] = start, end
+    if mode == "constant" and isinstance(value, Tensor):
+        return _pad_constant(x, before, after, value)
     if mode == "constant":
-        return (
-            _pad_constant(x, before, after, value)
-            if isinstance(value, Tensor)
-            else pad_last(x, before, after, value or 0)
-        )
+        return pad_last(x, before, after, float(value or 0))
     x = pad_last(x, [min(n, 0) for n in before], [min(n, 0) for n in after])
     for axis, (start, end) in enumerate(zip(before, after, strict=True)):
         if start > 0 or end > 0:
