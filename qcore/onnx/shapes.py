@@ -136,10 +136,14 @@ class Shapes:
                 self._contents[first] = contents
 
     def _of_control(self, operation: Operation) -> dict[str, ValueType]:
-        if operation.kind != "If":  # what a loop carries may change its shape
-            results = list(operation.bodies[0].outputs)[operation.kind == "Loop" :]
-            pairs = zip(operation.outputs, results if operation.kind in ("Loop", "Scan") else (), strict=False)
+        if operation.kind in ("Loop", "Scan"):  # what a loop carries may change its shape
+            results = list(operation.bodies[0].outputs)
+            if operation.kind == "Loop":
+                results = results[1:]  # the first is the condition
+            pairs = zip(operation.outputs, results, strict=False)
             return {name: ValueType(self.dtype(result)) for name, result in pairs}
+        if operation.kind != "If":
+            return {}
         found = {}
         for name, *results in zip(operation.outputs, *(body.outputs for body in operation.bodies), strict=False):
             one, other = self.shape(results[0]), self.shape(results[-1])
@@ -174,20 +178,21 @@ class Shapes:
         except Exception:  # no schema, or inputs that cannot fit, as in a branch that is never taken
             return {}
         types = {name: value_type(proto) for name, proto in found.items()}
-        if operation.attributes.get("ceil_mode") or operation.kind in ("Resize", "Upsample", "STFT"):
-            # Runtimes round these sizes otherwise than ONNX's inference does, so keep only those that do not change.
+        if self._rounds_sizes(operation):  # keep only the sizes that do not change
             before = self.shape(operation.inputs[0]) or ()
             for name, kind in types.items():
-                if kind.shape and not operation.input(3) and not self._scales_are_whole(operation):
-                    kept = [
-                        size if (size,) == before[axis : axis + 1] else None for axis, size in enumerate(kind.shape)
-                    ]
+                if kind.shape:
+                    kept = (size if size in before[axis : axis + 1] else None for axis, size in enumerate(kind.shape))
                     types[name] = ValueType(kind.dtype, tuple(kept))
         return types
 
-    def _scales_are_whole(self, operation: Operation) -> bool:
+    def _rounds_sizes(self, operation: Operation) -> bool:
+        """Whether its output's sizes are rounded, which runtimes do otherwise than ONNX's inference."""
+        if not operation.attributes.get("ceil_mode") and operation.kind not in ("Resize", "Upsample", "STFT"):
+            return False
         scales = self.graph.constants.get(operation.inputs[-1])
-        return operation.kind != "STFT" and scales is not None and bool((scales == scales.round()).all())
+        whole_scales = operation.kind != "STFT" and scales is not None and scales.equal(scales.round())
+        return not operation.input(3) and not whole_scales
 
     def _refined(self, operation: Operation, inferred: _Partial | None) -> _Partial | None:
         """The shape, where symbols say more than ONNX's inference can see."""

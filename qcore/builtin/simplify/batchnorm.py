@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,9 +11,7 @@ from qcore.builtin.simplify.affine import absorb, fold_affine, fold_arithmetic, 
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.onnx.shapes import Shapes
-
-if TYPE_CHECKING:
-    from qcore.pipeline.job import Job
+from qcore.pipeline.job import Job
 
 
 @dataclass(frozen=True)

@@ -3,32 +3,56 @@
 from __future__ import annotations
 
 import logging
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 
-from qcore.builtin.simplify.constants import Folder
+from qcore.builtin.simplify.affine import ARITHMETIC
+from qcore.builtin.simplify.constants import ConstantFolder
 from qcore.builtin.simplify.fused import expand_fused
 from qcore.builtin.simplify.rewrites import activations, idle, layers, movement, selection, slicing
 from qcore.builtin.simplify.rewrites.duplicates import merge_duplicates
-from qcore.builtin.simplify.rewrites.rewriter import Rewrite, Rewriter, Table
-from qcore.onnx.shapes import Shapes
-
-if TYPE_CHECKING:
-    from qcore.pipeline.job import Job
+from qcore.builtin.simplify.rewrites.rewriter import VIEWS, Rewriter
+from qcore.graph.operation import Operation
+from qcore.onnx.shapes import BROADCASTING, Shapes
+from qcore.pipeline.job import Job
 
 log = logging.getLogger(__name__)
 
-_REWRITES = [
-    *idle.REWRITES,
-    *movement.REWRITES,
-    *slicing.REWRITES,
-    *activations.REWRITES,
-    *layers.REWRITES,
-    *selection.REWRITES,
-]
+#: Each rewrite, in the order in which they are tried, and the operators that it is for.
+_REWRITES: dict[Callable[[Rewriter, Operation], bool], tuple[str, ...]] = {
+    idle.identity: ("Identity",),
+    idle.dropout: ("Dropout",),
+    idle.cast: ("Cast",),
+    idle.same_shape: ("Expand", "Tile", *VIEWS),
+    idle.single_part: ("Concat", "Split", "Sum", "Mean", "Max", "Min"),
+    idle.no_padding: ("Pad",),
+    idle.neutral_operand: tuple(idle.NEUTRAL),
+    idle.needless_expand: BROADCASTING,
+    idle.zero_state: ("LSTM", "GRU", "RNN"),
+    idle.nan_guard: ("Where",),
+    movement.constant_target: ("Reshape",),
+    movement.skip_view: VIEWS,
+    movement.merge_transposes: ("Transpose",),
+    movement.shorten_run: ("Transpose", *VIEWS),
+    movement.pick_by_slicing: ("Gather",),
+    slicing.whole_slice: ("Slice",),
+    slicing.read_at_the_source: ("Slice", "Gather"),
+    slicing.merge_concats: ("Concat",),
+    slicing.assign_by_concat: ("ScatterND",),
+    activations.clip_as_relu: ("Clip",),
+    activations.known_activation: ("Mul", "Div"),
+    layers.pad_into_conv: ("Conv",),
+    layers.plain_gemm: ("Gemm",),
+    layers.one_hot_lookup: ("MatMul",),
+    layers.matmul_bias: ("Add",),
+    layers.arithmetic_into_layer: ARITHMETIC,
+    layers.scale_into_matmul: ("Mul", "Div"),
+    layers.mean_as_pool: ("ReduceMean",),
+    layers.undilated_pool: ("AveragePool",),
+    selection.select_early: ("Gather",),
+}
 #: The others read and write axes and bounds as inputs, which they are from opset 13, where every job starts.
 _AT_ANY_OPSET = (idle.identity, idle.dropout, idle.cast, layers.arithmetic_into_layer, layers.matmul_bias)
 #: One rewrite can open the way for another. Real models settle in four sweeps; the bound keeps the pass linear.
@@ -75,24 +99,19 @@ class CleanUp:
 
     def run(self, job: Job) -> None:
         graph = job.graph
-        table = [row for row in _REWRITES if graph.opset >= 13 or row[1] in _AT_ANY_OPSET]
         expand_fused(graph)
         graph.prune()
         with torch.no_grad():
             for _ in range(_SWEEPS):
-                rewritten = _sweep(Rewriter(graph, job.executor(quantized=False), Shapes(graph)), table)
+                rewritten = _sweep(Rewriter(graph, job.executor(quantized=False), Shapes(graph)))
                 merged = merge_duplicates(graph, job.registry)
                 graph.prune()
                 if not (rewritten or merged):
                     break
 
 
-def _sweep(at: Rewriter, table: Table) -> bool:
-    by_kind: dict[str, list[Rewrite]] = defaultdict(list)
-    for kinds, rewrite in table:
-        for kind in kinds:
-            by_kind[kind].append(rewrite)
-    folder, changed = Folder(at.graph, at.executor, at.shapes), False
+def _sweep(at: Rewriter) -> bool:
+    folder, changed = ConstantFolder(at.graph, at.executor, at.shapes), False
     for operation in at.graph.walk():
         if operation not in at.graph:
             continue
@@ -100,7 +119,9 @@ def _sweep(at: Rewriter, table: Table) -> bool:
             changed = True
             continue
         kind = operation.kind
-        for rewrite in by_kind[kind]:
+        for rewrite, kinds in _REWRITES.items():
+            if kind not in kinds or (at.graph.opset < 13 and rewrite not in _AT_ANY_OPSET):
+                continue
             if operation in at.graph and operation.kind == kind and rewrite(at, operation):
                 log.debug('%s rewrote the %s "%s"', rewrite.__name__, kind, operation.name)
                 changed = True

@@ -6,7 +6,6 @@ import logging
 import math
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,9 +19,7 @@ from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.tensors import ONNX_TYPES
 from qcore.onnx.shapes import Shapes
-
-if TYPE_CHECKING:
-    from qcore.pipeline.job import Job
+from qcore.pipeline.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +44,7 @@ class FoldConstants:
 
     def run(self, job: Job) -> None:
         job.graph.prune()
-        folder = Folder(job.graph, job.executor(quantized=False), Shapes(job.graph))
+        folder = ConstantFolder(job.graph, job.executor(quantized=False), Shapes(job.graph))
         with torch.no_grad():
             for operation in job.graph.walk():
                 if operation in job.graph:
@@ -79,7 +76,7 @@ def _constant_groups(graph: Graph) -> list[list[Operation]]:
 
 
 @dataclass(frozen=True)
-class Folder:
+class ConstantFolder:
     graph: Graph
     executor: Executor
     shapes: Shapes
@@ -150,7 +147,8 @@ class Folder:
             return [graph.constants[operation.inputs[0]].T]
         room = _NODE_BYTES + sum(graph.constants[name].nbytes for name in self._freed(operation))
         expected = self._result_bytes(operation)
-        if operation.kind not in _BOUNDED if expected is None else expected > room:
+        may_fit = operation.kind in _BOUNDED if expected is None else expected <= room
+        if not may_fit:
             return None
         try:
             results = self.executor.apply(operation, [graph.constants.get(name) for name in operation.inputs])

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from qcore.errors import InputError
 from qcore.execute.reading import read_samples
 from qcore.onnx.fixed_shapes import choose_shapes, is_open
-
-if TYPE_CHECKING:
-    from qcore.pipeline.job import Job
+from qcore.pipeline.job import Job
 
 
 @dataclass(frozen=True)

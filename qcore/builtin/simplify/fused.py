@@ -94,9 +94,9 @@ def _matmul(add: _Expansion) -> Results:
         rank, swapped = add.shapes.rank(value), add.attributes.get(f"trans{side}")
         if add.attributes.get(f"transBatch{side}") or (swapped and (rank or 0) < 2):
             return None
-        operands.append(
-            add("Transpose", value, perm=[*range(rank - 2), rank - 1, rank - 2]) if swapped and rank else value
-        )
+        if swapped and rank:
+            value = add("Transpose", value, perm=[*range(rank - 2), rank - 1, rank - 2])
+        operands.append(value)
     y, alpha = add.layer("MatMul", *operands), add.attributes.get("alpha", 1.0)
     return [y if alpha == 1 else add("Mul", y, torch.tensor(alpha))]
 
@@ -202,14 +202,13 @@ def expand_fused(graph: Graph) -> None:
         if operation.domain != "com.microsoft" or operation.type not in _EXPANSIONS:
             continue
         expansion = _Expansion(graph, shapes, operation, shared)
-        values = _EXPANSIONS[operation.type](expansion)
-        used = [
-            (name, value) for name, value in zip(operation.outputs, values or (), strict=False) if graph.is_used(name)
-        ]
-        if values is None or not all(value for _, value in used):
+        if (values := _EXPANSIONS[operation.type](expansion)) is None:
+            continue
+        used = {name: value for name, value in zip(operation.outputs, values, strict=False) if graph.is_used(name)}
+        if "" in used.values():
             continue
         graph.rewire(operation, outputs=[])
-        for name, value in used:
+        for name, value in used.items():
             graph.declared.pop(name, None)
             graph.add("Identity", [value], [name], before=operation)
         graph.remove(operation)

@@ -40,12 +40,12 @@ def convert_opset(graph: Graph, version: int) -> Graph:
     local = {(function.domain, function.name) for function in onnx.ModelProto.FromString(graph.envelope).functions}
     editor, rising = Editor(result, graph), version > graph.opset
     # Each table holds the adapters for the step between its version and the one before.
+    tables = upwards.ADAPTERS if rising else downwards.ADAPTERS
     steps = range(graph.opset + 1, version + 1) if rising else range(graph.opset, version, -1)
     operation = None
     try:
-        for step in steps:
-            adapters = (upwards if rising else downwards).ADAPTERS.get(step, {})
-            for operation in result.walk() if adapters else ():
+        for adapters in (tables[step] for step in steps if step in tables):
+            for operation in result.walk():
                 if operation.kind in adapters:
                     adapters[operation.kind](editor, operation)
         for operation in result.walk():
@@ -59,9 +59,10 @@ def convert_opset(graph: Graph, version: int) -> Graph:
         subject = f'the {operation.kind} "{operation.name}"' if operation else "the model"
         raise InputError(f"{subject} cannot be converted from opset {graph.opset} to {version}: {error}") from None
     result.opsets[""] = version
-    for name in editor.absorbed:
-        if not result.consumers(name) and not result.is_output(name):
-            result.constants.pop(name, None)
+    idle = {name for name in graph.constants if not graph.is_used(name)}
+    for name in result.constants.keys() - idle:
+        if not result.is_used(name):  # it became an attribute
+            del result.constants[name]
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 import onnx
 import torch
@@ -101,15 +102,13 @@ def _mod_28(editor: Editor, operation: Operation) -> None:
 def _gelu_20(editor: Editor, operation: Operation) -> None:
     x = operation.inputs[0]
     one, half, root = (_scalar(editor, operation, value) for value in (1, 0.5, math.sqrt(2)))
+    add = partial(editor.before, operation)
     if operation.attributes.get("approximate") == "tanh":
-        cube = editor.before(operation, "Pow", x, 3 * one)
-        inner = editor.before(operation, "Add", x, editor.before(operation, "Mul", cube, 0.044715 * one))
-        gate = editor.before(operation, "Tanh", editor.before(operation, "Mul", inner, math.sqrt(2 / math.pi) * one))
+        inner = add("Add", x, add("Mul", add("Pow", x, 3 * one), 0.044715 * one))
+        gate = add("Tanh", add("Mul", inner, math.sqrt(2 / math.pi) * one))
     else:
-        gate = editor.before(operation, "Erf", editor.before(operation, "Div", x, root))
-    editor.become(
-        operation, "Mul", editor.before(operation, "Mul", x, editor.before(operation, "Add", gate, one)), half
-    )
+        gate = add("Erf", add("Div", x, root))
+    editor.become(operation, "Mul", add("Mul", x, add("Add", gate, one)), half)
 
 
 def _dft_20(editor: Editor, operation: Operation) -> None:
@@ -145,13 +144,13 @@ def _layer_normalization_17(editor: Editor, operation: Operation) -> None:
     x, scale, shift, axis = *operation.inputs[:2], operation.input(2), operation.attributes.get("axis", -1)
     axes = list(range(axis, 0 if axis < 0 else _rank(editor, operation)))
     epsilon = _scalar(editor, operation, operation.attributes.get("epsilon", 1e-5))
-    centred = editor.before(operation, "Sub", x, editor.before(operation, "ReduceMean", x, axes=axes))
-    square = editor.before(operation, "Pow", centred, _scalar(editor, operation, 2))
-    variance = editor.before(operation, "Add", editor.before(operation, "ReduceMean", square, axes=axes), epsilon)
-    normal = editor.before(operation, "Div", centred, editor.before(operation, "Sqrt", variance))
+    add = partial(editor.before, operation)
+    centred = add("Sub", x, add("ReduceMean", x, axes=axes))
+    variance = add("ReduceMean", add("Pow", centred, _scalar(editor, operation, 2)), axes=axes)
+    normal = add("Div", centred, add("Sqrt", add("Add", variance, epsilon)))
     editor.graph.rewire(operation, outputs=operation.outputs[:1])
     if shift:
-        editor.become(operation, "Add", editor.before(operation, "Mul", normal, scale), shift)
+        editor.become(operation, "Add", add("Mul", normal, scale), shift)
     else:
         editor.become(operation, "Mul", normal, scale)
 

@@ -23,8 +23,6 @@ class Editor:
     def __init__(self, graph: Graph, original: Graph) -> None:
         self.graph = graph
         self.shapes = Shapes(original)
-        #: Constants that an operation no longer reads, to be dropped if nothing else does.
-        self.absorbed: set[str] = set()
 
     def dtype(self, operation: Operation) -> torch.dtype:
         """The type of the first input. After a custom operator it may be unknown, and float32 is the likely one."""
@@ -43,15 +41,13 @@ class Editor:
         self.graph.add(type, [inner, *inputs], [result], name=f"{operation.name}_{type}", after=operation, **attributes)
 
     def become(self, operation: Operation, type: str, *inputs: str | Tensor, **attributes: Any) -> None:
-        self.absorbed.update(operation.inputs)
         self.graph.replace(operation, type, inputs, **attributes)
 
     def to_input(self, operation: Operation, name: str, index: int, dtype: torch.dtype = torch.int64) -> None:
         """Turn an attribute, if it is there, into a constant input."""
         if name in operation.attributes:
-            tensor = torch.tensor(
-                operation.attributes.pop(name), dtype=torch.float64 if dtype.is_floating_point else None
-            )
+            exact = torch.float64 if dtype.is_floating_point else None
+            tensor = torch.tensor(operation.attributes.pop(name), dtype=exact)
             self.graph.set_constant(operation, index, tensor.to(dtype))
 
     def take(self, operation: Operation, index: int) -> Tensor | None:
@@ -59,7 +55,6 @@ class Editor:
         name, tensor = operation.input(index), self.graph.constant(operation, index)
         if name and tensor is None:
             raise NotConvertible(f'its input "{name}" would have to be a constant')
-        self.absorbed.add(name)
         inputs = ["" if position == index else item for position, item in enumerate(operation.inputs)]
         while inputs and not inputs[-1]:
             inputs.pop()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 
 from qcore.graph.operation import Operation
@@ -24,9 +26,9 @@ def _batchnorm_9(editor: Editor, operation: Operation) -> None:
         return
     x, scale, shift, mean, variance = operation.inputs
     epsilon = torch.tensor(operation.attributes.get("epsilon", 1e-5), dtype=editor.dtype(operation))
-    deviation = editor.before(operation, "Sqrt", editor.before(operation, "Add", variance, epsilon))
-    factor, centred = editor.before(operation, "Div", scale, deviation), editor.before(operation, "Sub", x, mean)
-    editor.become(operation, "Add", editor.before(operation, "Mul", centred, factor), shift)
+    add = partial(editor.before, operation)
+    factor = add("Div", scale, add("Sqrt", add("Add", variance, epsilon)))
+    editor.become(operation, "Add", add("Mul", add("Sub", x, mean), factor), shift)
 
 
 def _scan_9(editor: Editor, operation: Operation) -> None:
@@ -73,20 +75,18 @@ def _resize_11(editor: Editor, operation: Operation) -> None:
     """The old Resize has no half-pixel offset, and its nearest pixel is the lower when growing, else the upper."""
     (x, scales), factors = operation.inputs, editor.graph.constant(operation, 1)
     attributes = operation.attributes | {"coordinate_transformation_mode": "asymmetric"}
-    region = torch.empty(0)
+    add, region = partial(editor.before, operation), torch.empty(0)
     if attributes.get("mode", "nearest") == "nearest":
         attributes["nearest_mode"] = "floor"
         source = editor.shapes.graph.producer(operation.outputs[0])
         if factors is not None and (factors < 1).any():
             if (factors > 1).any():
-                x = editor.before(operation, "Resize", x, region, factors.clamp(min=1), **attributes)
+                x = add("Resize", x, region, factors.clamp(min=1), **attributes)
                 scales = editor.graph.add_constant(scales, factors.clamp(max=1))
             attributes["nearest_mode"] = "ceil"
         elif factors is None and source and source.type == "Resize":  # an Upsample can only grow
-            x = editor.before(
-                operation, "Resize", x, region, editor.before(operation, "Max", scales, torch.ones(1)), **attributes
-            )
-            scales, attributes["nearest_mode"] = editor.before(operation, "Min", scales, torch.ones(1)), "ceil"
+            x = add("Resize", x, region, add("Max", scales, torch.ones(1)), **attributes)
+            scales, attributes["nearest_mode"] = add("Min", scales, torch.ones(1)), "ceil"
     editor.become(operation, "Resize", x, region, scales, **attributes)
 
 
@@ -145,16 +145,15 @@ def _group_normalization_21(editor: Editor, operation: Operation) -> None:
     """The scale and bias were given for each group, and now are for each channel."""
     x, groups = operation.inputs[0], operation.attributes["num_groups"]
     channels = (editor.shapes.shape(x) or ("", ""))[1]
+    add = partial(editor.before, operation)
     for index in (1, 2):
         if isinstance(channels, int) and (tensor := editor.graph.constant(operation, index)) is not None:
             editor.graph.set_constant(operation, index, tensor.repeat_interleave(channels // len(tensor)))
             continue
-        width = editor.before(operation, "Shape", x, start=1, end=2)
-        column = editor.before(operation, "Reshape", operation.inputs[index], torch.tensor([-1, 1]))
-        spread = editor.before(
-            operation, "Expand", column, editor.before(operation, "Div", width, torch.tensor(groups))
-        )
-        editor.graph.set_input(operation, index, editor.before(operation, "Reshape", spread, torch.tensor([-1])))
+        width = add("Shape", x, start=1, end=2)
+        column = add("Reshape", operation.inputs[index], torch.tensor([-1, 1]))
+        spread = add("Expand", column, add("Div", width, torch.tensor(groups)))
+        editor.graph.set_input(operation, index, add("Reshape", spread, torch.tensor([-1])))
 
 
 ADAPTERS: dict[int, dict[str, Adapter]] = {

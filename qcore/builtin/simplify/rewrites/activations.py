@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qcore.builtin.simplify.rewrites.rewriter import REACH, Rewriter, Table
+from qcore.builtin.simplify.rewrites.rewriter import REACH, Rewriter
 from qcore.graph.operation import Operation
 
 _POINTWISE: dict[str, Callable[..., Tensor]] = {
@@ -96,6 +96,3 @@ def tanh_gelu(add: Callable[..., str], x: str) -> str:
     inner = add("Mul", add("Add", x, cube), torch.tensor(math.sqrt(2 / math.pi)))
     gate = add("Add", add("Tanh", inner), torch.tensor(1.0))
     return add("Mul", add("Mul", x, torch.tensor(0.5)), gate)
-
-
-REWRITES: Table = [(("Clip",), clip_as_relu), (("Mul", "Div"), known_activation)]

@@ -6,13 +6,12 @@ import math
 
 import torch
 
-from qcore.builtin.simplify.rewrites.rewriter import REACH, VIEWS, Rewriter, Table
+from qcore.builtin.simplify.rewrites.rewriter import REACH, VIEWS, Rewriter
 from qcore.graph.operation import Operation
 from qcore.graph.tensors import TORCH_TYPES
-from qcore.onnx.shapes import BROADCASTING
 
-_NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False}
-_NEUTRAL_BOUND = {"Max": -math.inf, "Min": math.inf}
+#: By operator: the operand that changes nothing.
+NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1, "Or": 0, "Max": -math.inf, "Min": math.inf}
 #: The types that hold every value of a type.
 _WIDER = {
     torch.float16: (torch.float32, torch.float64),
@@ -60,12 +59,11 @@ def no_padding(at: Rewriter, operation: Operation) -> bool:
 
 def neutral_operand(at: Rewriter, operation: Operation) -> bool:
     """x + 0, x * 1 and the like, where the other operand does not widen x."""
-    neutral = (_NEUTRAL | _NEUTRAL_BOUND)[operation.kind]
     if len(operation.inputs) != 2:
         return False
-    orders = (
-        [operation.inputs] if operation.kind in ("Sub", "Div", "Pow") else [operation.inputs, operation.inputs[::-1]]
-    )
+    neutral, orders = NEUTRAL[operation.kind], [operation.inputs]
+    if operation.kind not in ("Sub", "Div", "Pow"):
+        orders.append(operation.inputs[::-1])
     for value, other in orders:
         if at.fill(other) == neutral and (at.shapes.rank(other) == 0 or at.same_shape(value, operation.outputs[0])):
             return at.bypass(operation, value)
@@ -111,17 +109,3 @@ def _is_finite_mask(at: Rewriter, mask: str) -> bool:
     choice = at.source(mask, "Where")
     options = [at.graph.constants.get(name) for name in (choice.inputs[1:] if choice else [mask])]
     return all(option is not None and bool(torch.isfinite(option).all()) for option in options)
-
-
-REWRITES: Table = [
-    (("Identity",), identity),
-    (("Dropout",), dropout),
-    (("Cast",), cast),
-    (("Expand", "Tile", *VIEWS), same_shape),
-    (("Concat", "Split", "Sum", "Mean", "Max", "Min"), single_part),
-    (("Pad",), no_padding),
-    ((*_NEUTRAL, *_NEUTRAL_BOUND), neutral_operand),
-    (BROADCASTING, needless_expand),
-    (("LSTM", "GRU", "RNN"), zero_state),
-    (("Where",), nan_guard),
-]

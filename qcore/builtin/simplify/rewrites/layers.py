@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from qcore.builtin.simplify.affine import ARITHMETIC, absorb, fold_arithmetic, owns_weight
-from qcore.builtin.simplify.rewrites.rewriter import REACH, VIEWS, Rewriter, Table, integers
+from qcore.builtin.simplify.affine import absorb, fold_arithmetic, owns_weight
+from qcore.builtin.simplify.rewrites.rewriter import REACH, VIEWS, Rewriter, integers
 from qcore.execute.layer import Layer
 from qcore.graph.operation import Operation
 
@@ -24,9 +24,8 @@ def pad_into_conv(at: Rewriter, conv: Operation) -> bool:
     pad, weight_rank = at.source(conv.inputs[0], "Pad"), at.shapes.rank(conv.inputs[1])
     if not pad or not weight_rank or pad.attributes.get("mode", "constant") != "constant":
         return False
-    if conv.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID") or (
-        pad.input(2) and at.fill(pad.input(2)) != 0
-    ):
+    pads_with_zeros = not pad.input(2) or at.fill(pad.input(2)) == 0
+    if not pads_with_zeros or conv.attributes.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID"):
         return False
     amounts = at.shapes.numbers(pad.input(1))
     axes = at.shapes.numbers(pad.input(3)) if pad.input(3) else list(range(weight_rank))
@@ -155,15 +154,3 @@ def mean_as_pool(at: Rewriter, mean: Operation) -> bool:
 def undilated_pool(at: Rewriter, pool: Operation) -> bool:
     """ONNX Runtime cannot load a quantized AveragePool that has the attribute at all."""
     return set(pool.attributes.get("dilations", ())) == {1} and bool(pool.attributes.pop("dilations"))
-
-
-REWRITES: Table = [
-    (("Conv",), pad_into_conv),
-    (("Gemm",), plain_gemm),
-    (("MatMul",), one_hot_lookup),
-    (("Add",), matmul_bias),
-    (ARITHMETIC, arithmetic_into_layer),
-    (("Mul", "Div"), scale_into_matmul),
-    (("ReduceMean",), mean_as_pool),
-    (("AveragePool",), undilated_pool),
-]

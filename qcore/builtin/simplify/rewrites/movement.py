@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from qcore.builtin.simplify.rewrites.axes import Axis, Movement, arrangement, flat, shape_of
-from qcore.builtin.simplify.rewrites.rewriter import REACH, VIEWS, Rewriter, Table, integers, reshape_target
+from qcore.builtin.simplify.rewrites.rewriter import REACH, VIEWS, Rewriter, integers, reshape_target
 from qcore.graph.operation import Operation
 from qcore.onnx.sizes import Sizes
 
@@ -150,19 +150,11 @@ def pick_by_slicing(at: Rewriter, operation: Operation) -> bool:
     if not isinstance(size, int) or picked[0] not in (factors[0], factors[-1]):
         return False
     position, each = int(index) % count, size // count
-    start, end, step = (
-        (position * each, (position + 1) * each, 1) if picked[0] is factors[0] else (position, size, count)
-    )
+    if picked[0] is factors[0]:
+        start, end, step = position * each, (position + 1) * each, 1
+    else:
+        start, end, step = position, size, count
     factors.remove(picked[0])
     if flat(movement.start) != flat(movement.end) or shape_of(movement.start) != shape_of(movement.end):
         return False
     return at.become(operation, "Slice", run[0].inputs[0], *(integers([item]) for item in (start, end, axis, step)))
-
-
-REWRITES: Table = [
-    (("Reshape",), constant_target),
-    (VIEWS, skip_view),
-    (("Transpose",), merge_transposes),
-    (("Transpose", *VIEWS), shorten_run),
-    (("Gather",), pick_by_slicing),
-]

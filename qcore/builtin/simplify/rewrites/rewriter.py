@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -91,18 +91,15 @@ class Rewriter:
                 return None
             missing = [item for item in source.inputs if item and item not in known and item not in graph.constants]
             pending += missing
+            if missing:
+                continue
+            inputs = [graph.constants.get(item, known.get(item)) for item in source.inputs]
             try:
-                if not missing:
-                    inputs = [graph.constants.get(item, known.get(item)) for item in source.inputs]
-                    known[name] = self.apply(source, inputs)
+                # A copy, since the executor remembers a kernel for each operation, and a rewrite may change what it is.
+                known[name] = self.executor.apply(replace(source), inputs)[0]
             except InputError:
                 return None
         return None
-
-    def apply(self, operation: Operation, inputs: list[Any]) -> Any:
-        # A twin, since the executor remembers a kernel for each operation, and a rewrite may change what it is.
-        twin = Operation(operation.type, operation.inputs, operation.outputs, operation.attributes, operation.name)
-        return self.executor.apply(twin, inputs)[0]
 
     def before(self, operation: Operation, type: str, *inputs: str | Tensor, **attributes: Any) -> str:
         """Add an operation just before another, and name its output."""
@@ -134,10 +131,6 @@ class Rewriter:
             if source and not any(map(self.graph.is_used, source.outputs)):
                 pending += source.inputs
                 self.graph.remove(source)
-
-
-Rewrite = Callable[[Rewriter, Operation], bool]
-Table = list[tuple[tuple[str, ...], Rewrite]]
 
 
 def integers(values: Iterable[int]) -> Tensor:

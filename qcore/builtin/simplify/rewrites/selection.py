@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from qcore.builtin.simplify.rewrites.rewriter import REACH, Rewriter, Table
+from qcore.builtin.simplify.rewrites.rewriter import REACH, Rewriter
 from qcore.graph.operation import Operation
 from qcore.onnx.shapes import BROADCASTING
 
@@ -85,6 +85,3 @@ def select_early(at: Rewriter, gather: Operation) -> bool:
         graph.rewire(operation, inputs, [result])
         graph.move(operation, before=gather)
     return at.become(gather, "Gather", narrow[gather.inputs[0]], torch.zeros_like(index), **gather.attributes)
-
-
-REWRITES: Table = [(("Gather",), select_early)]

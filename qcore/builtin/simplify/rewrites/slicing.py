@@ -8,7 +8,7 @@ from itertools import accumulate
 import torch
 
 from qcore.builtin.simplify.rewrites.movement import take_steps, view_steps
-from qcore.builtin.simplify.rewrites.rewriter import Rewriter, Table, integers
+from qcore.builtin.simplify.rewrites.rewriter import Rewriter, integers
 from qcore.graph.operation import Operation
 
 #: Joining longer lists again and again would take quadratic time.
@@ -129,11 +129,3 @@ def assign_by_concat(at: Rewriter, operation: Operation) -> bool:
     if high[axis] < shape[axis]:
         parts.append(at.before(operation, "Slice", *Span(value, axis, high[axis], shape[axis]).slice_inputs()))
     return at.become(operation, "Concat", *parts, axis=axis)
-
-
-REWRITES: Table = [
-    (("Slice",), whole_slice),
-    (("Slice", "Gather"), read_at_the_source),
-    (("Concat",), merge_concats),
-    (("ScatterND",), assign_by_concat),
-]
