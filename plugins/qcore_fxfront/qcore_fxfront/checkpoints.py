@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from qcore import InputError
+from qcore.errors import listing
 from qcore_fxfront import failures
 
 Checkpoint = str | os.PathLike[str] | Mapping[str, Any]
@@ -28,10 +29,8 @@ def load_weights(module: nn.Module, checkpoint: Checkpoint) -> None:
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise InputError(f"the state_dict is a {type(state).__name__}, not a mapping of names to tensors")
     own = module.state_dict(keep_vars=True)
-    while state and not own.keys() >= state.keys():
+    while state and own.keys().isdisjoint(state):
         if not (prefix := next((p for p in _PREFIXES if all(key.startswith(p) for key in state)), "")):
-            break
-        if not own.keys().isdisjoint(state):
             break
         state = {key.removeprefix(prefix): value for key, value in state.items()}
     # safetensors stores a tied weight once.
@@ -46,13 +45,9 @@ def load_weights(module: nn.Module, checkpoint: Checkpoint) -> None:
             if key in shapes and (found := list(getattr(state[key], "shape", ["no tensor"]))) != shapes[key]
         ],
     }
-    if problems := [f"{fault}: {_listing(keys)}" for fault, keys in faults.items() if keys]:
+    if problems := [f"{fault}: {listing(keys, 8)}" for fault, keys in faults.items() if keys]:
         raise InputError(f"the state_dict does not fit {type(module).__name__}; {'; '.join(problems)}")
     module.load_state_dict(state, strict=False)
-
-
-def _listing(keys: list[str]) -> str:
-    return ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
 
 
 def _read(path: Path) -> Any:

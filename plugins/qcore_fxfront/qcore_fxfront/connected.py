@@ -85,7 +85,7 @@ class Connected(nn.Module):
         self._connect()
         return self
 
-    def _become(self, graph: Graph) -> None:
+    def _regenerate(self, graph: Graph) -> None:
         """Take the form of a graph without Dropout. A parameter that keeps its name and shape stays the same object."""
         graph = graph.copy()
         dropouts.restore(graph)
@@ -105,7 +105,7 @@ class Connected(nn.Module):
                 setattr(layer, name, kept.get(new, new))
         for table in ("_modules", "_parameters", "_buffers"):
             vars(self)[table] = vars(module)[table]
-        _transplant(graph, self.graph)
+        _move_graph(graph, self.graph)
         self._executor = None
         self._connect()
 
@@ -130,9 +130,7 @@ class Connected(nn.Module):
         if missing := [name for name in expected if name not in given]:
             raise InputError(f'{takes}, but "{missing[0]}" is missing')
         if converted := [getattr(torch, name) for name in notes.converted]:
-            given = trees.mapped(
-                given, lambda leaf: leaf.float() if getattr(leaf, "dtype", None) in converted else leaf
-            )
+            given = trees.mapped(given, lambda x: x.float() if isinstance(x, Tensor) and x.dtype in converted else x)
         feed = dict(pair for name, tree in expected.items() for pair in trees.gather(tree, given[name], name))
         for name, tensor in feed.items():
             self._check_shape(name, tensor)
@@ -184,7 +182,7 @@ class _Shared:
         return _Shared, ()
 
 
-def _transplant(source: Graph, into: Graph) -> None:
+def _move_graph(source: Graph, into: Graph) -> None:
     """Move all of one graph into another, whose holders then see the change."""
     owners = {operation: source.owner(operation) for operation in source.walk()}
     for graph in (into, source):

@@ -43,13 +43,14 @@ def from_program(program: ExportedProgram, *, consume: bool = False) -> Graph:
     given = [spec.arg for spec in signature.output_specs if spec.kind == OutputKind.USER_OUTPUT]
     if odd := [item for item in (*taken, *given) if not isinstance(item, TensorArgument | ConstantArgument)]:
         raise InputError(f'"{odd[0].name}" of the exported program is no tensor; export it with tensors only')
-    inputs, outputs = (
-        [item.value if isinstance(item, ConstantArgument) else torch.empty(0) for item in items]
-        for items in (taken, given)
-    )
-    args, kwargs = program.call_spec.in_spec.unflatten(inputs)
+    args, kwargs = program.call_spec.in_spec.unflatten(map(_placeholder, taken))
     root = program.module_call_graph[0].signature
     names = list((root and root.forward_arg_names) or ()) or [f"input_{index}" for index in range(len(args))]
     call = Call(dict(zip(names, args, strict=False)) | kwargs, len(args), len(args))
-    lower(program, graph, *name_interface(graph, call, program.call_spec.out_spec.unflatten(outputs)))
+    result = program.call_spec.out_spec.unflatten(map(_placeholder, given))
+    lower(program, graph, *name_interface(graph, call, result), batch=(0, 0))
     return graph
+
+
+def _placeholder(argument: object) -> object:
+    return argument.value if isinstance(argument, ConstantArgument) else torch.empty(0)

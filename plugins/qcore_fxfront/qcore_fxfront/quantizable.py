@@ -29,7 +29,7 @@ Mode = Literal["float", "calibrate", "quantized"]
 #: The stages whose passes rewrite the float graph and need no quantizers.
 _REWRITING = ("prepare", "transform")
 #: How the key of a constant ends that is no tensor of the user's module.
-_MADE_UP = re.compile(r"(_in|\bconstant|\blifted_tensor)(_\d+)?$")
+_GENERATED = re.compile(r"(_in|\bconstant|\blifted_tensor)(_\d+)?$")
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def _check_formats(result: Result, target: qcore.Target) -> None:
         target.check(quantizer.spec, "weights" if is_weight else "activations")
 
 
-def _misfit(result: Result, plan: QuantConfig, other: Job) -> str | None:
+def _mismatch(result: Result, plan: QuantConfig, other: Job) -> str | None:
     """Why a result, whose own backend has this plan, does not suit the backend of another job."""
     try:
         _check_formats(result, other.target)
@@ -80,7 +80,7 @@ class Quantizable(Connected):
         self._recording, self._pending = Recording(), False
         # It goes into the state_dict, but is no buffer: weight averaging would average its text.
         self._layout: Tensor | None = None
-        self._become(graph)
+        self._regenerate(graph)
         self.register_module("quantization", None)
         self._write_source()
 
@@ -94,7 +94,7 @@ class Quantizable(Connected):
         if mode not in get_args(Mode):
             raise InputError(f'there is no mode "{mode}"{suggest(str(mode), get_args(Mode))}')
         if mode != "calibrate":
-            self._settle(required=mode == "quantized")
+            self._calibrate(required=mode == "quantized")
         elif self._mode != mode:
             self._recording = Recording(self.max_samples)
         self._mode = mode
@@ -110,13 +110,13 @@ class Quantizable(Connected):
             return self._simulate(feed, config)
         result = self._source.module_class.forward(self, *arguments)
         if self._mode == "calibrate":
-            self._recording.add(feed, self._count(feed))
+            self._recording.add(feed, self._batch_size(feed))
             self._pending = True
         return result
 
     def result(self) -> Result:
         """The module as it is now, as a `qcore.Result` that later training does not change."""
-        self._settle(required=True)
+        self._calibrate(required=True)
         assert self.quantization is not None
         self._connect()
         with torch.no_grad():
@@ -129,8 +129,8 @@ class Quantizable(Connected):
         if backend != self.backend and self._recording:
             with own_autograd():
                 job = self._start(self._recording, backend=backend)
-                if misfit := _misfit(result, self._start(self._recording).plan(), job):
-                    log.warning("%s; so scales are chosen anew. To simulate or train those, prepare with it", misfit)
+                if mismatch := _mismatch(result, self._start(self._recording).plan(), job):
+                    log.warning("%s; so scales are chosen anew. To simulate or train those, prepare with it", mismatch)
                     result = qcore.finish(job)
         target = qcore.start(result.graph, recipe="float", backend=backend, registry=self._registry).target
         _check_formats(result, target)
@@ -150,7 +150,7 @@ class Quantizable(Connected):
         """Run passes on the graph, and write the source again. Given a function, this is nn.Module's own method."""
         if callable(passes):
             return super().apply(passes)
-        self._settle(required=False)
+        self._calibrate(required=False)
         passes = [passes] if isinstance(passes, str | PassEntry) else list(passes)
         with own_autograd():
             job = self._start(data, recipe={"extends": "none"}, passes=["fold-constants", "clean-up", *passes])
@@ -172,7 +172,7 @@ class Quantizable(Connected):
                 self._adopt(job.graph, None)
         return self
 
-    def _count(self, feed: Mapping[str, Tensor]) -> int:
+    def _batch_size(self, feed: Mapping[str, Tensor]) -> int:
         name, tensor = next(iter(feed.items()))
         shape = self.graph.inputs[name].shape or ()
         return tensor.shape[shape.index("batch") if "batch" in shape else 0] if tensor.ndim else 1
@@ -182,7 +182,7 @@ class Quantizable(Connected):
         device = None if self._device.type == "cpu" else self._device
         return qcore.start(settings.pop("model", None) or self.snapshot(), data, device=device, **usual | settings)
 
-    def _settle(self, *, required: bool) -> None:
+    def _calibrate(self, *, required: bool) -> None:
         """Run the recipe, if there are new samples, or if scales are required and there are none."""
         if not self._pending and not (required and self.quantization is None):
             return
@@ -203,14 +203,14 @@ class Quantizable(Connected):
         self._write_source()
 
     def _install(self, graph: Graph, grids: Grids | None) -> None:
-        self._become(graph)
+        self._regenerate(graph)
         self.register_module("quantization", None if grids is None else grids.to(self._device))
         self._layout = layouts.write(graph, self._source.bindings, grids, self.backend)
         if grids is None and self._mode == "quantized":
             self._mode = "float"
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        self._settle(required=False)
+        self._calibrate(required=False)
         super()._save_to_state_dict(destination, prefix, *arguments)
         if self._layout is not None:
             destination[f"{prefix}layout"] = self._layout.clone()
@@ -219,23 +219,24 @@ class Quantizable(Connected):
         own = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
         if "layout" in own and (self._layout is None or not torch.equal(own["layout"].cpu(), self._layout)):
             with own_autograd():
-                self._reshape(own)
-        self._pending &= "layout" not in own
-        if "layout" not in own:
-            self._match_made_up(state, own.keys(), prefix)
+                self._load_layout(own)
+        if "layout" in own:
+            self._pending = False
+        else:
+            self._match_generated(state, own.keys(), prefix)
         tensors = {key: value for key, value in state.items() if key != f"{prefix}layout"}
         super()._load_from_state_dict(tensors, prefix, *arguments)
 
-    def _match_made_up(self, state: dict[str, Any], keys: Set[str], prefix: str) -> None:
+    def _match_generated(self, state: dict[str, Any], keys: Set[str], prefix: str) -> None:
         """The constants that lowering makes up are never trained, and another release may have made up others."""
         buffers, parameters = dict(self.named_buffers()), dict(self.named_parameters(remove_duplicate=False))
-        for key in filter(_MADE_UP.search, (keys ^ buffers.keys()) - parameters.keys()):
+        for key in filter(_GENERATED.search, (keys ^ buffers.keys()) - parameters.keys()):
             if key in buffers:
                 state[prefix + key] = buffers[key]
             else:
                 del state[prefix + key]
 
-    def _reshape(self, state: dict[str, Tensor]) -> None:
+    def _load_layout(self, state: dict[str, Tensor]) -> None:
         """Take the form of the module that a state_dict came from."""
         try:
             graph, grids, backend = layouts.read(state, self._registry)

@@ -165,7 +165,5 @@ def write(result: Result, path: Path, feed: Mapping[str, Tensor]) -> None:
         except OSError:
             raise
         except Exception as error:  # the tracers raise many kinds
-            advice = "Try the other of .pt2 and .pt, or export ONNX"
-            raise InputError(
-                f'torch cannot trace the module for "{path}". {advice}. ({failures.summary(error)})'
-            ) from error
+            advice = f"Try the other of .pt2 and .pt, or export ONNX. ({failures.summary(error)})"
+            raise InputError(f'torch cannot trace the module for "{path}". {advice}') from error

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from qcore.errors import listing
 from qcore_fxfront import failures, trees
 from qcore_fxfront.capture import plain_torch, private_copy
 from qcore_fxfront.capture.calls import Call
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 
 #: The graph has these as layers that follow `train()`, as it has Dropout.
 _FOLLOWED = (nn.modules.batchnorm._BatchNorm, nn.RNNBase)
-_MOST_PLACES = 3
 
 
 def set_aside_training_layers(module: nn.Module, call: Call) -> dict[str, nn.Module]:
@@ -76,7 +76,8 @@ def warn_of_differences(module: nn.Module, call: Call) -> None:
             idle = _Run(module, call)
             module.train()
             for layer in module.modules():
-                layer.training &= not isinstance(layer, _FOLLOWED)
+                if isinstance(layer, _FOLLOWED):
+                    layer.training = False
             active = _Run(module, call)
         except Exception as error:  # the user's code can raise anything
             cause = f"in train() it fails on the example{failures.raised_at(error)}, with {failures.summary(error)}"
@@ -86,17 +87,10 @@ def warn_of_differences(module: nn.Module, call: Call) -> None:
     places = [step.place for step in steps]
     if trees.describe(active.result, str) != trees.describe(idle.result, str):
         places.insert(0, f"other outputs{failures.defined_at(module.forward)}")
-    if places:
-        log.warning("%s will train as it computes in eval mode, but train() differs: %s", name, _listing(places))
-    if active.custom_gradients:
-        places = active.custom_gradients
-        log.warning("%s will train with the gradients of its forward pass, and without %s", name, _listing(places))
-
-
-def _listing(places: list[str]) -> str:
-    places = list(dict.fromkeys(places))
-    more = len(places) - _MOST_PLACES
-    return "; ".join(places[:_MOST_PLACES]) + (f"; and {more} more" if more > 0 else "")
+    if differences := listing(dict.fromkeys(places), 3):
+        log.warning("%s will train as it computes in eval mode, but train() differs: %s", name, differences)
+    if left_out := listing(dict.fromkeys(active.custom_gradients), 3):
+        log.warning("%s will train with the gradients of its forward pass, and without %s", name, left_out)
 
 
 class _Step(NamedTuple):

@@ -33,13 +33,13 @@ def capture(module: nn.Module, example_inputs: Any, data: Any = None, dynamic: D
             dynamic = "all"  # the example's size was a guess
         _check_example(module, call)
         try:
-            return _widest_graph(module, call, dynamic, by_export, Call.run)
+            return _checked_graph(module, call, dynamic, by_export, Call.run)
         except failures.UnsupportedError as error:
             refusal = error
         if example_inputs is None and dynamic != "none":  # tracing is likely to fix the batch
             call = axes.resized(call, axes.rebatched(module, call)[1], 1)
         try:
-            graph = _widest_graph(module, call, dynamic, by_tracing, run_traced)
+            graph = _checked_graph(module, call, dynamic, by_tracing, run_traced)
         except InputError as error:
             log.info("tracing fails too: %s", error)
             raise refusal from refusal.__cause__
@@ -84,7 +84,7 @@ def _check_example(module: nn.Module, call: Call) -> None:
             log.warning('the output "%s" is a %s, and is left out', ".".join(map(str, path)), type(leaf).__name__)
 
 
-def _widest_graph(
+def _checked_graph(
     module: nn.Module, given: Call, dynamic: Dynamic, trace: Callable[..., Graph], run: Callable[..., Any]
 ) -> Graph:
     """torch.export keeps an axis open even where its trace holds only for some sizes. Those axes are fixed here."""
@@ -100,7 +100,7 @@ def _widest_graph(
                 f"the graph of {graph.name} does not compute what the module does on the example. A module that "
                 "draws random numbers in eval mode, or keeps state between calls, must take those as inputs"
             )
-        wrong = batch - kept or _unfaithful(graph, reference, call, kept)
+        wrong = batch - kept or _disagreeing_axes(graph, reference, call, kept)
         if not wrong:
             return graph
         name = list(graph.inputs)[min(wrong)[0]]
@@ -110,7 +110,7 @@ def _widest_graph(
         offered -= wrong
 
 
-def _unfaithful(graph: Graph, reference: Callable[[Call], Any], call: Call, kept: set[Axis]) -> set[Axis]:
+def _disagreeing_axes(graph: Graph, reference: Callable[[Call], Any], call: Call, kept: set[Axis]) -> set[Axis]:
     """Open axes of one size along which the graph and the module part ways, if there are any."""
     for size, group in axes.by_size(call, kept).items():
         if not all(_agrees(graph, reference, axes.resized(call, group, other)) for other in axes.other_sizes(size)):

@@ -1,9 +1,8 @@
-"""Finding an example call in the user's data, by trying the readings of its first item on the module."""
+"""Finding an example call in the user's data, by trying its first item on the module in several ways."""
 
 from __future__ import annotations
 
 import os
-import zipfile
 from collections.abc import Iterator, Mapping
 from inspect import Parameter
 from pathlib import Path
@@ -15,21 +14,20 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset
 
 from qcore import InputError
-from qcore.data import load_function
+from qcore.data import IMAGES, count_files, load_function
 from qcore_fxfront import failures, trees
 from qcore_fxfront.capture.calls import Call, by_position, parameters, takes
 
 _ASK = "pass example_inputs=(…), or have FILE.py:function return (module, example_inputs)"
 #: Given these, many models compute a loss, which is no part of what is deployed.
 _LABELS = ("label", "labels", "target", "targets")
-_IMAGES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm")
 _IMAGE_SIZE = 224
 
 
 def is_image_folder(data: Any) -> bool:
     if not isinstance(data, str | os.PathLike) or not (folder := Path(data).expanduser()).is_dir():
         return False
-    return not any(folder.glob("*.np[yz]")) and any(file.suffix.casefold() in _IMAGES for file in folder.rglob("*"))
+    return not any(folder.glob("*.np[yz]")) and count_files(folder, IMAGES) > 0
 
 
 def example_from(data: Any, module: nn.Module) -> Call:
@@ -40,7 +38,7 @@ def example_from(data: Any, module: nn.Module) -> Call:
         item = _first_item(data, module)
     except InputError:
         raise
-    except (Exception, zipfile.BadZipFile) as error:  # a loader runs the user's code
+    except Exception as error:  # a loader runs the user's code
         raise InputError(f"reading an example from the data failed with {failures.summary(error)}") from error
     floats = (weight.dtype for weight in module.parameters() if weight.is_floating_point())
     dtype = next(floats, torch.float32)
@@ -48,7 +46,7 @@ def example_from(data: Any, module: nn.Module) -> Call:
     batched = trees.mapped(item, lambda leaf: leaf[None] if isinstance(leaf, Tensor) else leaf)
     errors: list[Exception] = []
     for form in (batched, item) if isinstance(data, Dataset) or _lacks_batch(item, module) else (item, batched):
-        for args, kwargs in _readings(form, module):
+        for args, kwargs in _candidate_calls(form, module):
             try:
                 call = Call.bind(module, args, kwargs)
             except InputError as error:
@@ -136,7 +134,7 @@ def _lacks_batch(item: Any, module: nn.Module) -> bool:
     return bool(lead.ndim == layer.weight.ndim - 1 and len(lead) == layer.in_channels)
 
 
-def _readings(item: Any, module: nn.Module) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+def _candidate_calls(item: Any, module: nn.Module) -> Iterator[tuple[list[Any], dict[str, Any]]]:
     """The ways in which an item may hold the arguments, the likeliest first."""
     slots = by_position(module)
     if isinstance(item, Mapping):
@@ -154,6 +152,6 @@ def _readings(item: Any, module: nn.Module) -> Iterator[tuple[list[Any], dict[st
         open_slots = [p.default is p.empty or (p.default is None and p.name not in _LABELS) for p in slots]
         most = len(item) if takes(module, Parameter.VAR_POSITIONAL) else [*open_slots, False].index(False)
         if item and isinstance(item[0], Mapping) and {p.name for p in slots} & set(item[0]):
-            yield from _readings(item[0], module)
+            yield from _candidate_calls(item[0], module)
         yield from ((list(item[:count]), {}) for count in range(min(most, len(item)), 0, -1))
     yield [item], {}

@@ -17,6 +17,7 @@ from qcore_fxfront.capture.stand_ins import StandIns
 from qcore_fxfront.lowering import lower, lower_by_tracing
 from qcore_fxfront.lowering.interface import declare_types
 from qcore_fxfront.lowering.jit import Watcher
+from qcore_fxfront.lowering.naming import WRAPPED
 from qcore_fxfront.notes import Notes
 
 
@@ -52,12 +53,13 @@ class _Flat(nn.Module):
 
     def __init__(self, module: nn.Module, call: Call) -> None:
         super().__init__()
-        self.module, self.training = module, False
+        self.training = False
+        self.add_module(WRAPPED, module)
         # Behind a method, torch.export does not take the example's tensors for constants.
         self.call = call.with_tensors
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
-        return trees.tensors(self.call(tensors).into(self.module))
+        return trees.tensors(self.call(tensors).into(self.get_submodule(WRAPPED)))
 
 
 class _ForExport(_Flat):
@@ -104,7 +106,7 @@ def by_export(module: nn.Module, call: Call, axes: Collection[Axis], batch: Axis
             )
     except Exception as error:  # it runs the user's code
         raise failures.not_captured(graph.name, error) from error
-    lower(program, graph, inputs, outputs, batch=batch, prefix="module")
+    lower(program, graph, inputs, outputs, batch)
     return graph
 
 
@@ -120,7 +122,7 @@ def by_tracing(module: nn.Module, call: Call, axes: Collection[Axis], batch: Axi
     given = [ValueType(tensor.dtype, (None,) * tensor.ndim) for tensor in trees.tensors(result)]
     declare_types(graph, dict(zip(inputs, taken, strict=True)), dict(zip(outputs, given, strict=True)), batch)
     try:
-        lower_by_tracing(_ForTracing(module, call), call.tensors, graph, prefix="module")
+        lower_by_tracing(_ForTracing(module, call), call.tensors, graph)
     except Exception as error:  # it runs the user's code
         raise failures.not_captured(graph.name, error) from error
     return graph

@@ -11,6 +11,8 @@ from qcore.graph import Body
 from qcore_fxfront.dropouts import DETACH
 from qcore_fxfront.lowering.exporter import Origin
 
+#: The attribute under which capture holds the user's module. It begins every path, and is cut off.
+WRAPPED = "qcore_wrapped"
 #: The operations that are the whole point of a module without children, and so take its bare path as their name.
 _PRINCIPAL = {
     *("Conv", "ConvTranspose", "Gemm", "MatMul", "Gather", "LSTM", "GRU", "RNN", "Dropout", "Resize", "Flatten"),
@@ -19,24 +21,24 @@ _PRINCIPAL = {
 }
 
 
-def without_prefix(path: str, prefix: str) -> str:
-    return "" if path == prefix else path.removeprefix(f"{prefix}.") if prefix else path
+def own_path(path: str) -> str:
+    return "" if path == WRAPPED else path.removeprefix(f"{WRAPPED}.")
 
 
-def innermost(paths: Iterable[str], prefix: str) -> str:
+def innermost(paths: Iterable[str]) -> str:
     """The path of the module that was running. torch.export makes one up for what it adds itself."""
     real = [path for path in paths if not path.startswith("_empty_nn_module")]
-    return without_prefix(real[-1], prefix) if real else ""
+    return own_path(real[-1]) if real else ""
 
 
 def copy_named(
-    source: Graph, graph: Graph, names: Mapping[str, str], origins: Mapping[str, Origin], prefix: str
+    source: Graph, graph: Graph, names: Mapping[str, str], origins: Mapping[str, Origin]
 ) -> dict[Operation, Origin]:
     """Copy the operations of `source` into `graph`, and give the origin of each copy.
 
     `names` holds the values that have a name in `graph` already. The others are named after their operation.
     """
-    parents = {without_prefix(path, prefix) for origin in origins.values() for path in origin.paths[:-1]}
+    parents = {own_path(path) for origin in origins.values() for path in origin.paths[:-1]}
     values, uses = {"": "", **names}, Counter[str]()
     bodies: dict[Body, Body] = {source: graph}
     copies = {}
@@ -57,7 +59,7 @@ def copy_named(
 
     for operation in source.walk():
         origin = origin_of(operation)
-        name = innermost(origin.paths, prefix)
+        name = innermost(origin.paths)
         if origin.layer == DETACH:
             name = f"{name}.detach".lstrip(".")
         elif not name or name in parents or operation.type not in _PRINCIPAL:

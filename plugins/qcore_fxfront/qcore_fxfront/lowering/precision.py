@@ -26,9 +26,8 @@ def to_float32(graph: Graph, exported: Graph, parameters: Collection[str]) -> Gr
     if not found:
         return exported
     names = sorted(str(dtype).removeprefix("torch.") for dtype in found)
-    log.warning(
-        "%s is converted from %s to float32, and so are its inputs and outputs", graph.name, " and ".join(names)
-    )
+    kinds = " and ".join(names)
+    log.warning("%s is converted from %s to float32, and so are its inputs and outputs", graph.name, kinds)
     replace(Notes.of(graph), converted=names).store(graph)
     graph.source_bytes = graph.weight_bytes()
     graph.constants |= {name: tensor.float() for name, tensor in graph.constants.items() if tensor.dtype in unwanted}

@@ -77,12 +77,8 @@ def recurrent(cell: str, x: Tensor, state: Any, weights: Any, *options: Any) -> 
         y, *final = torch.onnx.ops.symbolic_multi_out(
             kind, inputs, attributes, dtypes=[x.dtype] * len(shapes), shapes=shapes
         )
-        y = onnx(
-            "Reshape",
-            y.transpose(1, 2),
-            torch.tensor([0, 0, directions * width]),
-            shape=(length, batch, directions * width),
-        )
+        joined = (length, batch, directions * width)
+        y = onnx("Reshape", y.transpose(1, 2), torch.tensor([0, 0, directions * width]), shape=joined)
         finals.append(final)
     return y.transpose(0, 1) if batch_first else y, *(torch.cat(parts) for parts in zip(*finals, strict=True))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -41,10 +42,8 @@ def chunk(x: Tensor, chunks: int, dim: int) -> list[Tensor]:
 
 
 def _slices(x: Tensor, parts: Sequence[Tensor], dim: int) -> list[Tensor]:
-    start, slices = 0, []
-    for part in parts:
-        slices.append(torch.ops.aten.slice(x, dim, start, start := start + part.shape[dim]))
-    return slices
+    edges = accumulate((part.shape[dim] for part in parts), initial=0)
+    return [torch.ops.aten.slice(x, dim, start, end) for start, end in pairwise(edges)]
 
 
 @rewrites("unbind")

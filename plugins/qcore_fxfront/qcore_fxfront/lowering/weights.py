@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 
 from qcore import Graph, Operation
 from qcore_fxfront.lowering.exporter import Origin
-from qcore_fxfront.lowering.naming import without_prefix
+from qcore_fxfront.lowering.naming import own_path
 
 
-def take(graph: Graph, program: ExportedProgram, prefix: str) -> dict[str, str]:
+def take(graph: Graph, program: ExportedProgram) -> dict[str, str]:
     """Make the program's tensors constants, and give the name of each by its key there. A tied weight is one constant.
 
     The keys become plain words: the exporter writes them into Python source as they are.
@@ -27,7 +27,7 @@ def take(graph: Graph, program: ExportedProgram, prefix: str) -> dict[str, str]:
         if path and isinstance(tensor := stored.get(path), Tensor):
             if id(tensor) not in added:
                 real = torch.view_as_real(tensor.detach().resolve_conj()) if tensor.is_complex() else tensor.detach()
-                added[id(tensor)] = graph.add_constant(without_prefix(path, prefix), real)
+                added[id(tensor)] = graph.add_constant(own_path(path), real)
             names[keys[path]] = added[id(tensor)]
     _rekey(program, keys)
     return names

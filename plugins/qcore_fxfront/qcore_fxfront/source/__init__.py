@@ -96,15 +96,14 @@ def _text(name: str, forward: list[str], members: Members) -> str:
         *forward,
     ]
     body = "\n".join(f"    {line}".rstrip() for line in methods)
-    runtime = ", ".join(word for word in ("Operator", "Record") if f"{word}(" in body)
-    imports = [
-        *["from collections import namedtuple"] * ("namedtuple(" in body),
-        "from pathlib import Path\n",
-        *["import torch"] * ("torch." in body),
-        *["import torch.nn.functional as F"] * ("F." in body),
-        "from safetensors.torch import load_file",
-        "from torch import nn",
-        *[f"\nfrom qcore_fxfront.runtime import {runtime}"] * bool(runtime),
-    ]
+    imports = ["from collections import namedtuple"] if "namedtuple(" in body else []
+    imports.append("from pathlib import Path\n")
+    if "torch." in body:
+        imports.append("import torch")
+    if "F." in body:
+        imports.append("import torch.nn.functional as F")
+    imports += ["from safetensors.torch import load_file", "from torch import nn"]
+    if runtime := [word for word in ("Operator", "Record") if f"{word}(" in body]:
+        imports.append(f"\nfrom qcore_fxfront.runtime import {', '.join(runtime)}")
     base = "nn.ModuleList" if root.slots else "nn.Module"
     return "\n".join([_HEADER, "", *imports, "", "", f"class {name}({base}):", body, ""])

@@ -95,7 +95,7 @@ def _slice(operation: Operation, values: Values, x: str) -> str | None:
     cuts = [":"] * (max(axis % rank for axis in axes) + 1)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         end = "" if end.isdigit() and int(end) >= _ENDLESS else end
-        cuts[axis % rank] = f"{'' if start == '0' else start}:{end}" + f":{literal(step)}" * (step > 1)
+        cuts[axis % rank] = f"{'' if start == '0' else start}:{end}" + (f":{literal(step)}" if step > 1 else "")
     return f"{x}[{', '.join(cuts)}]"
 
 
@@ -126,7 +126,8 @@ def _split(operation: Operation, values: Values, x: str) -> str | None:
 
 def _reduce(operation: Operation, values: Values, x: str) -> str | None:
     axes = operation.attributes.get("axes") or values.data(operation.input(1))
-    if not axes or not getattr(values.shapes.dtype(operation.inputs[0]), "is_floating_point", False):
+    dtype = values.shapes.dtype(operation.inputs[0])
+    if not axes or not dtype or not dtype.is_floating_point:
         return None
     keep = (bool(operation.attributes.get("keepdims", 1)), False)
     return call(f"{x}.{_REDUCTIONS[operation.kind]}", compact(axes), keepdim=keep)
@@ -151,13 +152,10 @@ def _pool(operation: Operation, values: Values, x: str) -> str | None:
     if padding is None or too_wide or len(kernel) > 3 or max(attributes.get("dilations", [1])) > 1:
         return None
     window = (compact(kernel), compact(attributes.get("strides", [1])), padding)
-    options = call(
-        "",
-        *window,
-        ceil_mode=(bool(attributes.get("ceil_mode")), False),
-        count_include_pad=(bool(is_max or not padding or attributes.get("count_include_pad")), True),
-    )
-    return f"F.{'max' if is_max else 'avg'}_pool{len(kernel)}d({x}, {options[1:]}"
+    function = f"F.{'max' if is_max else 'avg'}_pool{len(kernel)}d"
+    ceil_mode = bool(attributes.get("ceil_mode"))
+    counts_padding = bool(is_max or not padding or attributes.get("count_include_pad"))
+    return call(function, *window, on=x, ceil_mode=(ceil_mode, False), count_include_pad=(counts_padding, True))
 
 
 def _global_pool(operation: Operation, values: Values, x: str) -> str | None:
@@ -171,7 +169,8 @@ def _pad(operation: Operation, values: Values, x: str) -> str | None:
         return None
     rank = len(pads) // 2
     amounts = [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)]
-    return f"F.pad({x}, [{', '.join(amounts)}]{f', value={fill}' * (fill != '0')})"
+    value = "" if fill == "0" else f", value={fill}"
+    return f"F.pad({x}, [{', '.join(amounts)}]{value})"
 
 
 def _resize(operation: Operation, values: Values, x: str) -> str | None:

@@ -52,12 +52,10 @@ class Forward:
         kind, content = tree
         if kind == "tensor":
             self._values.tensors[content] = text
-        if kind in ("tensor", "value"):
-            return
-        for key, inner in content:
-            self._unpack(
-                inner, f"getattr({text}, {literal(key)})" if kind in _BY_ATTRIBUTE else f"{text}[{literal(key)}]"
-            )
+        elif kind != "value":
+            for key, inner in content:
+                item = f"getattr({text}, {literal(key)})" if kind in _BY_ATTRIBUTE else f"{text}[{literal(key)}]"
+                self._unpack(inner, item)
 
     def _pack(self, tree: trees.Tree) -> str:
         kind, content = tree
@@ -76,7 +74,7 @@ class Forward:
         for operation in body.operations:
             if operation in self.layers:
                 layer, attribute = self.layers[operation]
-                data = self._values.tensor(operation.inputs[operation.kind == "Gather"])
+                data = self._values.tensor(operation.inputs[1 if operation.kind == "Gather" else 0])
                 targets = self._targets(layer.follower or operation, _hint(operation))
                 self._statements.add(f"{attribute.expression}({data})", targets, pinned=True)
             elif operation.bodies:

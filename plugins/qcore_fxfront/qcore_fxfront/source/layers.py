@@ -22,10 +22,10 @@ class Submodule:
     follower: Operation | None = None
 
 
-def call(function: str, *arguments: Any, **keywords: tuple[Any, Any]) -> str:
-    """Each keyword is a value and its default, which is left out."""
+def call(function: str, *arguments: Any, on: str = "", **keywords: tuple[Any, Any]) -> str:
+    """`on` is source for a first argument. Each keyword is a value and its default, which is left out."""
     given = [f"{key}={literal(value)}" for key, (value, default) in keywords.items() if value != default]
-    return f"{function}({', '.join([*map(literal, arguments), *given])})"
+    return f"{function}({', '.join(filter(None, [on, *map(literal, arguments), *given]))})"
 
 
 def compact(sizes: Any) -> Any:
@@ -74,9 +74,8 @@ def as_layer(graph: Graph, operation: Operation, rank: int | None) -> Submodule 
         momentum = (round(1 - attributes.get("momentum", 0.9), 6), 0.1)
         return Submodule(call(f"nn.BatchNorm{max(rank - 2, 1)}d", *shapes[0], eps=epsilon, momentum=momentum), tensors)
     if kind == "LayerNormalization" and attributes.get("axis", -1) == -len(shapes[0]) and len(set(shapes)) == 1:
-        return Submodule(
-            call("nn.LayerNorm", shapes[0][0] if len(shapes[0]) == 1 else shapes[0], eps=epsilon, bias=bias), tensors
-        )
+        size = shapes[0][0] if len(shapes[0]) == 1 else shapes[0]
+        return Submodule(call("nn.LayerNorm", size, eps=epsilon, bias=bias), tensors)
     return None
 
 
