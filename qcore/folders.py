@@ -21,6 +21,8 @@ TEXT = re.compile(r".*\.(txt|jsonl)", re.IGNORECASE)
 CSV = re.compile(r".*\.[ct]sv", re.IGNORECASE)
 PARQUET = re.compile(r".*\.(parquet|pq)", re.IGNORECASE)
 SAFETENSORS = re.compile(r".*\.safetensors", re.IGNORECASE)
+#: What comes with a data set, and is none of its samples.
+_ABOUT = re.compile(r"(licen[cs]e|readme|notice|copying|requirements)\.txt", re.IGNORECASE)
 #: What qcore's own runs may leave among the data: the checkpoints of passes, and the folder of `analyze --dump`.
 _CHECKPOINT = re.compile(r"(gptq|blocktune|distil)-\d{5}\.npz")
 _DUMP = {"index.json", "feed.npz"}
@@ -55,6 +57,9 @@ def list_files(path: Path, kind: re.Pattern[str], notes: list[str]) -> list[Path
     if not files:
         found = f"; it has {listing(filter(None, others))} files" if any(others) else ""
         raise InputError(f'the folder "{path}" has no samples in a form that this reader takes{found}')
+    folders = Counter(file.relative_to(path).parts[0] for file in files if file.parent != path)
+    if len(folders) > 1:  # one of them may hold masks or other labels
+        notes.append(f"read the folders {listing((f'{name} ({count})' for name, count in folders.items()), 4)}")
     for ending, count in others.items():
         if count > len(files) and ending != files[0].suffix.lower():
             notes.append(f'read {len(files)} of the files in the folder, and not the {count} that end in "{ending}"')
@@ -79,7 +84,11 @@ def _walk(root: Path, errors: list[OSError]) -> Iterator[tuple[str, list[str]]]:
             continue
         seen.add(real)
         inner[:] = sorted((name for name in inner if not name.startswith(".") and name != "__MACOSX"), key=_natural)
-        yield folder, [name for name in names if not name.startswith(".") and not _CHECKPOINT.fullmatch(name)]
+        yield folder, [name for name in names if _may_be_data(name)]
+
+
+def _may_be_data(name: str) -> bool:
+    return not (name.startswith(".") or _CHECKPOINT.fullmatch(name) or _ABOUT.fullmatch(name))
 
 
 def _natural(name: str) -> tuple[list[str | int], str]:

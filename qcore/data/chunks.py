@@ -13,6 +13,7 @@ from qcore.data import conversion, shapes
 from qcore.data.arrays import Array
 from qcore.data.shapes import Dims, fits
 from qcore.errors import InputError
+from qcore.graph.graph import Graph
 from qcore.graph.operation import ValueType
 from qcore.graph.tensors import raw_bytes
 
@@ -63,13 +64,14 @@ class Chunk:
         }
 
 
-def arrange(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], origin: Origin, form: Form) -> list[Chunk]:
+def arrange(arrays: Mapping[str, Array], graph: Graph, origin: Origin, form: Form) -> list[Chunk]:
     """The chunks in a set of arrays: one, or one for each feed in a stack of whole feeds."""
+    inputs = dict(graph.inputs)
     declared: dict[str, Dims] = {}
     for name, kind in inputs.items():
         declared[name] = (None,) * len(arrays[name].shape) if kind.shape is None else kind.shape
     stacked = [name for name, dims in declared.items() if len(arrays[name].shape) == len(dims) + 1]
-    unbatched = _lacks_batch(arrays, inputs, declared)
+    unbatched = _lacks_batch(arrays, graph, declared)
     if not stacked:
         chunk = _chunk(arrays, inputs, declared, origin, "unbatched" if unbatched else form)
         return [chunk] if chunk.size else []
@@ -93,14 +95,17 @@ def arrange(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], origin
     return [chunk for chunk in chunks if chunk.size]
 
 
-def _lacks_batch(arrays: Mapping[str, Array], inputs: Mapping[str, ValueType], declared: Mapping[str, Dims]) -> bool:
+def _lacks_batch(arrays: Mapping[str, Array], graph: Graph, declared: Mapping[str, Dims]) -> bool:
     """Whether the leading input takes one whole sample, and its array holds one or a stack of them."""
-    lead = shapes.leading_input(declared, shapes.batch_symbol(declared))
+    inputs, lead = graph.inputs, shapes.leading_input(declared, shapes.batch_symbol(declared))
     if lead is None or inputs[lead].shape is None or conversion.is_text(inputs[lead]):
         return False
     dims, shape = declared[lead], arrays[lead].shape
-    is_whole = fits(shape[-len(dims) :], dims)
-    return is_whole and shapes.lacks_batch(dims, only_input=len(inputs) == 1, stacked=len(shape) > len(dims))
+    if not fits(shape[-len(dims) :], dims):
+        return False
+    stacked = len(shape) > len(dims)
+    is_pooled = shapes.pools_first_axis(dims, graph.outputs.values(), stacked=stacked)
+    return is_pooled or shapes.lacks_batch(dims, only_input=len(inputs) == 1, stacked=stacked)
 
 
 def _share(array: Array, dims: Dims, index: int, count: int) -> Array:

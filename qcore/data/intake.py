@@ -67,7 +67,7 @@ class Intake:
         arrays = match(leaves, self.inputs, str(origin), self.notes)
         if keep:
             arrays = {name: stored(array, self.store) for name, array in arrays.items()}
-        for chunk in arrange(arrays, self.inputs, origin, form):
+        for chunk in arrange(arrays, self.request.graph, origin, form):
             self.chunks.append(chunk)
             self.size += chunk.size
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
@@ -60,6 +60,20 @@ def lacks_batch(dims: Dims, *, only_input: bool, stacked: bool = False) -> bool:
     # An image's height and width are both fixed or both open, unlike the batch and the points of a point cloud.
     is_image = len(dims) == 3 and dims[2] == 3 and isinstance(first, int) == isinstance(dims[1], int)
     return is_image or (stacked and len(dims) == 2)
+
+
+def pools_first_axis(dims: Dims, outputs: Collection[ValueType], *, stacked: bool) -> bool:
+    """Whether an input's open first axis reaches no output, as the points of a cloud do not.
+
+    An output may be declared with the batch of the example that it was exported with. So unless the data is a stack,
+    only vectors count.
+    """
+    if not dims or isinstance(dims[0], int) or "batch" in str(dims[0]).casefold() or not outputs:
+        return False
+    shapes = [kind.shape for kind in outputs]
+    if not all(shape is not None and all(isinstance(size, int) for size in shape) for shape in shapes):
+        return False
+    return stacked or all(shape and len(shape) == 1 and shape != (1,) for shape in shapes)
 
 
 def leading_input(declared: Mapping[str, Dims], symbol: str | None) -> str | None:

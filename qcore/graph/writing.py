@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable
@@ -19,6 +20,8 @@ from qcore.graph.operation import Body, Operation, ValueType
 #: Protobuf holds 2 GB, and reading a message takes twice its size in memory. Larger weights go to a side file.
 INLINE_BYTES = 1 << 30
 _ALIGNMENT = 4096
+#: Keys among the metadata of a quantized file.
+RECIPE_PROPERTY, _SEAL_PROPERTY = "qcore.recipe", "qcore.digest"
 WriteTensor = Callable[[TensorProto, Tensor, str], None]
 
 
@@ -44,7 +47,7 @@ def write_onnx(graph: Graph, path: str | os.PathLike[str]) -> None:
     """Write a model file, with large models' weights beside it in `<name>.data`."""
     path = Path(path)
     if not (side_files := onnx_side_files(graph, path)):
-        path.write_bytes(to_onnx(graph).SerializeToString())
+        _write_model(to_onnx(graph), path)
         return
     (side,) = side_files
     with side.open("wb") as file:
@@ -59,7 +62,31 @@ def write_onnx(graph: Graph, path: str | os.PathLike[str]) -> None:
                 for key, value in {"location": side.name, "offset": offset, "length": length}.items():
                     proto.external_data.add(key=key, value=str(value))
 
-        path.write_bytes(to_onnx(graph, write_tensor).SerializeToString())
+        _write_model(to_onnx(graph, write_tensor), path)
+
+
+def _write_model(model: ModelProto, path: Path) -> None:
+    """A quantized one ends in a property with the digest of all before it. Protobuf joins messages that follow on."""
+    content = model.SerializeToString()
+    keys = {item.key for item in model.metadata_props}
+    with path.open("wb") as file:
+        file.write(content)
+        if RECIPE_PROPERTY in keys and _SEAL_PROPERTY not in keys:
+            file.write(_seal(content))
+
+
+def _seal(content: bytes | memoryview) -> bytes:
+    entry = onnx.StringStringEntryProto(key=_SEAL_PROPERTY, value=hashlib.sha256(content).hexdigest()[:16])
+    return bytes(ModelProto(metadata_props=[entry]).SerializeToString())
+
+
+def is_sealed(path: Path) -> bool:
+    """Whether a file is a quantized model from `write_onnx` that nobody has edited since."""
+    size = len(_seal(b""))
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        seal = file.read()
+    return _SEAL_PROPERTY.encode() in seal and seal == _seal(memoryview(path.read_bytes())[:-size])
 
 
 def set_property(graph: Graph, key: str, value: str) -> None:

@@ -41,6 +41,7 @@ def parse_model(path: Path) -> ModelProto:
         raise missing(path, "model")
     if path.is_dir():
         inside = sorted(path.glob("*.onnx")) or sorted(path.glob("*/*.onnx"))
+        inside = inside or sorted(config.parent for config in path.glob("*/config.json"))[-1:]
         advice = f'did you mean "{inside[0]}"?' if inside else "give an .onnx file"
         raise InputError(f"{subject} is a folder; {advice}")
     fits = path.stat().st_size <= _PROTOBUF_BYTES
@@ -53,6 +54,8 @@ def parse_model(path: Path) -> ModelProto:
         # The opsets are written after the graph, so a file cut between two fields parses but lacks them.
         if model.HasField("graph") and (model.opset_import or 0 < model.ir_version < 3):
             return model
+    if path.suffix.casefold() in (".safetensors", ".bin") and path.with_name("config.json").exists():
+        raise InputError(f'{subject} holds only weights; give its folder, "{path.parent}"')
     for endings, verdict in _ENDINGS.items():
         if path.suffix.casefold() in endings:
             raise InputError(f"{subject} {verdict}")

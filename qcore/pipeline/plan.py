@@ -49,7 +49,7 @@ class FilePlan:
     - If the model's external weights are rewritten during the run, an error names the file.
 
     A folder lists its files in `.qcore-files`. Single files are listed in `qcore/exports` of `$XDG_CACHE_HOME` or
-    `~/.cache`, and a quantized ONNX file or a saved run is also known by what it holds.
+    `~/.cache`, and a quantized ONNX file or a saved run is also known by what it holds, on any machine.
 
     All is written in a scratch folder first, so a run that fails or is killed leaves what was there. The next run in
     that folder removes the partial copy. Old and new files never stand together:
@@ -138,7 +138,8 @@ class FilePlan:
     def _declare(self, output: _Output) -> None:
         real = Path(os.path.realpath(output.path))
         self._claim(output.path, folder=output.folder)
-        if not (output.folder or real.parent.is_dir()):
+        is_inside_model = self.model is not None and real.parent == Path(os.path.realpath(_path(self.model)))
+        if not (output.folder or real.parent.is_dir() or is_inside_model):
             raise InputError(f'the folder "{real.parent}" of the output does not exist')
         for file in output.side_files:
             self._claim(file, output.path)
@@ -150,9 +151,11 @@ class FilePlan:
         """The existing files that an output replaces or outdates, if it may."""
         ours = records.written_by_qcore(output.path, folder=output.folder)
         taken = [file for file in (output.path, *output.side_files) if file.is_file()]
-        for file in taken:
+        # Replacing the config of the run's own model would ruin that as well as replacing its weights.
+        neighbours = output.path.iterdir() if output.folder and set(taken) - ours else ()
+        for file in (*taken, *filter(Path.is_file, neighbours)):
             if self._input_stamps & records.stamps_of(file):
-                raise InputError(f'the output "{file}" is an input of the saved run, which is never changed')
+                raise InputError(f'"{file}" is an input of the saved run, and is never changed; choose another output')
         for file in taken:
             if file not in ours and not self.force:
                 raise InputError(

@@ -17,20 +17,22 @@ from urllib.parse import quote, unquote
 
 from qcore.errors import InputError
 from qcore.files import relative_name
+from qcore.graph.writing import is_sealed
 
 FOLDER_RECORD = ".qcore-files"
 RUN_MANIFEST = "run.json"
-#: The key of the metadata that follows the graph in each quantized ONNX file of ours, as protobuf encodes it.
-_ONNX_MARK = b"\n\x0cqcore.recipe"
-#: How much of a file's start tells it from others of its size, and how much of its end holds that metadata.
+#: How much of a file's start tells it from others of its size.
 _PIECE = 1 << 16
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "qcore")  # noqa: PTH111  (no error)
 
 
 def record_of(output: Path, *, folder: bool) -> Path:
     if folder:
         return output / FOLDER_RECORD
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))  # noqa: PTH111  (it never raises)
-    return cache / "qcore" / "exports" / hashlib.sha256(os.fsencode(output.name)).hexdigest()
+    return cache_folder() / "exports" / hashlib.sha256(os.fsencode(output.name)).hexdigest()
 
 
 def record_lines(moves: Mapping[Path, Path], home: Path) -> str:
@@ -59,7 +61,7 @@ def written_by_qcore(output: Path, *, folder: bool) -> set[Path]:
         return files
     if not output.is_file():  # the side files may serve a model that was renamed
         return set()
-    if not output.stat().st_size or _has_onnx_mark(output) or holds_run(output):
+    if not output.stat().st_size or is_sealed(output) or holds_run(output):
         files.add(output)
     return files if output in files else set()
 
@@ -67,12 +69,6 @@ def written_by_qcore(output: Path, *, folder: bool) -> set[Path]:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _has_onnx_mark(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - _PIECE))
-        return _ONNX_MARK in file.read()
 
 
 def holds_run(path: Path) -> bool:

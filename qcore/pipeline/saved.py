@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import hashlib
 import json
 import math
 import os
@@ -20,18 +22,20 @@ from torch import Tensor
 
 from qcore import limits
 from qcore.errors import InputError, first_line
-from qcore.files import relative_name
+from qcore.files import read_text, relative_name
 from qcore.graph import tensors
 from qcore.graph.annotations import Annotations
 from qcore.graph.graph import Graph
 from qcore.graph.reading import from_onnx
 from qcore.graph.writing import to_onnx
 from qcore.pipeline.migrations import migrate
-from qcore.pipeline.records import RUN_MANIFEST, content_stamp, holds_run
+from qcore.pipeline.records import RUN_MANIFEST, cache_folder, content_stamp, holds_run
+from qcore.plugin import options
 from qcore.plugin.registry import Registry
 from qcore.quant.config import Port, QuantConfig
 from qcore.quant.quantizer import Quantizer
 from qcore.quant.spec import QuantSpec
+from qcore.scratch import scratch_folder
 
 FORMAT = 3
 _GRID = ("scale", "zero_point", "codes")
@@ -75,7 +79,7 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
     model = to_onnx(graph, write_tensor)
     manifest = {
         "format": FORMAT,
-        **about,
+        **_without_paths(about),
         "metadata": graph.metadata,
         "annotations": asdict(graph.annotations),
         "source_bytes": graph.source_bytes,
@@ -102,6 +106,31 @@ def write_run(path: Path, graph: Graph, config: QuantConfig, about: dict[str, An
             archive.writestr(zipfile.ZipInfo(f"tensors/{index}"), tensors.raw_bytes(tensor))
 
 
+def _without_paths(about: dict[str, Any]) -> dict[str, Any]:
+    """With the content of a file that describes the backend, and only the last part of any path among the options."""
+    about = copy.deepcopy(about)
+    for settings in about["recipe"]["passes"].values():
+        for key, value in settings.items():
+            if isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):  # noqa: PTH110, PTH117
+                settings[key] = Path(value).name
+    name = options.parse(about["backend"])[0]
+    if (table := Path(name).expanduser()).suffix and table.is_file():
+        about["backend"] = about["report"]["backend"] = about["backend"].replace(name, table.name, 1)
+        about["backend_file"] = read_text(table, "backend's file")
+    return about
+
+
+def _restore_backend_file(manifest: dict[str, Any]) -> None:
+    """A backend reads its file by name, so that is put in the user's cache."""
+    name, text = options.parse(manifest["backend"])[0], manifest["backend_file"]
+    table = cache_folder() / "backends" / hashlib.sha256(text.encode()).hexdigest()[:16] / Path(name).name
+    table.parent.mkdir(parents=True, exist_ok=True)
+    with scratch_folder(table.parent) as scratch:
+        (scratch / table.name).write_text(text, encoding="utf-8")
+        (scratch / table.name).replace(table)
+    manifest["backend"] = manifest["backend"].replace(name, str(table), 1)
+
+
 def _stamps(graph: Graph) -> set[str]:
     """Not those of the attachments, as each export has copies of them; nor a run's, which its successor may replace."""
     attached = {(Path(name).name, len(content)) for name, content in graph.attachments.items()}
@@ -120,6 +149,8 @@ def read_run(path: Path, registry: Registry) -> Iterator[tuple[Graph, QuantConfi
             manifest = json.loads(archive.read(RUN_MANIFEST))
             _check_readable(path, manifest, registry)
             migrate(manifest)
+            if "backend_file" in manifest:
+                _restore_backend_file(manifest)
             graph, config = _unpack(archive, manifest, registry)
             graph.sources = (path.absolute(),)
             yield graph, config, manifest

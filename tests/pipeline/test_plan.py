@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -451,6 +452,7 @@ def test_no_run_changes_a_file_that_it_read_or_did_not_announce(inputs, present,
         files = json.loads(printed)["files"] if status == 0 else []
         announced = [real(name) for name in [*files, *filter(None, [save])]]
         changed = {path for path in {*before, *after} if before.get(path) != after.get(path)}
+        changed -= {real(Path(output, ".qcore-files"))}
         assert {path for path in changed if path in before or not path.is_dir()} <= {*announced}
         assert not changed & {*map(Path, inputs)}
         for path in changed & before.keys():
@@ -483,3 +485,32 @@ def test_a_dump_does_not_replace_anothers_index(folder):
 @pytest.mark.parametrize("flags", ["-o a.onnx --output b.onnx", "-o a.onnx --data data.npz --data m.bin"])
 def test_a_flag_that_takes_one_value_is_refused_twice(folder, flags):
     assert_refused(f"quantize m.onnx --recipe w8 {flags}", "is given twice")
+
+
+def test_an_export_that_was_edited_is_not_replaced(folder):
+    assert command("quantize m.onnx --recipe w8 -o q.onnx")[0] == 0
+    model = onnx.load("q.onnx")
+    model.graph.node[-1].name = "edited"
+    onnx.save(model, "q.onnx")
+    assert_refused("quantize m.onnx --recipe w8 -o q.onnx", "has no record")
+
+
+def test_a_saved_run_is_not_forced_onto_the_folder_of_its_model(folder):
+    qcore.quantize("m.onnx", recipe="w8").save("run.qcore")
+    Path("m.config").write_text("the model's")
+    line = "quantize run.qcore -o . --backend folder:endings=.config --force"
+    assert_refused(line, "is an input of the saved run", before_work=False)
+
+
+@needs_targets
+def test_a_saved_run_holds_its_chip_and_no_path(folder):
+    pytest.importorskip("qcore_blocktune")
+    (home := folder / "alice").mkdir()
+    (home / "chip.toml").write_text('extends = "qnn"')
+    flags = f"--data data.npz --backend {home}/chip.toml --pass gptq:checkpoint={home}/ck"
+    assert command(f"quantize m.onnx {flags} -o first.onnx --save run.qcore")[0] == 0
+    shutil.rmtree(home)
+    Path("chip.toml").write_text("another chip")
+    assert command("quantize run.qcore -o second.onnx --save run.qcore")[0] == 0
+    assert Path("second.onnx").read_bytes() == Path("first.onnx").read_bytes()
+    assert not re.search(rb"alice|/backends/", Path("run.qcore").read_bytes())

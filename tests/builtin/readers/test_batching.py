@@ -210,3 +210,12 @@ def test_a_stack_of_features_counts_its_items(model, declared):
 @pytest.mark.parametrize("declared", [("batch",), ("n", 12), (None, 12), (None, 12, 3), ("n", "points", 3)])
 def test_an_axis_that_may_be_a_batch_is_one(model, declared):
     assert read_samples(numbered(*(20, 12, 3)[: len(declared)]), model(x=declared)).sizes == [8, 8, 4]
+
+
+def test_an_open_axis_that_reaches_no_output_is_no_batch(model):
+    graph, clouds = model(x=("n", 3)), numbered(4, 500, 3)
+    graph.outputs = {"x": ValueType(torch.float32, (10,))}
+    for data in (clouds, list(clouds)):
+        assert [feed["x"].shape for feed in read_samples(data, graph)] == [(500, 3)] * 4
+    graph.outputs = {"x": ValueType(torch.float32, (1, 10))}  # as after an export with one sample
+    assert read_samples(clouds[0, :20], graph).sizes == [8, 8, 4]

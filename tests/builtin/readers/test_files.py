@@ -9,6 +9,7 @@ import torch
 
 from qcore import limits
 from qcore.builtin.readers import npy
+from qcore.data import TEXT, list_files
 from qcore.errors import InputError
 from qcore.execute.reading import read_samples
 from qcore.graph.operation import ValueType
@@ -232,3 +233,12 @@ def test_only_a_real_pointer_is_taken_for_one(model, tmp_path):
     (tmp_path / "data.npy").write_bytes(b"small")
     with pytest.raises(InputError, match=r"never loaded\)$"):
         read_samples(tmp_path / "data.npy", model(x=("batch", 3)))
+
+
+def test_a_licence_is_no_sample_and_several_folders_are_named(tmp_path):
+    for name in ("LICENSE.txt", "readme.txt", "news/a.txt", "news/b.txt", "labels/a.txt"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    notes = []
+    assert [file.name for file in list_files(tmp_path, TEXT, notes)] == ["a.txt", "a.txt", "b.txt"]
+    assert notes == ["read the folders labels (1), news (2)"]

@@ -107,7 +107,7 @@ def test_a_limit_spreads_over_classes_and_unreadable_images_are_named(model, tmp
     graph = model(x=ValueType(torch.uint8, ("batch", 1, 2, 2)))
     samples = read_samples(tmp_path, graph)
     assert (samples.sizes, len(samples.sources)) == ([8, 8, 3], 20)
-    assert samples.notes[1] == f'skipped 1 unreadable image: "{tmp_path / "class 3" / "3.png"}"'
+    assert f'skipped 1 unreadable image: "{tmp_path / "class 3" / "3.png"}"' in samples.notes
     assert read_samples(tmp_path, graph, limit=4)[0]["x"].unique().tolist() == [0, 1, 2, 3]
     assert read_samples(tmp_path, graph, limit=18).size == 18
 
