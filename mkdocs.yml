@@ -37,6 +37,8 @@ nav:
   - Extending:
       - plugins.md
       - plugin-rounding.md
+      - plugin-backend.md
+      - plugin-frontend.md
       - architecture.md
       - CONTRIBUTING.md
   - Look up:

@@ -186,6 +186,13 @@ def test_the_search_example_meets_its_bound(files):
     assert load_recipe("mixed.toml").quantizes
 
 
+@pytest.mark.parametrize(("page", "package"), [("rounding", "round"), ("backend", "bundle"), ("frontend", "mlp")])
+def test_a_plugins_page_shows_the_files_of_its_package(page, package):
+    sources = [file.read_text("utf-8") for file in ROOT.glob(f"examples/qcore_{package}/qcore_{package}/*.py")]
+    assert len(sources) == 2
+    assert set(sources) <= set(blocks(f"docs/plugin-{page}.md", "python"))
+
+
 def test_the_example_operator_runs():
     plugin = types.ModuleType("plugin")
     exec("import qcore\n" + blocks("docs/plugins.md", "python")[-1], vars(plugin))

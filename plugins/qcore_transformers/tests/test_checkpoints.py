@@ -169,7 +169,7 @@ def test_a_pooler_may_be_missing_only_where_it_is_not_run(tmp_path):
         qcore.load(folder)
 
 
-def test_what_does_not_reach_the_output_is_on_the_first_line(tmp_path, capsys):
+def test_what_the_file_lacks_is_on_the_first_line(tmp_path, capsys):
     text = TEXT | {"num_key_value_heads": 2, "head_dim": 16}
     vision = SIZES | {"image_size": 16, "patch_size": 8}
     config = transformers.Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
@@ -178,12 +178,14 @@ def test_what_does_not_reach_the_output_is_on_the_first_line(tmp_path, capsys):
     run, loading = tmp_path / "run.qcore", ["--recipe", "w8", "--backend", "compressed-tensors"]
     assert main(["quantize", str(folder), *loading, "-o", f"{tmp_path}/first/", "--save", str(run)]) == 0
     printed = capsys.readouterr().out
-    for part in ("without value_head (0.2 MB)", "model.vision_tower (", "model.multi_modal_projector ("):
-        assert part in printed.splitlines()[0]
+    assert printed.startswith(f"Wrote {tmp_path}/first/, without value_head (0.2 MB): ")
     assert "the folder still holds model.vision_tower" in printed
 
     shutil.rmtree(folder)
-    qcore.load_result(run).export(tmp_path / "second")
+    result = qcore.load_result(run)
+    assert result.export(tmp_path / "second").left_out == ("value_head (0.2 MB)",)
+    lacking = {part.split()[0] for part in result.export(tmp_path / "text.onnx", "onnxruntime").left_out}
+    assert lacking == {"value_head", "model.vision_tower", "model.multi_modal_projector"}
     loaded = type(whole).from_pretrained(tmp_path / "second")
     torch.testing.assert_close(loaded.model.vision_tower.state_dict(), whole.model.vision_tower.state_dict())
 
