@@ -29,11 +29,11 @@ class Probe:
     """Sends random vectors back through the float model. Over all `feeds`, squared effects sum to a share of noise."""
 
     def __init__(self, executor: Executor, evaluation: Evaluation, feeds: int) -> None:
-        self.executor, self.feeds, self._evaluation = executor, feeds, evaluation
+        self.executor, self.feeds, self.evaluation = executor, feeds, evaluation
         self._generator = torch.Generator().manual_seed(0)
 
     def run(self, feed: Mapping[str, Any], watch: Watch) -> None:
-        names = list(self._evaluation.requirements)
+        names = list(self.evaluation.requirements)
         with torch.inference_mode(False), torch.enable_grad():
             residuals = self._residuals(feed, self.executor.run(feed, names, watch=watch))
             sums = [(part * self._signs(part)).nan_to_num(0, 0, 0).sum() for part in residuals]
@@ -42,8 +42,8 @@ class Probe:
 
     def _residuals(self, feed: Mapping[str, Any], values: Mapping[str, Any]) -> list[Tensor]:
         fixed = {name: value.detach() if isinstance(value, Tensor) else value for name, value in values.items()}
-        weight = math.sqrt(self._evaluation.unit / (self.feeds * batch_size(feed)))
-        return [residuals * weight for residuals in self._evaluation.residuals(feed, fixed, values)]
+        weight = math.sqrt(self.evaluation.unit / (self.feeds * batch_size(feed, self.evaluation.batched)))
+        return [residuals * weight for residuals in self.evaluation.residuals(feed, fixed, values)]
 
     def _signs(self, like: Tensor) -> Tensor:
         return torch.randint(2, like.shape, generator=self._generator).to(like) * 2 - 1

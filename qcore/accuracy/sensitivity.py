@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qcore.accuracy.probe import Probe, tapped
 from qcore.execute.executor import Executor
-from qcore.execute.padding import real_rows
+from qcore.execute.padding import as_batch, real_rows
 from qcore.graph.operation import Operation
 from qcore.pipeline.evaluation import Evaluation
 from qcore.quant.config import Port, QuantConfig
@@ -88,7 +88,8 @@ class _Sweep:
     def effect(self, error: Tensor, output: Tensor, grad: Tensor | None, real: Tensor | None) -> float:
         if grad is None or not grad.isfinite().all():
             return float(error.square().sum() / (output.square().sum() + 1e-30)) / self.probe.feeds
-        products = torch.atleast_2d(error * grad)  # samples do not mix, so each is a draw of its own
+        # Samples do not mix, so each is a draw of its own.
+        products = as_batch(torch.atleast_2d(error * grad), self.probe.evaluation.batched)
         if products.ndim == 3 and self.reads_tokens:
             return sum(float(part.sum((1, 2)).square().sum()) for part in products.split(_TOKENS_IN_A_DRAW, 1))
         return float(products.sum(list(range(1, products.ndim))).square().sum())

@@ -1,13 +1,15 @@
-"""Which positions of a batch of sequences are real, by its attention mask. Padding counts in no statistic."""
+"""Which part of a batch is each sample's, and which is padding by its attention mask and counts in no statistic."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+
+from qcore.execute.samples import Samples
 
 _MASK_NAME = re.compile("mask", re.IGNORECASE)
 #: PyTorch's own attention takes masks that are true at the padding.
@@ -70,8 +72,28 @@ def without_padding(feed: Mapping[str, Any], value: Tensor) -> Tensor:
     return value.movedim(axis, 1)[mask.reshape(len(mask), -1)]
 
 
-def batch_size(feed: Mapping[str, Any]) -> int:
-    return next((len(value) for value in feed.values() if getattr(value, "ndim", 0)), 1)
+@runtime_checkable
+class _Fillable(Protocol):
+    @property
+    def filling(self) -> int:
+        """How many repeats bring a batch to the size that the model demands."""
+
+
+def are_batched(samples: Samples) -> bool:
+    """Whether a feed's first axis counts its samples, unlike that of a waveform [T] or of an image [3, H, W]."""
+    first = samples.batches[0]
+    is_filled = isinstance(first, _Fillable) and first.filling > 0
+    return max(samples.sizes) > 1 or is_filled or batch_size(first.read(), batched=True) == 1
+
+
+def batch_size(feed: Mapping[str, Any], batched: bool) -> int:
+    lengths = (len(value) for value in feed.values() if getattr(value, "ndim", 0))
+    return next(lengths, 1) if batched else 1
+
+
+def as_batch(value: Tensor, batched: bool) -> Tensor:
+    """A value with its samples along the first axis. A model without that axis may still have added one of 1."""
+    return value if batched or value.shape[:1] == (1,) else value[None]
 
 
 def tokens_per_sample(feed: Mapping[str, Any], output_shapes: Iterable[Sequence[int]]) -> float:
@@ -83,14 +105,14 @@ def tokens_per_sample(feed: Mapping[str, Any], output_shapes: Iterable[Sequence[
     return 1
 
 
-def by_sample(feed: Mapping[str, Any], value: Tensor) -> list[Tensor]:
+def by_sample(feed: Mapping[str, Any], value: Tensor, batched: bool) -> list[Tensor]:
     """Each sample's part of a value, without its padding. A value with no batch axis counts as one sample's."""
-    batch, mask = batch_size(feed), real_rows(feed, value)
+    batch, mask = batch_size(feed, batched), real_rows(feed, value)
     if mask is not None and value.ndim == 2:
         rows = zip(value.unflatten(0, (batch, -1)), mask.reshape(batch, -1), strict=True)
         return [tokens[real][None] for tokens, real in rows]
     if value.ndim == 0 or len(value) != batch:
-        return [value]
+        return [as_batch(value, batched)]
     if mask is None:
         return list(value.split(1))
     rows = zip(value.split(1), mask.reshape(batch, -1), strict=True)

@@ -28,6 +28,8 @@ class Evaluation:
     requirements: dict[str, Requirement]
     #: The share of noise that stands for "just good enough", whatever the metric.
     unit: float
+    #: Whether the model has a batch axis.
+    batched: bool
 
     def add(self, feed: Values, reference: Values, found: Values, samples: Sequence[int]) -> None:
         """One batch's float and quantized values. `samples` numbers its samples; any beyond them only fill it."""
@@ -104,7 +106,8 @@ def choose_requirements(
             metric.tolerance *= metric.leniency
         sqnr = metric if isinstance(metric, Sqnr) else Sqnr()
         binding = metric is not sqnr and (recipe.by_task or name in example.asked)
-        requirement = requirements[name] = Requirement(name, metric_name, metric, sqnr, decode=claim.decode)
+        requirement = requirements[name] = Requirement(name, metric_name, metric, sqnr, example.batched)
+        requirement.decode = claim.decode
         requirement.judged = name in judged and (metric.judges or not binding)
         if requirement.judged:
             requirement.floor = recipe.min_sqnr if sqnr.floor is None else sqnr.floor

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qcore.execute.executor import Executor, Watch
-from qcore.execute.padding import tokens_per_sample, without_padding
+from qcore.execute.padding import are_batched, tokens_per_sample, without_padding
 from qcore.execute.samples import Batch, Feed, Samples
 from qcore.execute.screening import Screening, screen, without_odd
 from qcore.graph.discrete import held_values, smooth_outputs
@@ -88,14 +88,15 @@ class Evaluator:
         job, names, batch = self._job, self._shown(), self._job.held_out().batches[0]
         self._follow_graph()
         values = self._in_float(job.executor(quantized=False), batch, _with_held_values(job.graph, names))
-        return self._require(batch.read(), {name: values[name] for name in names}, self.judged())
+        return self._require(job.samples, batch.read(), {name: values[name] for name in names}, self.judged())
 
-    def _require(self, feed: Feed, values: Values, judged: Collection[str]) -> Evaluation:
+    def _require(self, samples: Samples, feed: Feed, values: Values, judged: Collection[str]) -> Evaluation:
         job, recipe = self._job, self._job.recipe
         values = {name: to_torch(value) for name, value in values.items()}
-        example = Example(job.graph, feed, values, asked_metrics(recipe, values, job.registry), recipe.by_task)
+        asked = asked_metrics(recipe, values, job.registry)
+        example = Example(job.graph, feed, values, asked, recipe.by_task, are_batched(samples))
         requirements = choose_requirements(example, recipe, job.registry, judged, lenient=self._lenient)
-        return Evaluation(requirements, allowed_noise(recipe.min_sqnr))
+        return Evaluation(requirements, allowed_noise(recipe.min_sqnr), example.batched)
 
     def evaluate(self, samples: Samples | None = None) -> Evaluation:
         """The figures of the job's simulation as it now is, by default on the held-out samples."""
@@ -132,7 +133,7 @@ class Evaluator:
                 found, expected = run(feed), reference(feed)
                 if into is None:
                     tensors = {name: value for name, value in expected.items() if isinstance(value, Tensor)}
-                    into = self._require(feed, tensors, judged=tensors)
+                    into = self._require(samples, feed, tensors, judged=tensors)
                 into.add(feed, expected, found, numbers)
         assert into is not None, "there are no samples"
         return into

@@ -32,6 +32,8 @@ class Example:
     asked: Mapping[str, MetricChoice] = field(default_factory=dict)
     #: Whether the outputs are held to their metrics, and not only to a floor on SQNR.
     by_task: bool = True
+    #: False where the model has no batch axis, so that a feed is one whole sample.
+    batched: bool = True
 
     @cached_property
     def floats(self) -> dict[str, Tensor]:
@@ -42,7 +44,7 @@ class Example:
     @cached_property
     def first_sample(self) -> dict[str, Tensor]:
         """The first sample's part of each float tensor, where that has an axis and a finite number."""
-        parts = {name: by_sample(self.feed, value)[0] for name, value in self.floats.items()}
+        parts = {name: by_sample(self.feed, value, self.batched)[0] for name, value in self.floats.items()}
         return {name: part for name, part in parts.items() if part.ndim and part.isfinite().any()}
 
 
@@ -63,6 +65,7 @@ class Metric:
     """How far one quantized output is from its float self. A subclass needs only `error`, and its own `tolerance`.
 
     It is shown one sample at a time, without padding, and with a batch axis of 1 where the output has one.
+    The outputs of a model without a batch axis are given one.
     """
 
     #: The largest mean error that `quantize` accepts.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,8 @@ class Requirement:
     #: Its task's metric. Where it has no task, that is `sqnr` itself.
     metric: Metric
     sqnr: Sqnr
+    #: Whether the model has a batch axis.
+    batched: bool
     #: The least SQNR in dB.
     floor: float | None = None
     #: Whether the metric's tolerance must hold.
@@ -67,18 +69,32 @@ class Requirement:
 
     def add(self, feed: Values, reference: Values, found: Values, samples: Sequence[int]) -> None:
         reference, found = self._decoded(reference), self._decoded(found)
-        for number, expected, given in _samples(feed, reference[self.name], found[self.name], samples):
+        for number, expected, given in self._samples(feed, reference[self.name], found[self.name], samples):
             self.sqnr.add(number, expected, given)
         if not self.has_task:
             return
         before, after = self.metric.read(reference, self.name), self.metric.read(found, self.name)
-        for number, expected, given in _samples(feed, before, after, samples):
+        for number, expected, given in self._samples(feed, before, after, samples):
             try:
                 self.metric.add(number, expected, given)
             except RuntimeError:
                 if expected.shape == given.shape:
                     raise
                 self.metric.errors[number] = math.inf
+
+    def _samples(
+        self, feed: Values, reference: Any, found: Any, numbers: Sequence[int]
+    ) -> Iterable[tuple[int, Tensor, Tensor]]:
+        """Each sample's number and its two tensors. A sequence of tensors counts as the first sample's."""
+        if isinstance(reference, list):
+            pairs = zip(reference, found, strict=False)
+            return [(numbers[0], a.cpu(), b.cpu()) for a, b in pairs if isinstance(a, Tensor)]
+        if not isinstance(reference, Tensor):
+            return []
+        expected, given = by_sample(feed, reference, self.batched), by_sample(feed, found, self.batched)
+        if len(expected) != len(given):  # such as the boxes that are left after suppression
+            expected, given = [reference], [found]
+        return zip(numbers, expected, given, strict=False)
 
     def _decoded(self, values: Values) -> Values:
         return {**values, self.name: self.decode(values)} if self.decode else values
@@ -155,8 +171,8 @@ class Requirement:
 
     def _judged_pairs(self, feed: Values, reference: Values, found: Values) -> Iterator[tuple[Tensor, Tensor]]:
         metric = self.metric if self.by_task else self.sqnr
-        expected, given = (by_sample(feed, metric.read(self._decoded(side), self.name)) for side in (reference, found))
-        return zip(expected, given, strict=True)
+        expected, given = (metric.read(self._decoded(side), self.name) for side in (reference, found))
+        return zip(by_sample(feed, expected, self.batched), by_sample(feed, given, self.batched), strict=True)
 
     def row(self) -> dict[str, Any]:
         """Its entry in `--json`, with the line of the summary as "text"."""
@@ -179,19 +195,6 @@ class Requirement:
             row |= {"typical_error": _finite(typical), "worst_error": _finite(errors[worst]), "worst_sample": worst}
             text += f". Typical sample {shown.show(typical)}, worst {shown.show(errors[worst])} (sample {worst})"
         return row | {"metric": self.metric_name, "text": text}
-
-
-def _samples(feed: Values, reference: Any, found: Any, numbers: Sequence[int]) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each sample's number and its two tensors. A sequence of tensors counts as the first sample's."""
-    if isinstance(reference, list):
-        yield from (
-            (numbers[0], a.cpu(), b.cpu()) for a, b in zip(reference, found, strict=False) if isinstance(a, Tensor)
-        )
-    elif isinstance(reference, Tensor):
-        expected, given = by_sample(feed, reference), by_sample(feed, found)
-        if len(expected) != len(given):  # such as the boxes that are left after suppression
-            expected, given = [reference], [found]
-        yield from zip(numbers, expected, given, strict=False)
 
 
 def _finite(number: float) -> float | None:

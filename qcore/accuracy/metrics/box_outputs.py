@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -72,4 +73,5 @@ def box_decoding(example: Example) -> Tail | None:
     if not asked.keys().isdisjoint(others):
         return None
     (output,) = tail.graph.outputs
-    return tail if heads(Example(tail.graph, example.feed, {output: tail.decode(example.values)})) else None
+    decoded = replace(example, graph=tail.graph, values={output: tail.decode(example.values)})
+    return tail if heads(decoded) else None
