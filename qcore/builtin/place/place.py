@@ -44,7 +44,7 @@ class Place:
             raise InputError(f'the recipe "{job.recipe.name}" needs samples; give them with --data')
 
     def plan(self, job: Job, rules: Sequence[Rule]) -> QuantConfig:
-        return place(job.graph, job.target, rules, job.value_info(), job.executor(quantized=False).weights)
+        return place(job, rules)
 
     def run(self, job: Job) -> None:
         if job.target.integer_io:

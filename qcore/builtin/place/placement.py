@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from qcore.builtin.place.regions import Regions, Sets
 from qcore.errors import InputError
+from qcore.execute.layer import Layer
 from qcore.graph import paging
 from qcore.graph.graph import Graph
-from qcore.graph.operation import Operation, ValueInfo
-from qcore.plugin.entries import WeightInput
+from qcore.graph.operation import Operation
+from qcore.pipeline.job import Job
 from qcore.quant.config import Port, QuantConfig
 from qcore.quant.quantizer import Quantizer
 from qcore.quant.rules import Format, Rule, requested_formats
 from qcore.quant.spec import QuantSpec
-from qcore.quant.target import Target
 
 #: What the nodes that decode one stored weight take in a file.
 _DECODING_BYTES = 96
@@ -26,20 +26,14 @@ _DECODING_BYTES = 96
 _SHORTEST_BLOCK = 16
 
 
-def place(
-    graph: Graph,
-    target: Target,
-    rules: Sequence[Rule],
-    value_info: Mapping[str, ValueInfo],
-    layouts: Callable[[Operation], list[WeightInput]],
-) -> QuantConfig:
-    """A config whose quantizers have their formats but no scales yet. The graph is left as it is."""
-    layers = {operation for operation in graph.walk() if layouts(operation)}
+def place(job: Job, rules: Sequence[Rule]) -> QuantConfig:
+    """A config whose quantizers have their formats but no scales yet. The job is left as it is."""
+    graph, target, layers = job.graph, job.target, set(job.layers())
     requests = requested_formats(graph, rules, layers)
     if target.integer_io:  # an app relies on the types at the borders, so no step of a search changes them
         general = requested_formats(graph, [rule for rule in rules if not rule.name], layers)
         requests |= {graph[name]: general[graph[name]] for name in graph.annotations.borders if name in graph}
-    regions = Regions(graph, target, requests, value_info, layouts)
+    regions = Regions(job, requests)
     config = QuantConfig(integer_bias=target.integer_bias, bias_bits=target.bias_bits)
     _place_static(regions, config)
     for operation in regions.operations:
@@ -47,8 +41,8 @@ def place(
             spec = replace(requests[operation].activations, dynamic=True).spec(target.activations)
             target.require(spec, "activations")
             config.set_input(operation, regions.data_inputs(operation)[0], Quantizer(spec))
-        for layout in layouts(operation):
-            config.set_input(operation, layout.index, _weight_quantizer(regions, operation, layout))
+        for layout in regions.layouts(operation):
+            config.set_input(operation, layout.index, _weight_quantizer(regions, Layer(graph, operation, layout)))
         if reason := _reason(regions, config, operation):
             config.reasons[operation.name] = reason
     _tie_shared_weights(regions, config)
@@ -67,16 +61,15 @@ def _place_static(regions: Regions, config: QuantConfig) -> None:
         ports = [Port(operation.name, "input", index) for index in regions.data_inputs(operation)]
         uses += [(port, requested) for port in ports]
         if operation.kind in target.same_inputs:
-            for port in ports[1:]:
-                grids.join(ports[0].value(graph), port.value(graph))
+            grids.join(*(port.value(graph) for port in ports))
         if regions.quantizes_output(operation):
             own = regions.requests[tail].activations
             requested = replace(requested, output_range=own.output_range or requested.output_range)
             for index, name in enumerate(tail.outputs):
-                if name in regions.value_info and regions.value_info[name].dtype == torch.float32:
+                if regions.is_float32(name):
                     uses.append((Port(tail.name, "output", index), requested))
-                    for port in ports if operation.kind in target.same_grid else ():
-                        grids.join(port.value(graph), name)
+                    if operation.kind in target.same_grid:
+                        grids.join(*(port.value(graph) for port in ports), name)
         config.reasons.update((member.name, f'fused into "{operation.name}"') for member in chain)
     shared = defaultdict(list)
     for port, requested in uses:
@@ -108,15 +101,15 @@ def _default_observer(regions: Regions) -> str | None:
     return max(dict.fromkeys(asked), key=asked.count, default=None)
 
 
-def _weight_quantizer(regions: Regions, operation: Operation, layout: WeightInput) -> Quantizer | None:
-    requested, weight = regions.requests[operation].weights, regions.graph.constants[operation.inputs[layout.index]]
+def _weight_quantizer(regions: Regions, layer: Layer) -> Quantizer | None:
+    operation, layout, weight = layer.operation, layer.layout, layer.weight
+    requested = regions.requests[operation].weights
     if not requested.quantize:
         return None
     spec = requested.spec(regions.target.weights)
     if spec.dynamic:
         raise InputError("weights cannot have dynamic ranges; put dynamic = true under activations")
-    always = "block" in spec.format.defaults
-    if spec.granularity == "block" and (axis := _block_axis(weight.shape, layout, spec.block, always)) is not None:
+    if spec.granularity == "block" and (axis := _block_axis(layer, spec)) is not None:
         spec = replace(spec, axis=axis)
     else:
         granularity = "channel" if spec.granularity == "block" else spec.granularity
@@ -145,14 +138,12 @@ def _is_finite(weight: torch.Tensor) -> bool:
     return all(bound.isfinite() for bound in bounds)
 
 
-def _block_axis(shape: Sequence[int], layout: WeightInput, block: int, always: bool) -> int | None:
-    """The axis of input channels, which blocks run along. None for a table or a short axis, unless `always`."""
-    last = len(shape) - 1
-    if layout.data is None or last < 1:
-        return last if always else None
-    transposed = layout.axis == 1 and layout.output_axis == 1  # a ConvTranspose has its inputs first
-    axis = last - 1 if layout.axis == last else 0 if transposed else layout.axis + 1
-    return axis if always or shape[axis] >= min(block, _SHORTEST_BLOCK) else None
+def _block_axis(layer: Layer, spec: QuantSpec) -> int | None:
+    """The axis that blocks run along. None for a table or a short axis, unless the format has nothing but blocks."""
+    always, shape = "block" in spec.format.defaults, layer.weight.shape
+    if layer.layout.data is None or len(shape) < 2:
+        return len(shape) - 1 if always else None
+    return layer.feature_axis if always or shape[layer.feature_axis] >= min(spec.block, _SHORTEST_BLOCK) else None
 
 
 def _tie_shared_weights(regions: Regions, config: QuantConfig) -> None:
@@ -198,19 +189,17 @@ def _place_io(regions: Regions, config: QuantConfig) -> None:
 def _reason(regions: Regions, config: QuantConfig, operation: Operation) -> str | None:
     requested, layouts = regions.requests[operation], regions.layouts(operation)
     if operation in regions.static:
-        return requested.reason or ("it has an integer kernel" if layouts else "its neighbours are integer")
-    if operation in regions.dynamic:
-        chosen = "the recipe asks for ranges taken at run time" if requested.activations.dynamic else None
-        return (
-            requested.reason
-            or chosen
-            or "its input is float, so ranges taken at run time are as fast and more accurate"
-        )
-    if operation in regions.reasons or not layouts:
-        return regions.reasons.get(operation) or (None if requested.activations.quantize else requested.reason)
-    if layouts[0].data is None and config.input(operation, layouts[0].index):
-        return requested.reason or "it is a table, read a row at a time"
-    return (
-        requested.reason
-        or f"the recipe keeps its {'activations' if requested.weights.quantize else 'weights'} in float"
-    )
+        usual = "it has an integer kernel" if layouts else "its neighbours are integer"
+    elif operation in regions.dynamic and requested.activations.dynamic:
+        usual = "the recipe asks for ranges taken at run time"
+    elif operation in regions.dynamic:
+        usual = "its input is float, so ranges taken at run time are as fast and more accurate"
+    elif operation in regions.reasons:
+        return regions.reasons[operation]
+    elif not layouts:
+        return None if requested.activations.quantize else requested.reason
+    elif layouts[0].data is None and config.input(operation, layouts[0].index):
+        usual = "it is a table, read a row at a time"
+    else:
+        usual = f"the recipe keeps its {'activations' if requested.weights.quantize else 'weights'} in float"
+    return requested.reason or usual

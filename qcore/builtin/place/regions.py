@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Generic, TypeVar
 
 import torch
 
 from qcore.graph.discrete import downstream
-from qcore.graph.graph import Graph
-from qcore.graph.operation import Operation, ValueInfo
-from qcore.plugin.entries import WeightInput
+from qcore.graph.operation import Operation
+from qcore.pipeline.job import Job
 from qcore.quant.costs import Work, measure_work
 from qcore.quant.formats import STANDARD
 from qcore.quant.rules import RequestedFormat
-from qcore.quant.target import Target
 
 T = TypeVar("T", bound=Hashable)
 
@@ -39,38 +37,27 @@ class Sets(Generic[T]):
             item = self._parents[item]
         return item
 
-    def join(self, first: T, second: T) -> None:
-        self._parents[self.find(second)] = self.find(first)
+    def join(self, *items: T) -> None:
+        for item in items[1:]:
+            self._parents[self.find(item)] = self.find(items[0])
 
 
 class Regions:
     """Integer regions grow from the layers, through the operators between them that the target supports."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        target: Target,
-        requests: Mapping[Operation, RequestedFormat],
-        value_info: Mapping[str, ValueInfo],
-        layouts: Callable[[Operation], list[WeightInput]],
-    ) -> None:
-        self.graph, self.target, self.requests, self.value_info, self.layouts = (
-            graph,
-            target,
-            requests,
-            value_info,
-            layouts,
-        )
-        self.operations = graph.walk()
+    def __init__(self, job: Job, requests: Mapping[Operation, RequestedFormat]) -> None:
+        self.graph, self.target, self.requests = job.graph, job.target, requests
+        self.value_info, self.layouts = job.value_info(), job.executor(quantized=False).weights
+        self.operations = job.graph.walk()
         #: Operations with static ranges, each with the activations fused into it.
         self.static: dict[Operation, list[Operation]] = {}
         #: Why an operation is not among them.
         self.reasons: dict[Operation, str] = {}
-        zeros = set(graph.annotations.always_zero)
+        zeros = set(job.graph.annotations.always_zero)
         #: Values of which the samples show too little for a static range.
-        self._unobserved = downstream(graph, lambda operation: not zeros.isdisjoint(operation.reads))
+        self._unobserved = downstream(job.graph, lambda operation: not zeros.isdisjoint(operation.reads))
         self._grow()
-        while target.only_if_faster and (slow := self._slow()):
+        while job.target.only_if_faster and (slow := self._slow()):
             self.reasons.update(dict.fromkeys(slow, _SLOWER))
             self._grow()
         self.dynamic = {op for op in self.operations if op not in self.static and self._is_dynamic(op)}
@@ -79,11 +66,10 @@ class Regions:
         if layouts := self.layouts(operation):
             return [] if layouts[0].data is None else [layouts[0].data]
         names = operation.inputs if operation.kind in _VARIADIC else operation.inputs[:1]
-        return [
-            i
-            for i, name in enumerate(names)
-            if name in self.value_info and self.value_info[name].dtype == torch.float32
-        ]
+        return [index for index, name in enumerate(names) if self.is_float32(name)]
+
+    def is_float32(self, value: str) -> bool:
+        return value in self.value_info and self.value_info[value].dtype == torch.float32
 
     def data(self, operation: Operation) -> list[str]:
         """The values, other than constants, that an integer kernel would read."""
@@ -99,7 +85,7 @@ class Regions:
             return True
         return any(reader in self.static for reader in self.graph.consumers(self.tail(operation).outputs[0]))
 
-    def work(self, operation: Operation) -> Work:
+    def _work(self, operation: Operation) -> Work:
         return measure_work(operation, self.layouts(operation), self.value_info)
 
     def _grow(self) -> None:
@@ -146,22 +132,21 @@ class Regions:
     def _can_be_static(self, operation: Operation) -> bool:
         if operation in self.reasons or not self._wants_integers(operation):
             return False
+        requested = self.requests[operation]
+        weights = requested.weights.spec(self.target.weights)
         if operation.kind not in self.target.layers:
             self.reasons[operation] = f"{self.target.name} has no integer kernel for {operation.kind}"
         elif obstacle := self.target.obstacle(self.graph, operation):
             self.reasons[operation] = obstacle
-        elif self.requests[operation].activations.dynamic:
+        elif requested.activations.dynamic:
             self.reasons[operation] = f"{self.target.name} has no fast {operation.kind} for ranges taken at run time"
-        elif (
-            self._is_open(operation)
-            and self.requests[operation].weights.spec(self.target.weights).granularity == "block"
-        ):
+        elif self._is_open(operation) and weights.granularity == "block":
             self.reasons[operation] = "its weights are in blocks"
-        elif (format := self.requests[operation].weights.spec(self.target.weights).format).name not in STANDARD:
-            self.reasons[operation] = f"no integer kernel takes weights in {format}"
+        elif weights.format.name not in STANDARD:
+            self.reasons[operation] = f"no integer kernel takes weights in {weights.format}"
         elif operation.outputs[0] not in self.value_info:
             self.reasons[operation] = "no sample reached it"
-        elif operation.outputs[0] in self._unobserved and not self.requests[operation].activations.input_range:
+        elif operation.outputs[0] in self._unobserved and not requested.activations.input_range:
             self.reasons[operation] = _UNOBSERVED
         return operation not in self.reasons
 
@@ -176,7 +161,7 @@ class Regions:
         if weights.kind != "int" or weights.bits > 8 or weights.granularity == "block" or offset:
             self.reasons[operation] = f"no kernel with dynamic ranges takes weights in {weights}"
             return False
-        work, costs = self.work(operation), self.target.costs
+        work, costs = self._work(operation), self.target.costs
         slower = self.target.only_if_faster and costs.time(work, "dynamic") > costs.time(work, "float")
         obstacle = self.target.obstacle(self.graph, operation) or (_SLOWER if slower and not requested.pinned else None)
         if obstacle:
@@ -188,8 +173,7 @@ class Regions:
         supported = operation.kind in target.requantizing or operation.kind in target.same_grid
         if not (supported and data and requested.quantize) or requested.dynamic or self.layouts(operation):
             return False
-        first = self.value_info.get(operation.outputs[0])
-        if operation in self.reasons or not first or first.dtype != torch.float32:
+        if operation in self.reasons or not self.is_float32(operation.outputs[0]):
             return False
         if not (target.whole_graph or requested.output_range or (ready.issuperset(data) and not made.isdisjoint(data))):
             return False
@@ -214,12 +198,9 @@ class Regions:
     def _fusable(self, operation: Operation) -> list[Operation]:
         chain, kinds = [operation], self.target.fusions.get(operation.kind, frozenset())
         while kinds and (follower := self.graph.sole_consumer(chain[-1].outputs[0], *kinds)):
-            bounds = all(not name or name in self.graph.constants for name in follower.inputs[1:])
-            if (
-                not bounds
-                or not self.requests[follower].activations.quantize
-                or self.target.obstacle(self.graph, follower)
-            ):
+            has_fixed_bounds = all(not name or name in self.graph.constants for name in follower.inputs[1:])
+            is_wanted = self.requests[follower].activations.quantize
+            if not (has_fixed_bounds and is_wanted) or self.target.obstacle(self.graph, follower):
                 break
             if self.value_info[follower.outputs[0]].shape != self.value_info[operation.outputs[0]].shape:
                 break
@@ -241,7 +222,7 @@ class Regions:
             borders = {name for operation in members for name in self.data(operation) if name not in makers}
             for operation in filter(self.quantizes_output, members):
                 borders.update(name for name in self.tail(operation).outputs if self._leaves(name))
-            gain = sum(costs.time(work, "float") - costs.time(work, "integer") for work in map(self.work, members))
+            gain = sum(costs.time(work, "float") - costs.time(work, "integer") for work in map(self._work, members))
             price = sum(costs.conversion(self.value_info[name].elements) for name in borders)
             if gain < price and all(map(self._is_open, members)):
                 slow += members
