@@ -51,7 +51,7 @@ class Graph(Body):
         #: The size of the float model as the user has it. Where a frontend leaves it at 0, `load` works it out.
         self.source_bytes = 0
         #: The files that travel with the model, such as its tokenizer, by relative name. A saved run holds them.
-        self.attachments: dict[str, bytes] = {}
+        self.attachments: dict[str, bytes | memoryview] = {}
         #: The parts of the user's model that this graph lacks, as phrases for the summary: "the vision tower".
         self.left_out: list[str] = []
         #: Each `ReaderEntry` that the frontend brought along, such as the model's own tokenizer.

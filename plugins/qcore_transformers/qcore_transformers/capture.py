@@ -211,10 +211,9 @@ def _name_axes(graph: Graph, axes: Axes) -> None:
     """Give the open axes the usual words. The size of an output's axis may be unknown."""
     words: dict[Any, str | None] = {}
     for name, kind in graph.inputs.items():
-        shape = [
-            size if isinstance(size, int) else word for size, word in zip(kind.shape or (), axes[name], strict=True)
-        ]
-        words |= {size: word for size, word in zip(kind.shape or (), axes[name], strict=True) if isinstance(size, str)}
+        named = list(zip(kind.shape or (), axes[name], strict=True))
+        shape = [size if isinstance(size, int) else word for size, word in named]
+        words |= {size: word for size, word in named if isinstance(size, str)}
         graph.inputs[name] = replace(kind, shape=tuple(shape))
     for name, kind in graph.outputs.items():
         shape = [size if isinstance(size, int) else words.get(size) for size in kind.shape or ()]

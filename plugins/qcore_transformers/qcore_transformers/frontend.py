@@ -57,7 +57,6 @@ def _left_out(graph: Graph, loaded: Loaded, reached: set[str]) -> list[str]:
         for name, parameter in loaded.module.named_parameters()
         if name not in reached and name not in loaded.absent
     }
-    prefixed = {
-        f"{loaded.module.base_model_prefix}.{name}" for name in reached
-    }  # as a larger model's checkpoint has it
+    # As a larger model's checkpoint names them.
+    prefixed = {f"{loaded.module.base_model_prefix}.{name}" for name in reached}
     return weights.parts({**loaded.dropped, **idle}, reached | prefixed)

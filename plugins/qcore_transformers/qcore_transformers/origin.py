@@ -7,7 +7,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -127,7 +127,7 @@ def remember(graph: Graph, model: Pretrained, loaded: Loaded) -> None:
 def _attach(graph: Graph, unused: Mapping[str, Tensor]) -> dict[str, tuple[str, list[int]]]:
     """Keep parameters for a folder that must hold them all. They are views, so a vision tower stays on disk."""
     for name, tensor in unused.items():
-        graph.attachments[_UNUSED + name] = cast("bytes", tensor.flatten().view(torch.uint8).numpy())
+        graph.attachments[_UNUSED + name] = tensor.flatten().view(torch.uint8).numpy().data
     return {name: (str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for name, tensor in unused.items()}
 
 
@@ -164,7 +164,7 @@ def files(graph: Graph) -> dict[str, bytes]:
     """Those that travel with the model."""
     if is_known(graph):
         Origin.of(graph)  # an older run gets them here
-    return {name: content for name, content in graph.attachments.items() if not name.startswith(_UNUSED)}
+    return {name: bytes(content) for name, content in graph.attachments.items() if not name.startswith(_UNUSED)}
 
 
 def model_of(source: Any, user: str) -> Pretrained:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from qcore import InputError
 from qcore.errors import first_line
+from qcore.scratch import scratch_folder
 from qcore_transformers import adapter, attachments, hub
 from qcore_transformers.weights import Checkpoint
 
@@ -135,7 +135,7 @@ class Pretrained:
             name = "TimmWrapperForImageClassification"
         remote = [path for path in getattr(config, "auto_map", {}).values() if str(path).endswith(f".{name}")]
         if remote and self.trust_remote_code:
-            with self._building("code"), self._unpacked() as folder:
+            with self._unpacked() as folder, self._building("code"):
                 return get_class_from_dynamic_module(remote[0], folder)
         if hasattr(transformers, name):
             return getattr(transformers, name)
@@ -248,7 +248,7 @@ class Pretrained:
             return self.architecture.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 
     def _part(self, auto: Any, what: str) -> Any:
-        with self._building(what), self._unpacked() as folder:
+        with self._unpacked() as folder, self._building(what):
             return auto.from_pretrained(folder, trust_remote_code=self.trust_remote_code)
 
     @contextmanager
@@ -258,9 +258,9 @@ class Pretrained:
         if self._has_one_folder:
             yield self.folder
             return
-        with tempfile.TemporaryDirectory(prefix="qcore-") as folder:
-            attachments.write(files, Path(folder))
-            yield Path(folder)
+        with scratch_folder() as folder:
+            attachments.write(files, folder)
+            yield folder
 
     @property
     def _has_one_folder(self) -> bool:

@@ -50,6 +50,25 @@ def test_a_config_loses_its_paths_and_nothing_else(tmp_path):
     assert Pretrained(str(tmp_path)).settings == kept | {"text_config": {}}
 
 
+def test_files_that_a_killed_run_had_unpacked_are_removed_by_the_next(zoo, tmp_path, monkeypatch):
+    graph, temporary = zoo.graph("llama"), tmp_path / "temporary"
+    temporary.mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(temporary))
+    with origin.model_of(graph, "a test")._unpacked():
+        shutil.copytree(temporary, tmp_path / "at the kill")
+    shutil.copytree(tmp_path / "at the kill", temporary, dirs_exist_ok=True)
+    assert list(temporary.rglob("tokenizer.json"))
+    assert origin.model_of(graph, "a test").tokenizer("a small model")["input_ids"]
+    assert not list(temporary.iterdir())
+
+
+def test_a_file_that_a_run_lacks_is_not_blamed_on_the_disk(zoo):
+    graph = zoo.graph("vit").copy()
+    del graph.attachments["preprocessor_config.json"]
+    with pytest.raises(InputError, match="cannot be loaded: Can't load image processor"):
+        origin.model_of(graph, "a test").processor(None)
+
+
 def test_a_saved_run_holds_all_it_needs_and_no_path(zoo, tmp_path):
     folder = shutil.copytree(RELEASED / "llama", tmp_path / "alice-smith/model")
     edit_json(folder / "config.json", _name_or_path=str(folder))

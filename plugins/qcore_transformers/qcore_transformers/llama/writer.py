@@ -45,10 +45,8 @@ def write_gguf(graph: Graph, config: QuantConfig, path: Path, mix: str) -> None:
             entries[name] = _Entry(shape, quantizer.spec.format.name, content)
         else:
             is_wide = mix == "F32" or len(shape) == 1 or role(name) == "position_embd"
-            content = partial(
-                _floats, architecture, name, tensor.value(graph), torch.float32 if is_wide else torch.half
-            )
-            entries[name] = _Entry(shape, "F32" if is_wide else "F16", content)
+            type_name, dtype = ("F32", torch.float32) if is_wide else ("F16", torch.half)
+            entries[name] = _Entry(shape, type_name, partial(_floats, architecture, name, tensor.value(graph), dtype))
 
     file = gguf.GGUFWriter(path, architecture.name)
     quantized = bool(config.quantizers())
@@ -66,7 +64,8 @@ def write_gguf(graph: Graph, config: QuantConfig, path: Path, mix: str) -> None:
         file.write_ti_data_to_file()
         for name, entry in entries.items():
             file.write_tensor_data(entry.content().contiguous().numpy())
-            release(*([tensors[name].value(graph)] if name in tensors else []))
+            if name in tensors:
+                release(tensors[name].value(graph))
     finally:
         file.close()
 
