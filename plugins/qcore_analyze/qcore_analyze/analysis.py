@@ -77,7 +77,7 @@ def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
 
     layers, notes = job.layers(), list(result.report["notes"])
     width = min(_MAX_WIDTH, math.isqrt(_COVARIANCE_ROOM // max(len(layers), 1)))
-    features = GraphFeatures(job, layers, Settings(max_width=width), lambda sentence: None)
+    features = GraphFeatures(job, layers, Settings(max_width=width), notify=lambda sentence: None)
     final = measure(job, features.watch)
     saturation = {record.layer: record for record in features.results()}
     if capped := sum(record.features > record.width for record in saturation.values()):
@@ -102,7 +102,7 @@ def analyze(model: Any, data: Any, **settings: Any) -> Analysis:
     }
     charts = {
         "lines": describe_outputs(report["outputs"]),
-        "charts": [rows.charts((tuned if row["stepped_back"] else job).graph, shown[row["name"]]) for row in table],
+        "charts": [rows.charts(shown[row["name"]]) for row in table],
         "built_up": {"final": _curve(final, table), "earlier": _curve(earlier, table) if stepped else None},
         "partitions": _partition_picture(job),
     }

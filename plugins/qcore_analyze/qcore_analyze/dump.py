@@ -25,8 +25,7 @@ _SMALLEST_PEAK = 1e-12
 def write_dump(job: qcore.Job, folder: Path) -> None:
     graph, config, exact = job.graph, job.config, job.executor(quantized=False)
     feed = qcore.read_samples(job.samples[:1], graph, batch_size=1)[0]
-    layers = {operation for operation in graph.walk() if exact.weights(operation)}
-    layers |= {graph[port.operation] for port, _ in config.items()}
+    layers = {*job.layers(), *(graph[port.operation] for port, _ in config.items())}
     chains = {operation: config.fused(graph, operation) for operation in graph.walk() if operation in layers}
     fused = {member for chain in chains.values() for member in chain}
     tails = {head: [head, *chain][-1] for head, chain in chains.items() if head not in fused}
@@ -36,16 +35,17 @@ def write_dump(job: qcore.Job, folder: Path) -> None:
     # A model's names may be anything, and those in an archive become file names.
     _save(folder / "feed.npz", {f"input{at}": value for at, value in enumerate(feed.values())})
     entries: list[dict[str, str]] = []
-    for head, tail in ((head, tail) for head, tail in tails.items() if tail in floats and tail in simulated):
+    for head, tail in tails.items():
+        if tail not in floats or tail not in simulated:  # the sample took another branch
+            continue
         file = f"{len(entries):04}-{re.sub(r'[^A-Za-z0-9]+', '_', head.name).strip('_')[-80:]}.npz"
         arrays = _inputs(job, head, simulated[head][0]) | {"float": floats[tail][1]}
         arrays |= _output(config.output(tail), simulated[tail][1])
         _save(folder / file, arrays)
         about = {"name": head.name, "type": head.kind, "file": file, "value": tail.outputs[0]}
         entries.append(about | describe(job, head.name))
-    (folder / "index.json").write_text(
-        json.dumps({"inputs": list(feed), "layers": entries}, indent=2), encoding="utf-8"
-    )
+    index = {"inputs": list(feed), "layers": entries}
+    (folder / "index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
 def _record(
@@ -65,16 +65,16 @@ def _record(
 
 def _inputs(job: qcore.Job, operation: qcore.Operation, inputs: list[Any]) -> dict[str, Any]:
     arrays: dict[str, Any] = {}
-    layouts = job.executor(quantized=False).weights(operation)
+    layer = next(iter(job.executor().layers([operation])), None)
     for index, value in enumerate(inputs):
         if quantizer := job.config.input(operation, index):
-            arrays |= _coded("weight" if layouts and index == layouts[0].index else f"input{index}", quantizer, value)
-    if layouts and layouts[0].bias is not None:
-        bias = job.config.bias(operation, layouts[0], job.graph.constant(operation, layouts[0].bias))
-        if bias is not None and (scale := job.config.bias_scale(operation, layouts[0])) is not None:
-            return arrays | {"bias_codes": (bias / scale).round().to(torch.int32), "bias_scale": scale}
-        arrays |= {} if bias is None else {"bias": bias}
-    return arrays
+            arrays |= _coded("weight" if layer and index == layer.layout.index else f"input{index}", quantizer, value)
+    if layer is None or layer.layout.bias is None:
+        return arrays
+    bias, scale = job.config.bias(operation, layer.layout, layer.bias), job.config.bias_scale(operation, layer.layout)
+    if bias is not None and scale is not None:
+        return arrays | {"bias_codes": (bias / scale).round().to(torch.int32), "bias_scale": scale}
+    return arrays if bias is None else arrays | {"bias": bias}
 
 
 def _output(quantizer: qcore.Quantizer | None, value: Tensor) -> dict[str, Any]:

@@ -83,11 +83,14 @@ def _keeping(
         rounded = {port.value(graph) for port, _ in plan.items()}
         left = sum(noise for port, noise in effects.items() if port.value(graph) in rounded) / sum(effects.values())
         if (gain := -10 * math.log10(max(left, 1e-6))) >= best:
-            flags = " ".join(
-                f"--keep-float{'=' if name.startswith('-') else ' '}{shlex.quote(name)}" for name in labels
-            )
+            flags = " ".join(map(_keep_float_flag, labels))
             best, found = gain + _WORTHWHILE, {"flags": flags, "advice": f"It should gain about {gain:.0f} dB."}
     return found
+
+
+def _keep_float_flag(name: str) -> str:
+    separator = "=" if name.startswith("-") else " "  # or it would be taken for a flag
+    return f"--keep-float{separator}{shlex.quote(name)}"
 
 
 def _label(loaded: qcore.Graph, operation: qcore.Operation) -> str | None:

@@ -203,6 +203,15 @@ def test_tensorboard_reads_back_what_was_logged(method, endings, tmp_path):
     assert [event.value for event in logged] == pytest.approx(expected)
 
 
+def test_a_writer_of_your_own_needs_one_method_and_may_be_a_list():
+    class Steps(list):
+        def add_records(self, records, step):
+            self.append((step, len(records)))
+
+    log_two_periods(steps := Steps())
+    assert steps == [(0, 2), (7, 2)]
+
+
 def test_three_writers_at_once_hold_the_same(tmp_path):
     (tmp_path / "log.csv").write_text("an older run")
     stream = io.StringIO()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 import qcore
@@ -18,8 +19,7 @@ def per_tensor(quantizer: qcore.Quantizer, low: Tensor | float, high: Tensor | f
 
 def ends(quantizer: qcore.Quantizer) -> tuple[float, float, float]:
     """The least and greatest value of a grid with one scale, and that scale."""
-    assert quantizer.scale is not None
-    scale, zero_point = float(quantizer.scale), 0.0 if quantizer.zero_point is None else float(quantizer.zero_point)
+    scale, zero_point = map(float, quantizer.grid(torch.zeros(())))
     return (quantizer.spec.lowest - zero_point) * scale, (quantizer.spec.highest - zero_point) * scale, scale
 
 

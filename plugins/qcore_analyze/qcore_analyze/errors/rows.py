@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import qcore
@@ -49,21 +49,21 @@ def saturation_figures(record: Saturation | None) -> dict[str, Any]:
     }
 
 
-def charts(graph: qcore.Graph, measures: Measures) -> dict[str, Any]:
+def charts(measures: Measures) -> dict[str, Any]:
     site, values, grid = measures.site, measures.values, None
     if quantizer := site.shown_quantizer:
-        low, high, step = map(short, ends(per_tensor(quantizer, *values.range)), [6] * 3)
+        low, high, step = (short(end, 6) for end in ends(per_tensor(quantizer, *values.range)))
         grid = {"low": low, "high": high, "step": step if quantizer.spec.kind == "int" else None}
     found = {"values": _chart(values, values.lows, values.highs, grid)}
-    if site.layout and (quantizer := site.weights.get(site.layout.index)):
-        weight = graph.constants[site.operation.inputs[site.layout.index]]
-        found["weights"] = _weight_chart(weight, quantizer, site.layout)
+    if site.layer and site.layer.quantizer:
+        found["weights"] = _weight_chart(site.layer, site.layer.quantizer)
     return found
 
 
-def _weight_chart(weight: Tensor, quantizer: qcore.Quantizer, layout: qcore.WeightInput) -> dict[str, Any]:
+def _weight_chart(layer: qcore.Layer, quantizer: qcore.Quantizer) -> dict[str, Any]:
     """Each channel has a scale of its own, so the histogram is in codes."""
-    spec, (scale, zero_point), codes = quantizer.spec, quantizer.grid(weight), Distribution()
+    spec, weight, layout, codes = quantizer.spec, layer.weight, layer.layout, Distribution()
+    scale, zero_point = quantizer.grid(weight)
     steps = weight / scale + zero_point
     codes.widen(steps.reshape(1, -1), 0)
     codes.count(steps, None)
@@ -73,18 +73,12 @@ def _weight_chart(weight: Tensor, quantizer: qcore.Quantizer, layout: qcore.Weig
 
 
 def _chart(values: Distribution, lows: Tensor, highs: Tensor, grid: dict[str, Any] | None) -> dict[str, Any]:
-    group = max(1, -(-len(lows) // _MOST_BARS))
+    group = max(1, math.ceil(len(lows) / _MOST_BARS))
     return {
         "span": [short(end, 6) for end in values.span],
         "counts": values.counts.long().tolist(),
         "grid": grid,
         "group": group,
-        "lows": _tops(lows, group, -1),
-        "highs": _tops(highs, group, 1),
+        "lows": [short(float(part.min()), 3) for part in lows.split(group) if len(part)],
+        "highs": [short(float(part.max()), 3) for part in highs.split(group) if len(part)],
     }
-
-
-def _tops(values: Tensor, group: int, sign: int) -> list[float]:
-    """The greatest of each group, or with a sign of -1 the least."""
-    padded = torch.nn.functional.pad(values * sign, (0, -len(values) % group), value=-torch.inf)
-    return [short(top * sign, 3) for top in padded.reshape(-1, group).amax(1).tolist()]

@@ -21,7 +21,7 @@ class Site:
     weights: dict[int, qcore.Quantizer]
     inputs: dict[int, qcore.Quantizer]
     output: qcore.Quantizer | None
-    layout: qcore.WeightInput | None
+    layer: qcore.Layer | None
 
     @property
     def tail(self) -> qcore.Operation:
@@ -47,13 +47,13 @@ class Site:
 
     def channel_axis(self, rank: int) -> int:
         """Of the value that is shown. Where the operator does not say: second in images, and else last."""
-        if self.layout and self.layout.output_axis is not None and rank > 1:
-            return self.layout.output_axis
-        return 1 if rank > 3 and not self.layout else -1
+        if self.layer and self.layer.layout.output_axis is not None and rank > 1:
+            return self.layer.layout.output_axis
+        return 1 if rank > 3 and not self.layer else -1
 
 
 def find_sites(job: qcore.Job) -> list[Site]:
-    graph, config, layouts = job.graph, job.config, job.executor(quantized=False).weights
+    graph, config, executor = job.graph, job.config, job.executor()
     sites, inside = [], set[qcore.Operation]()
     for operation in graph.walk():
         if operation in inside or operation.bodies:
@@ -68,20 +68,19 @@ def find_sites(job: qcore.Job) -> list[Site]:
         output = config.output((operation, *fused)[-1])
         if operation.kind in job.target.same_grid and output is config.input(operation):
             output = None  # it only moves values that are on the grid already
-        if (layout := next(iter(layouts(operation)), None)) or weights or inputs or output:
-            sites.append(Site(operation, fused, weights, inputs, output, layout))
+        if (layer := next(iter(executor.layers([operation])), None)) or weights or inputs or output:
+            sites.append(Site(operation, fused, weights, inputs, output, layer))
     return sites
 
 
 def describe(job: qcore.Job, name: str) -> dict[str, str]:
     """An operation's format in words."""
     operation, config = job.graph[name], job.config
-    layout = next(iter(job.executor(quantized=False).weights(operation)), None)
-    stored = config.input(operation, layout.index) if layout else None
-    position = layout.data if layout else 0
+    layer = next(iter(job.executor().layers([operation])), None)
+    stored, position = (layer.quantizer, layer.layout.data) if layer else (None, 0)
     read = (None if position is None else config.input(operation, position)) or config.output(operation)
     return {
         "mode": config.mode(job.graph, operation),
-        "weights": str(stored.spec) if stored else "float" if layout else "none",
+        "weights": str(stored.spec) if stored else "float" if layer else "none",
         "activations": str(read.spec) if read else "float",
     }

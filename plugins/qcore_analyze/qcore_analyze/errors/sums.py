@@ -17,10 +17,6 @@ def decibels(share: float) -> float | None:
     return round(min(max(-10 * math.log10(share), -200), 200), 2) if share > 0 else None
 
 
-def _masked(values: Tensor) -> bool:
-    return not all(abs(float(bound)) < _MASK for bound in values.aminmax())
-
-
 class Distribution:
     """Ranges from a first look at every batch, and a histogram from a second."""
 
@@ -33,7 +29,8 @@ class Distribution:
     def widen(self, values: Tensor, axis: int) -> None:
         if not values.numel():
             return
-        values = values.where(values.abs() < _MASK, 0) if _masked(values) else values
+        if not all(abs(float(bound)) < _MASK for bound in values.aminmax()):
+            values = values.where(values.abs() < _MASK, 0)
         values = torch.atleast_1d(values).movedim(axis, 0).unsqueeze(-1)
         others = list(range(1, values.ndim))
         lows, highs = values.amin(others).float().cpu(), values.amax(others).float().cpu()

@@ -39,6 +39,9 @@ class Measures:
         return sum(self.effects.values())
 
 
+_ByOperation = Mapping[qcore.Operation, Measures]
+
+
 def measure(job: qcore.Job, watch: Watch | None = None) -> dict[str, Measures]:
     """By name and in the graph's order, on the samples that the job checks with. `watch` sees them once, in float."""
     samples, exact = job.held_out(), job.executor(quantized=False)
@@ -78,9 +81,7 @@ def _compare(sqnr: Sqnr, feed: Mapping[str, Any], reference: Tensor, found: Tens
         compare_layer(without_padding(feed, reference), without_padding(feed, found), total=sqnr)
 
 
-def _alone(
-    exact: qcore.Executor, found: Mapping[qcore.Operation, Measures], feed: Mapping[str, Any], also: Watch | None
-) -> None:
+def _alone(exact: qcore.Executor, found: _ByOperation, feed: Mapping[str, Any], also: Watch | None) -> None:
     def watch(operation: qcore.Operation, inputs: list[Any], outputs: list[Any]) -> None:
         if also:
             also(operation, inputs, outputs)
@@ -104,12 +105,7 @@ def _alone(
     exact.run(feed, watch=watch)
 
 
-def _built_up(
-    exact: qcore.Executor,
-    quantized: qcore.Executor,
-    found: Mapping[qcore.Operation, Measures],
-    feed: Mapping[str, Any],
-) -> None:
+def _built_up(exact: qcore.Executor, quantized: qcore.Executor, found: _ByOperation, feed: Mapping[str, Any]) -> None:
     # A queue for each, since an operation in a loop runs many times.
     expected: dict[qcore.Operation, deque[Tensor]] = defaultdict(deque)
 

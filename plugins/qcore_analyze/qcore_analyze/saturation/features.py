@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from numbers import Integral, Real
 
 import torch
@@ -109,13 +110,6 @@ class Features:
         )
 
 
-class Notices:
-    """Logs each sentence once."""
-
-    def __init__(self) -> None:
-        self._said: set[str] = set()
-
-    def __call__(self, sentence: str) -> None:
-        if sentence not in self._said:
-            self._said.add(sentence)
-            log.warning("%s", sentence)
+def warning_once() -> Callable[[str], None]:
+    """A function that logs each sentence the first time that it is given it."""
+    return cache(partial(log.warning, "%s"))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import qcore
-from qcore_analyze.saturation.features import Features, Notices, Settings
+from qcore_analyze.saturation.features import Features, Settings, warning_once
 from qcore_analyze.saturation.outputs import last_steps
 from qcore_analyze.saturation.spectrum import Saturation
 
@@ -23,24 +23,23 @@ class GraphFeatures:
     def __init__(
         self, job: qcore.Job, layers: Iterable[qcore.Operation], settings: Settings, notify: Callable[[str], None]
     ) -> None:
-        weights = job.executor(quantized=False).weights
+        self._layers = {layer.operation: layer for layer in job.executor().layers(layers) if layer.input}
         self._features = {
-            layer: Features(layer.name, settings, layer.kind in ("Conv", "ConvTranspose"), notify)
-            for layer in layers
-            if weights(layer)[0].data is not None
+            operation: Features(layer.name, settings, bool(layer.kernel), notify)
+            for operation, layer in self._layers.items()
         }
-        self._axes = {layer: weights(layer)[0].output_axis for layer in self._features}
         self._timesteps = settings.timesteps
 
     def watch(self, operation: qcore.Operation, inputs: list[Any], outputs: list[Any]) -> None:
         if operation not in self._features or not isinstance(output := outputs[0], Tensor) or not output.ndim:
             return
+        layer = self._layers[operation]
         if operation.kind in ("LSTM", "GRU", "RNN"):  # both directions side by side, as a module gives them
             output = (output if operation.attributes.get("layout") else output.permute(2, 0, 1, 3)).flatten(2)
             if self._timesteps == "last":
                 output = last_steps(output, inputs[_LENGTHS] if len(inputs) > _LENGTHS else None)
-        elif operation.kind not in ("Conv", "ConvTranspose") and (axis := self._axes[operation]) is not None:
-            output = output.movedim(axis, -1)
+        elif not layer.kernel and layer.layout.output_axis is not None:
+            output = output.movedim(layer.layout.output_axis, -1)
         self._features[operation].add(output)
 
     def results(self) -> list[Saturation]:
@@ -66,7 +65,8 @@ def graph_saturation(
     chosen = Settings(threshold, reduction, max_width, timesteps, covariance)
     job = qcore.start(model, data, recipe={"extends": "none", "passes": ["fold-constants"]}, **settings)
     job.run_through("prepare")  # a weight behind a Transpose or a Cast is not a constant before
-    features = GraphFeatures(job, job.layers([layers] if isinstance(layers, str) else list(layers)), chosen, Notices())
+    patterns = [layers] if isinstance(layers, str) else list(layers)
+    features = GraphFeatures(job, job.layers(patterns), chosen, warning_once())
     executor = job.executor(quantized=False)
     with torch.no_grad():
         for feed in job.progress(job.samples, "measuring saturation"):

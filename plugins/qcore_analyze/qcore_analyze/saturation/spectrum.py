@@ -71,7 +71,7 @@ class Saturation:
     layer: str
     #: "train" or "eval".
     mode: str
-    #: Of the covariance, largest first.
+    #: Largest first.
     eigenvalues: NDArray[np.float64] = field(repr=False)
     threshold: float
     #: The vectors that were seen. The dimension is below this, so with fewer than `width` it is only a lower bound.

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from statistics import fmean
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 import qcore
 from qcore.errors import suggest
-from qcore_analyze.saturation.features import Features, Notices, Settings, check_count
+from qcore_analyze.saturation.features import Features, Settings, check_count, warning_once
 from qcore_analyze.saturation.outputs import CONVOLUTIONS, take_samples
 from qcore_analyze.saturation.spectrum import Saturation
 from qcore_analyze.saturation.writers import CovarianceWriter
@@ -25,16 +25,23 @@ _METHODS = ("cumvar99", "simpson_di", "all")
 LayerFilter = str | Iterable[str] | Callable[[str, nn.Module], bool]
 
 
+@runtime_checkable
 class Writer(Protocol):
     """Such as TensorBoard's `SummaryWriter`. If it has a method `flush`, that is called after each period."""
 
     def add_scalar(self, tag: str, value: float, step: int, /) -> object: ...
 
 
+@runtime_checkable
 class RecordWriter(Protocol):
     """A writer that takes each period's whole records. It too may have a method `flush`."""
 
     def add_records(self, records: Sequence[Saturation], step: int, /) -> object: ...
+
+
+@runtime_checkable
+class _Buffered(Protocol):
+    def flush(self) -> object: ...
 
 
 class SaturationTracker:
@@ -92,7 +99,7 @@ class SaturationTracker:
         check_count("interval", interval)
         if max_samples is not None:
             check_count("max_samples", max_samples)
-        self._module, self._writers, self._notices = module, _list_writers(writer), Notices()
+        self._module, self._writers, self._warn = module, _list_writers(writer), warning_once()
         self._method, self._average = method, average
         self._interval, self._max_samples = interval, max_samples
         covariance = covariance or any(isinstance(each, CovarianceWriter) for each in self._writers)
@@ -140,13 +147,13 @@ class SaturationTracker:
         if self._average:
             scalars += _averages(records, self._method)
         for writer in self._writers:
-            if add_scalar := getattr(writer, "add_scalar", None):
+            if isinstance(writer, Writer):
                 for tag, value in scalars:
-                    add_scalar(tag, value, step)
-            if add_records := getattr(writer, "add_records", None):
-                add_records(records, step)
-            if flush := getattr(writer, "flush", None):
-                flush()
+                    writer.add_scalar(tag, value, step)
+            if isinstance(writer, RecordWriter):
+                writer.add_records(records, step)
+            if isinstance(writer, _Buffered):
+                writer.flush()
         return records
 
     @property
@@ -163,14 +170,14 @@ class SaturationTracker:
             output = output[0]
         values = output.data if isinstance(output, PackedSequence) else output
         if not isinstance(values, Tensor) or not values.is_floating_point():
-            self._notices(f'"{name}" gives no real-valued tensor, and is left out')
+            self._warn(f'"{name}" gives no real-valued tensor, and is left out')
             return
         if self._settings.timesteps == "last" and isinstance(layer, nn.RNNCellBase):
-            self._notices(f'"{name}" is a cell, whose last time step is not known; each of its steps counts')
+            self._warn(f'"{name}" is a cell, whose last time step is not known; each of its steps counts')
         output = output._replace(data=values.detach()) if isinstance(output, PackedSequence) else values.detach()
         values, samples = take_samples(layer, output, room, self._settings.timesteps)
         if key not in self._open:
-            self._open[key] = Features(name, self._settings, isinstance(layer, CONVOLUTIONS), self._notices)
+            self._open[key] = Features(name, self._settings, isinstance(layer, CONVOLUTIONS), self._warn)
         self._open[key].add(values)
         self._samples[key] += samples
 
@@ -179,16 +186,14 @@ class SaturationTracker:
         return [record for key in keys if key in self._open and (record := self._open[key].result(key[0]))]
 
 
-def _is_writer(writer: object) -> bool:
-    return any(callable(getattr(writer, method, None)) for method in ("add_scalar", "add_records"))
-
-
 def _list_writers(given: object) -> list[object]:
     if given is None:
         return []
-    writers = list(given) if isinstance(given, list | tuple) and not _is_writer(given) else [given]
+    if isinstance(given, Writer | RecordWriter):
+        return [given]
+    writers = list(given) if isinstance(given, list | tuple) else [given]
     for writer in writers:
-        if not _is_writer(writer):
+        if not isinstance(writer, Writer | RecordWriter):
             kind = type(writer).__name__
             raise qcore.InputError(f"the writer needs a method add_scalar or add_records, which a {kind} lacks")
     return writers
