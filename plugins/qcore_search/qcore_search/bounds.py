@@ -65,14 +65,12 @@ def by_requirements(job: qcore.Job, reference: qcore.Result, samples: qcore.Samp
     def measure(model: Exported) -> Measurement:
         stored = ({name: store[index, name] for name in values} for index in range(len(samples)))
         evaluation = job.judge.measure(model, lambda feed: next(stored), samples, copy.deepcopy(required))
-        least: float
-        name, figure, least = "headroom", evaluation.headroom(0), 0
-        if not job.recipe.by_task:
-            ratios = [item.sqnr.worst for item in evaluation.requirements.values() if item.least_sqnr is not None]
-            name, figure, least = "SQNR", min(ratios, default=figure), job.recipe.min_sqnr or 0
-        return Measurement(
-            name, " dB", figure, least, evaluation.headroom(_LARGEST_MARGIN), model.simulated, evaluation
-        )
+        headroom, without_margin = evaluation.headroom(_LARGEST_MARGIN), evaluation.headroom(0)
+        if job.recipe.by_task:
+            return Measurement("headroom", " dB", without_margin, 0, headroom, model.simulated, evaluation)
+        ratios = [item.sqnr.worst for item in evaluation.requirements.values() if item.least_sqnr is not None]
+        figure, least = min(ratios, default=without_margin), job.recipe.min_sqnr or 0
+        return Measurement("SQNR", " dB", figure, least, headroom, model.simulated, evaluation)
 
     return _once_for_each_file(measure, values)
 

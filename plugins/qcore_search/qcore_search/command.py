@@ -55,14 +55,14 @@ class Search:
        kernels.
     4. Neighbours share scales, and a float layer among integer ones needs conversions. A minimum cut counts both, and
        gives the best choice for any price of noise. The choices run in order from the cheapest to the most accurate.
-    5. A few rungs are exported and measured, each chosen by how far the last one missed or cleared the bound.
-    6. The winning recipe runs from the start, and its file is measured. If it fails, the search climbs on.
+    5. A few of them are exported and measured, each chosen by how far the last one missed or cleared the bound.
+    6. The winning recipe runs from the start, and its file is measured. If it fails, the search goes on.
 
     An SQNR is measured on up to 128 samples that step 2 did not use, and must clear the bound by two standard errors, 1
     dB at most. Ranges are calibrated on all the samples, as in `quantize`. The limits are:
 
     - The result is the best by estimates. Time is not measured on your machine; `qcore verify` does that.
-    - Rungs can lie far apart, as when one layer holds most of the noise. The result then exceeds the bound.
+    - Choices can lie far apart, as when one layer holds most of the noise. The result then exceeds the bound.
     - Another backend's ONNX file runs in ONNX Runtime with optimization off. Where a file cannot be loaded there, takes
       integer codes, or keeps its scales in a table, the simulation stands in. The summary and `simulated` say so.
     - A weight that two layers share is counted once for each, and stored twice if they get different formats.
@@ -94,19 +94,24 @@ class Search:
         from qcore.accuracy import time_export
         from qcore_search import BoundNotMet, search, write_recipe
 
-        request = {
-            name: getattr(arguments, name) for name in ("min_sqnr", "max_drop", "max_size", "minimize", "formats")
-        }
         try:
             with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
-                metric = _load_metric(arguments.metric, plan) if arguments.metric else None
-                request |= {"metric": metric, "ending": output.suffix, "plan": plan}
-                result = search(**job_settings(arguments), **request, registry=registry)
+                result = search(
+                    **job_settings(arguments),
+                    min_sqnr=arguments.min_sqnr,
+                    metric=_load_metric(arguments.metric, plan) if arguments.metric else None,
+                    max_drop=arguments.max_drop,
+                    max_size=arguments.max_size,
+                    minimize=arguments.minimize,
+                    formats=arguments.formats,
+                    ending=output.suffix,
+                    plan=plan,
+                    registry=registry,
+                )
         except BoundNotMet as miss:
             if arguments.json:
-                print(
-                    json.dumps({"files": [], **miss.result.report["details"]["search"], **miss.result.report}, indent=2)
-                )
+                report = miss.result.report
+                print(json.dumps({"files": [], **report["details"]["search"], **report}, indent=2))
             print(f"qcore: {miss}; nothing was written", file=sys.stderr)
             return 1
         # A model records its recipe's name, so with this one the recipe file gives the same bytes.

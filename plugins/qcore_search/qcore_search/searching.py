@@ -54,7 +54,10 @@ def search(
     A feed is a dict of arrays or tensors, a tuple of them, or a model's only input, and the callable runs the exported
     file. The search's account is in `report["details"]["search"]`.
     """
-    _check_request(min_sqnr, metric, max_drop, minimize, max_size, bool(settings.get("judge")))
+    bounds = sum(bound is not None for bound in (min_sqnr, metric, max_size))
+    if bounds > 1 or not (bounds or settings.get("judge")) or (metric is None) != (max_drop is None):
+        raise qcore.InputError("give one bound: --min-sqnr, --judge, --max-size, or --metric together with --max-drop")
+    _check_values(max_drop if min_sqnr is None else min_sqnr, metric, minimize)
     most = None if max_size is None else parse_size(max_size)
     loaded = qcore.start(model, data, min_sqnr=min_sqnr, **settings)
     steps = fallback_formats(loaded.target, formats, narrower=minimize == "size" or most is not None)
@@ -70,8 +73,8 @@ def search(
         else:
             measure = by_requirements(variants.job, variants.reference, confirming, store)
         record = _Record(measure, minimize, ranking.size, 0 if metric else confirming.size, variants.job.warnings)
-        if minimize == "time" and record.measure(result := variants.exact([]), {}) >= 0:
-            return record.conclude(result)
+        if minimize == "time" and record.measure(variants.exact([]), {}).met:
+            return record.conclude()
         return _climb(*_ranked(loaded, variants, steps, ranking, minimize), record)
 
 
@@ -102,45 +105,43 @@ def _within_size(variants: Variants, found: FormatSearch, most: int, ending: str
 
 
 def _climb(variants: Variants, found: FormatSearch, record: _Record) -> qcore.Result:
-    tried = []
+    tried: list[tuple[float, Any]] = []
 
     def measure(choice: Any, *, exact: bool = False) -> float:
         rules = found.rules(choice, reason)
         result = variants.exact(rules) if exact else variants.quick(found, rules)
-        room = record.measure(result, _layer_changes(variants.job, found.changes(choice)))
-        tried.append((choice, result, record.last.figure))
-        return room
+        measurement = record.measure(result, _layer_changes(variants.job, found.changes(choice)))
+        tried.append((measurement.figure, choice))
+        return measurement.headroom
 
     start = found.cheapest()
     choice = found.climb(start, measure(start), measure, trials=_TRIALS, slack=_SLACK)
     # A run from the start can differ a little from a quick one, and it is the one that the user gets.
     if choice is None or not found.climb(choice, measure(choice, exact=True), partial(measure, exact=True), trials=0):
-        measure(max(tried, key=lambda trial: trial[2])[0], exact=True)
-    return record.conclude(tried[-1][1])
+        _, closest = max(tried, key=lambda trial: trial[0])
+        measure(closest, exact=True)
+    return record.conclude()
 
 
 class _Record:
     """The measurements so far, and the account of them that goes into the result."""
+
+    _last_result: qcore.Result
 
     def __init__(self, measure: Measure, minimize: str, ranked: int, confirmed: int, warnings: list[str]) -> None:
         self._measure, self._confirmed, self._warnings = measure, confirmed, warnings
         self._about = {"minimize": minimize, "ranking_samples": ranked, "confirming_samples": confirmed}
         self._trials: list[tuple[Measurement, Mapping[str, str]]] = []
 
-    def measure(self, result: qcore.Result, changed: Mapping[str, str]) -> float:
-        """The result's headroom."""
-        measurement = self._measure(result)
+    def measure(self, result: qcore.Result, changed: Mapping[str, str]) -> Measurement:
+        self._last_result, measurement = result, self._measure(result)
         log.info("%d layers changed: %s %.5g%s", len(changed), measurement.name, measurement.figure, measurement.unit)
         self._trials.append((measurement, changed))
-        return measurement.headroom
+        return measurement
 
-    @property
-    def last(self) -> Measurement:
-        return self._trials[-1][0]
-
-    def conclude(self, result: qcore.Result) -> qcore.Result:
+    def conclude(self) -> qcore.Result:
         """Give the result that was measured last its account, and return it if it meets the bound."""
-        last, changed = self._trials[-1]
+        result, (last, changed) = self._last_result, self._trials[-1]
         trials = [{"changed": len(names), "figure": _finite(m.figure), "met": m.met} for m, names in self._trials]
         result.report["details"]["search"] = self._about | {
             "met": last.met,
@@ -170,22 +171,11 @@ def _finite(number: float) -> float | None:
     return number if math.isfinite(number) else None
 
 
-def _check_request(
-    min_sqnr: float | None,
-    metric: UserMetric | None,
-    max_drop: float | None,
-    minimize: str,
-    max_size: object,
-    judged: bool,
-) -> None:
-    bounds = sum(bound is not None for bound in (min_sqnr, metric, max_size))
-    if bounds > 1 or not (bounds or judged) or (metric is None) != (max_drop is None):
-        raise qcore.InputError("give one bound: --min-sqnr, --judge, --max-size, or --metric together with --max-drop")
+def _check_values(bound: object, metric: object, minimize: str) -> None:
     if metric is not None and not callable(metric):
         raise qcore.InputError(f"the metric must be a function, not a {type(metric).__name__}")
-    number: object = max_drop if min_sqnr is None else min_sqnr
-    if number is not None and not (isinstance(number, Real) and math.isfinite(number)):
-        raise qcore.InputError(f"the bound must be a finite number, not {number!r}")
+    if bound is not None and not (isinstance(bound, Real) and math.isfinite(bound)):
+        raise qcore.InputError(f"the bound must be a finite number, not {bound!r}")
     if minimize not in _OBJECTIVES:
         raise qcore.InputError(f'"{minimize}" cannot be minimized{suggest(str(minimize), _OBJECTIVES)}')
 

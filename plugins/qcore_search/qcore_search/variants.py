@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from copy import copy
 from dataclasses import replace
 
 import qcore
 from qcore.accuracy import FormatSearch
 from qcore.quant import Format, Rule
 
-#: What finishing a job adds to or takes from.
-_GROWING = ("pending", "history", "notes", "warnings", "details")
 #: The passes that take the mean error out of a layer.
 _CORRECTING = ("bias-correction", "gptq")
 
@@ -52,8 +49,11 @@ class Variants:
         return qcore.finish(self._start(self.job.recipe.with_rules(*rules)) if rules else self._copy())
 
     def _copy(self) -> qcore.Job:
-        growing = {name: copy(getattr(self.job, name)) for name in _GROWING}
-        return replace(self.job, graph=self.job.graph.copy(), config=self.job.config.copy(), **growing)
+        """With its own copy of all that finishing it changes."""
+        job = replace(self.job, graph=self.job.graph.copy(), config=self.job.config.copy())
+        job.pending, job.history = list(job.pending), list(job.history)
+        job.notes, job.warnings, job.details = list(job.notes), list(job.warnings), dict(job.details)
+        return job
 
     def _start(self, recipe: qcore.Recipe) -> qcore.Job:
         job = self._loaded
