@@ -33,17 +33,14 @@ class Probe:
         self._generator = torch.Generator().manual_seed(0)
 
     def run(self, feed: Mapping[str, Any], watch: Watch) -> None:
-        names = list(self.evaluation.requirements)
+        weight = math.sqrt(self.evaluation.unit / (self.feeds * batch_size(feed, self.evaluation.batched)))
         with torch.inference_mode(False), torch.enable_grad():
-            residuals = self._residuals(feed, self.executor.run(feed, names, watch=watch))
-            sums = [(part * self._signs(part)).nan_to_num(0, 0, 0).sum() for part in residuals]
+            values = self.executor.run(feed, self.evaluation.requirements, watch=watch)
+            fixed = {name: value.detach() if isinstance(value, Tensor) else value for name, value in values.items()}
+            residuals = self.evaluation.residuals(feed, fixed, values)
+            sums = [(part * weight * self._signs(part)).nan_to_num(0, 0, 0).sum() for part in residuals]
             if sums := [total for total in sums if total.requires_grad]:
                 torch.stack(sums).sum().backward()
-
-    def _residuals(self, feed: Mapping[str, Any], values: Mapping[str, Any]) -> list[Tensor]:
-        fixed = {name: value.detach() if isinstance(value, Tensor) else value for name, value in values.items()}
-        weight = math.sqrt(self.evaluation.unit / (self.feeds * batch_size(feed, self.evaluation.batched)))
-        return [residuals * weight for residuals in self.evaluation.residuals(feed, fixed, values)]
 
     def _signs(self, like: Tensor) -> Tensor:
         return torch.randint(2, like.shape, generator=self._generator).to(like) * 2 - 1

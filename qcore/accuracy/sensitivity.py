@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,8 +21,16 @@ from qcore.quant.config import Port, QuantConfig
 _LEAST_ROWS = 8
 #: Tokens further apart than this are taken as draws of their own, so that a few long samples give a steady estimate.
 _TOKENS_IN_A_DRAW = 64
-#: An error at an operation's output, that output, its gradient if it has one, and its real rows if it has padding.
-_Error = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+
+
+class _Error(NamedTuple):
+    """What one quantizer changes at an operation's output."""
+
+    change: Tensor
+    output: Tensor
+    gradient: Tensor | None
+    #: The output's real rows, if it has padding.
+    real: Tensor | None
 
 
 def output_noise(
@@ -41,9 +49,10 @@ def output_noise(
         sweep.feed = feed
         sweep.probe.run(feed, sweep.watch)
         while sweep.waiting:
-            sweep.waiting.popitem()[1](None)
-    for (number, port), parts in sweep.postponed.items():
-        sweep.noise[number][port] += sum(sweep.effect(*part) for part in sweep.centred(port, parts))
+            _, score = sweep.waiting.popitem()
+            score(None)  # no gradient came
+    for (number, port), errors in sweep.postponed.items():
+        sweep.noise[number][port] += sum(map(sweep.effect, sweep.centred(port, errors)))
     return [dict(noise) for noise in sweep.noise]
 
 
@@ -55,9 +64,8 @@ class _Sweep:
         self.waiting: dict[object, Callable[[Tensor | None], None]] = {}
         #: By config and port, the errors of corrected layers that have too few rows in one feed.
         self.postponed: dict[tuple[int, Port], list[_Error]] = defaultdict(list)
-        self.reads_tokens = any(
-            kind.dtype in (torch.int32, torch.int64) for kind in self.executor.graph.inputs.values()
-        )
+        inputs = self.executor.graph.inputs.values()
+        self.reads_tokens = any(kind.dtype in (torch.int32, torch.int64) for kind in inputs)
         self.quantized = {port.operation for config in configs for port, _ in config.items()}
 
     def watch(self, operation: Operation, inputs: list[Any], outputs: list[Any]) -> None:
@@ -72,24 +80,24 @@ class _Sweep:
     def arrive(self, key: object, gradient: Tensor) -> None:
         self.waiting.pop(key)(gradient)
 
+    @torch.no_grad()
     def score(self, operation: Operation, inputs: list[Any], index: int, output: Tensor, grad: Tensor | None) -> None:
         graph = self.executor.graph
-        with torch.no_grad():
-            for number, config in enumerate(self.configs):
-                for port, changed in self.alternatives(config, operation, inputs, index, output):
-                    parts = [((changed - output).nan_to_num_(0, 0, 0), output, grad, real_rows(self.feed, output))]
-                    if operation.name in config.corrections and port.value(graph) in graph.constants:
-                        if output.numel() < _LEAST_ROWS * output.shape[self.channel_axis(port)]:
-                            self.postponed[number, port] += parts
-                            continue
-                        parts = self.centred(port, parts)
-                    self.noise[number][port] += self.effect(*parts[0])
+        for number, config in enumerate(self.configs):
+            for port, changed in self.alternatives(config, operation, inputs, index, output):
+                error = _Error((changed - output).nan_to_num_(0, 0, 0), output, grad, real_rows(self.feed, output))
+                if operation.name in config.corrections and port.value(graph) in graph.constants:
+                    if output.numel() < _LEAST_ROWS * output.shape[self.channel_axis(port)]:
+                        self.postponed[number, port].append(error)
+                        continue
+                    (error,) = self.centred(port, [error])
+                self.noise[number][port] += self.effect(error)
 
-    def effect(self, error: Tensor, output: Tensor, grad: Tensor | None, real: Tensor | None) -> float:
-        if grad is None or not grad.isfinite().all():
-            return float(error.square().sum() / (output.square().sum() + 1e-30)) / self.probe.feeds
+    def effect(self, error: _Error) -> float:
+        if error.gradient is None or not error.gradient.isfinite().all():
+            return float(error.change.square().sum() / (error.output.square().sum() + 1e-30)) / self.probe.feeds
         # Samples do not mix, so each is a draw of its own.
-        products = as_batch(torch.atleast_2d(error * grad), self.probe.evaluation.batched)
+        products = as_batch(torch.atleast_2d(error.change * error.gradient), self.probe.evaluation.batched)
         if products.ndim == 3 and self.reads_tokens:
             return sum(float(part.sum((1, 2)).square().sum()) for part in products.split(_TOKENS_IN_A_DRAW, 1))
         return float(products.sum(list(range(1, products.ndim))).square().sum())
@@ -109,16 +117,14 @@ class _Sweep:
     def channel_axis(self, port: Port) -> int:
         return self.executor.weights(self.executor.graph[port.operation])[0].output_axis or 0
 
-    def centred(self, port: Port, parts: list[_Error]) -> list[_Error]:
+    def centred(self, port: Port, errors: list[_Error]) -> list[_Error]:
         """A weight's errors, without the mean that bias correction takes out."""
-        axis = self.channel_axis(port)
-        reals = [error.new_ones(()) if real is None else real for error, _, _, real in parts]
-        weights = [real.expand_as(part[0]).movedim(axis, -1) for part, real in zip(parts, reals, strict=True)]
-        errors = [part[0].movedim(axis, -1) for part in parts]
-        if (rows := sum(float(weight[..., 0].sum()) for weight in weights)) < _LEAST_ROWS:
-            return parts
-        sums = (
-            (error * weight)[None].sum(list(range(error.ndim))) for error, weight in zip(errors, weights, strict=True)
-        )
+        axis, rows, sums = self.channel_axis(port), 0.0, []
+        for change, _, _, real in errors:
+            weight = (change.new_ones(()) if real is None else real).expand_as(change).movedim(axis, -1)
+            rows += float(weight[..., 0].sum())
+            sums.append((change.movedim(axis, -1) * weight)[None].sum(list(range(change.ndim))))
+        if rows < _LEAST_ROWS:
+            return errors
         mean = sum(sums) / rows
-        return [((error - mean).movedim(-1, axis), *part[1:]) for error, part in zip(errors, parts, strict=True)]
+        return [error._replace(change=(error.change.movedim(axis, -1) - mean).movedim(-1, axis)) for error in errors]

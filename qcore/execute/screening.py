@@ -48,13 +48,10 @@ def screen(samples: Samples) -> Screening:
     found, by_input = Screening(), {name: torch.cat(parts) for name, parts in peaks.items()}
     if len(distinct) < 2:
         zeros = by_input and not any(sizes.any() for sizes in by_input.values())
-        cause = (
-            "there is only one sample" if samples.size == 1 else f"all samples are {'zero' if zeros else 'the same'}"
-        )
-        found.warnings.append(
-            f"{cause}, so ranges and figures say nothing about other inputs; give a few hundred real ones"
-        )
-        return found
+        alike = f"all samples are {'zero' if zeros else 'the same'}"
+        cause = "there is only one sample" if samples.size == 1 else alike
+        warning = f"{cause}, so ranges and figures say nothing about other inputs; give a few hundred real ones"
+        return Screening([warning])
     found.always_zero = [name for name, sizes in by_input.items() if not sizes.any()]
     for name in found.always_zero:
         found.warnings.append(
@@ -62,11 +59,12 @@ def screen(samples: Samples) -> Screening:
             "a state, give samples from the middle of a stream"
         )
     for name, sizes in by_input.items():
+        if len(sizes) != samples.size:  # the input is empty in some
+            continue
         usual = float(sizes.kthvalue(len(sizes) - len(sizes) // 10).values)
-        if len(sizes) == samples.size:
-            found.unusual.update(compress(chain(*samples.numbers), (sizes > _UNUSUAL_RATIO * usual).tolist()))
+        found.unusual.update(compress(chain(*samples.numbers), (sizes > _UNUSUAL_RATIO * usual).tolist()))
         odd = list(compress(chain(*samples.numbers), (sizes > _ODD_RATIO * usual).tolist()))
-        if odd and usual and len(sizes) == samples.size >= _FEWEST_TO_COMPARE:
+        if odd and usual and samples.size >= _FEWEST_TO_COMPARE:
             found.odd.update(odd)
             found.warnings.append(
                 f'sample {listing(map(str, odd))} reaches {float(sizes.max()):.3g} in "{name}", where the others stay '

@@ -38,9 +38,8 @@ class Evaluation:
             raise InputError(f'the quantized model gave no output "{missing[0]}"')
         names = [name for name in self.requirements if name in found]
         reference, found = _on_host(reference, names), _on_host(found, names)
-        with torch.no_grad():
-            for name in names:
-                self.requirements[name].add(feed, reference, found, samples)
+        for name in names:
+            self.requirements[name].add(feed, reference, found, samples)
 
     def merge(self, other: Evaluation) -> None:
         """Take in the figures of other samples."""

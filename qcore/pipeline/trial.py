@@ -28,14 +28,10 @@ class _Snapshot:
         self._recipe, self._history, self._revocable = job.recipe, list(job.history), dict(job.revocable)
         self._evaluations = dict(job.judge.known)
 
-    @property
-    def is_rewired(self) -> bool:
-        return not same_objects(wiring(self._graph), self._wiring)
-
     def restore(self) -> None:
         """In place, so that executors and operations stay valid. Only a graph that was rewired is replaced."""
         job, config = self._job, self._config
-        job.graph = self.graph.copy() if self.is_rewired else self._graph
+        job.graph = self._graph if same_objects(wiring(self._graph), self._wiring) else self.graph.copy()
         job.graph.constants.clear()
         job.graph.constants.update(self.graph.constants)
         job.graph.inputs, job.graph.outputs = dict(self.graph.inputs), dict(self.graph.outputs)

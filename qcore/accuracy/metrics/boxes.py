@@ -102,9 +102,8 @@ class Boxes(Metric):
             self.layout = "final"
             classes = values[self.classes] if self.classes else torch.zeros_like(scores)
             return torch.cat([boxes, *(part.reshape(*boxes.shape[:-1], 1) for part in (scores, classes))], -1)
-        self.layout = self.layout or (
-            "corners" if (boxes[..., 2:] >= boxes[..., :2]).float().mean() > 0.99 else "centres"
-        )
+        if self.layout is None:
+            self.layout = "corners" if (boxes[..., 2:] >= boxes[..., :2]).float().mean() > 0.99 else "centres"
         return torch.cat([boxes, as_class_scores(scores, boxes.shape[1])], -1)
 
     def _decode(self, reference: Tensor, found: Tensor) -> tuple[Candidates, Candidates]:
@@ -136,9 +135,8 @@ class Boxes(Metric):
     @property
     def uncertainty(self) -> float:
         total, mean = sum(count.total for count in self._counts.values()), self.mean
-        return (
-            math.hypot(*(count.lost - mean * count.total for count in self._counts.values())) / total if total else 0.0
-        )
+        deviations = (count.lost - mean * count.total for count in self._counts.values())
+        return math.hypot(*deviations) / total if total else 0.0
 
     def residuals(self, reference: Tensor, found: Tensor) -> Tensor:
         """How far the scores, in logits, and the corners of the best anchors of either side have moved."""

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from qcore.accuracy.metrics.sources import source_of
 from qcore.graph.graph import Graph
-from qcore.graph.operation import Operation
 from qcore.pipeline.metric import Claim, Example, Metric
 
 #: Probabilities below this count as this, so that one which rounds to zero does not make the divergence infinite.
@@ -36,20 +35,16 @@ def is_logits(graph: Graph, name: str, sample: Tensor) -> bool:
         return sample.ndim == 2 and are_probabilities(probabilities)
     if not source or source.kind not in ("Gemm", "MatMul"):
         return False
-    tables = (graph.constant(operation, 0) for operation in graph.walk() if operation.kind == "Gather")
-    vocabularies = {
-        len(table) for table in tables if table is not None and table.ndim == 2 and len(table) > table.shape[1]
-    }
-    offset = sample.mean(-1).abs().median() > _LARGE_OFFSET * sample.std(-1).median()
-    return (
-        sample.shape[-1] in vocabularies or (bool(offset) and sample.shape[-1] > 8) or _follows_pooling(graph, source)
-    )
-
-
-def _follows_pooling(graph: Graph, head: Operation) -> bool:
-    """As the last layer of an image classifier does."""
-    before = source_of(graph, head.inputs[0])
+    has_offset = sample.mean(-1).abs().median() > _LARGE_OFFSET * sample.std(-1).median()
+    if sample.shape[-1] in _vocabulary_sizes(graph) or (has_offset and sample.shape[-1] > 8):
+        return True
+    before = source_of(graph, source.inputs[0])  # an image classifier's last layer follows a pooling
     return before is not None and before.kind in ("GlobalAveragePool", "AveragePool", "ReduceMean")
+
+
+def _vocabulary_sizes(graph: Graph) -> set[int]:
+    tables = (graph.constant(operation, 0) for operation in graph.walk() if operation.kind == "Gather")
+    return {len(table) for table in tables if table is not None and table.ndim == 2 and len(table) > table.shape[1]}
 
 
 @dataclass

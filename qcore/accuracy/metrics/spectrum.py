@@ -47,11 +47,9 @@ class Spectrum(Metric):
                 yield Claim(name, 0.3)
 
     def _magnitudes(self, waveform: Tensor) -> Tensor:
-        window = torch.hann_window(self.window, device=waveform.device)
-        hop = max(self.window // 4, 1)
-        return torch.stft(
-            waveform.float(), self.window, hop, window=window, pad_mode="constant", return_complex=True
-        ).abs()
+        window, hop = torch.hann_window(self.window, device=waveform.device), max(self.window // 4, 1)
+        frames = torch.stft(waveform.float(), self.window, hop, window=window, pad_mode="constant", return_complex=True)
+        return frames.abs()
 
     def error(self, reference: Tensor, found: Tensor) -> float:
         return float(self.loss(reference, found))

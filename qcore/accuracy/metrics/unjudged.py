@@ -36,9 +36,8 @@ class Unjudged(Metric):
     def claims(cls, example: Example) -> Iterator[Claim]:
         """A decoder's caches, and the outputs that the metric of another reads."""
         if any(example.floats[claim.name].ndim > 2 for claim in Logits.claims(example)):
-            yield from (
-                Claim(name, 0.7) for name, value in example.floats.items() if _is_cache(example.graph, name, value)
-            )
+            caches = [name for name, value in example.floats.items() if _is_cache(example.graph, name, value)]
+            yield from (Claim(name, 0.7) for name in caches)
         read = [parts["scores"] for parts in separate_boxes(example).values()]
         yield from (Claim(name, 0.75) for name in read)
         read = [options["scores"] for _, options in example.asked.values() if "scores" in options]

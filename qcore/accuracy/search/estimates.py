@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from torch import Tensor
-
 from qcore.accuracy.search.noise import Noise
 from qcore.accuracy.search.steps import KEEP
 from qcore.accuracy.search.tradeoff import Link, Option, Tradeoff
@@ -31,12 +29,13 @@ class Estimates:
         self, job: Job, steps: Mapping[str, Rule], noise: Noise, objective: str, fixed: Collection[Operation]
     ) -> None:
         self._job, self._steps, self._noise = job, steps, noise
-        self._work, self._info, self._weights = job.work(), job.value_info(), job.executor(quantized=False).weights
-        graph, config = job.graph, job.config
+        graph, config, executor = job.graph, job.config, job.executor(quantized=False)
+        self._work, self._info = job.work(), job.value_info()
+        self._layers = {operation: executor.layers([operation]) for operation in self._work}
         #: For an activation that runs inside a kernel, the operation that it belongs to.
         self._heads = {member: head for head in self._work for member in config.fused(graph, head)}
         self._static = {op for op in self._work if config.mode(graph, op) == "integer" and op not in self._heads}
-        operations = [op for op in self._work if op in self._static or self._weights(op)]
+        operations = [op for op in self._work if op in self._static or self._layers[op]]
         self._fixed = {op for op in operations if op in fixed or config.mode(graph, op) == "float"}
         #: The operations that take each step together, by the name of the first.
         self.units = {unit[0].name: unit for unit in self._units(operations)}
@@ -48,19 +47,15 @@ class Estimates:
 
     def _units(self, operations: list[Operation]) -> list[list[Operation]]:
         """Each operation alone, but a table goes with the layer that has the same weight, which is stored once."""
-        tables = [op for op in operations if self._weights(op) and self._weights(op)[0].data is None]
+        weights = {operation: layers[0].weight for operation, layers in self._layers.items() if layers}
+        tables = [operation for operation in weights if not self._layers[operation][0].input]
+        matrices = [operation for operation in weights if operation not in tables and weights[operation].ndim == 2]
         units = {operation: [operation] for operation in operations}
         for table in tables:
-            rows = self._weight(table)
-            twins = (op for op in units if op not in tables and self._weights(op) and self._weight(op).ndim == 2)
-            if head := next(
-                (op for op in twins if rows.equal(self._weight(op)) or rows.equal(self._weight(op).T)), None
-            ):
+            twins = (op for op in matrices if weights[table].equal(weights[op]) or weights[table].equal(weights[op].T))
+            if head := next(twins, None):
                 units[head] += units.pop(table)
         return list(units.values())
-
-    def _weight(self, operation: Operation) -> Tensor:
-        return self._job.graph.constants[operation.inputs[self._weights(operation)[0].index]]
 
     def tradeoff(self) -> Tradeoff:
         """Each unit's first option is the recipe's."""
@@ -87,12 +82,12 @@ class Estimates:
         mode = plan.mode(self._job.graph, operation)
         if step.type and operation.kind not in step.type:
             return False
-        weight = next((plan.input(operation, layout.index) for layout in self._weights(operation)), None)
+        weight = next((plan.input(operation, layer.layout.index) for layer in self._layers[operation]), None)
         if weight and step.weights.kind and str(step.weights.kind) != weight.spec.format.name:
             return False
         if _widens(step):
             return mode == "integer"
-        if not self._weights(operation):  # other steps would change it only because its neighbours do
+        if not self._layers[operation]:  # other steps would change it only because its neighbours do
             return step.activations.quantize is False
         if step.activations.dynamic:
             return mode == "dynamic"
@@ -121,26 +116,24 @@ class Estimates:
 
     def _size(self, unit: list[Operation], config: QuantConfig) -> float:
         size, operation = 0.0, unit[0]
-        for layout in self._weights(operation):
-            weight = self._job.graph.constants[operation.inputs[layout.index]]
-            if quantizer := config.input(operation, layout.index):
+        for layer in self._layers[operation]:
+            if quantizer := config.input(operation, layer.layout.index):
                 spec = quantizer.spec
-                scales = weight.shape[spec.axis] * spec.groups if spec.granularity == "channel" else 0
-                size += weight.numel() * spec.format.bits_per_weight(spec) / 8 + 4 * scales
+                scales = layer.weight.shape[spec.axis] * spec.groups if spec.granularity == "channel" else 0
+                size += layer.weight.numel() * spec.format.bits_per_weight(spec) / 8 + 4 * scales
             else:
-                size += weight.nbytes
+                size += layer.weight.nbytes
         return size
 
     def _holders(self, ports: list[Port]) -> tuple[str, ...]:
         """The operations that cannot be integer without a quantizer at these ports."""
-        found: dict[str, None] = {}
+        found = []
         for port in ports:
             operation = self._head(self._job.graph[port.operation])
-            if operation in self._static and (
-                port.side == "input" or operation.kind not in self._job.target.float_output
-            ):
-                found[operation.name] = None
-        return tuple(found)
+            is_optional = port.side == "output" and operation.kind in self._job.target.float_output
+            if operation in self._static and not is_optional:
+                found.append(operation.name)
+        return tuple(dict.fromkeys(found))
 
     def _head(self, operation: Operation) -> Operation:
         return self._heads.get(operation, operation)
@@ -148,8 +141,7 @@ class Estimates:
     def _shared(self) -> Iterator[list[Port]]:
         """The ports of each static quantizer that is not a weight's."""
         for quantizer, ports in self._job.config.quantizers().items():
-            layouts = self._weights(self._job.graph[ports[0].operation]) if ports[0].side == "input" else []
-            if not quantizer.spec.dynamic and all(layout.index != ports[0].position for layout in layouts):
+            if not quantizer.spec.dynamic and ports[0] not in self._noise.weight_ports:
                 yield ports
 
     def _grids(self) -> Iterator[Link]:

@@ -30,13 +30,14 @@ class Noise:
     def __init__(
         self, job: Job, steps: Mapping[str, Rule], samples: Samples, evaluation: Evaluation, corrected: Collection[str]
     ) -> None:
-        self._job, self._weights = job, job.executor(quantized=False).weights
+        self._job, executor = job, job.executor(quantized=False)
+        self.weight_ports = {Port(layer.name, "input", layer.layout.index) for layer in executor.layers()}
         self.plans = {name: plan for name, rule in steps.items() if (plan := _plan(job, rule)) is not None}
         others = self._alternatives()
         configs = [job.config.copy(), *others.values()]
         for config in configs:  # the sweep only asks which layers have one
             config.corrections = dict.fromkeys(corrected, torch.zeros(()))
-        present, *rest = job.team.agree(output_noise(job.executor(quantized=False), configs, samples, evaluation))
+        present, *rest = job.team.agree(output_noise(executor, configs, samples, evaluation))
         self.present: dict[Port, float] = defaultdict(float, present)
         self._measured = {
             (port, quantizer.spec): noise.get(port, 0.0)
@@ -49,7 +50,7 @@ class Noise:
         job, seen, found = self._job, set(), defaultdict[str, QuantConfig](QuantConfig)
         for name, plan in self.plans.items():
             for port, quantizer in plan.items():
-                wanted = quantizer.spec.dynamic or port in self._weight_ports(job.graph[port.operation])
+                wanted = quantizer.spec.dynamic or port in self.weight_ports
                 if wanted and self._derived(port, quantizer) is None and (port, quantizer.spec) not in seen:
                     seen.add((port, quantizer.spec))
                     found[name].set(port, quantizer)
@@ -59,29 +60,23 @@ class Noise:
             repeat_passes(alternative, calibrating, {job.graph[port.operation] for port, _ in config.items()})
         return found
 
-    def _weight_ports(self, operation: Operation) -> list[Port]:
-        return [Port(operation.name, "input", layout.index) for layout in self._weights(operation)]
-
     def _derived(self, port: Port, quantizer: Quantizer) -> float | None:
         """The factor on the present noise, for the same format or the same but wider. Each bit halves the step."""
-        present, spec = self._job.config.input(port.operation, port.position), quantizer.spec
+        present = self._job.config.input(port.operation, port.position)
         if present is None:
             return None
-        if spec.dynamic or not spec.format.uniform:
-            return 1.0 if spec == present.spec else None
-        alike = (spec.format, spec.granularity, spec.block) == (
-            present.spec.format,
-            present.spec.granularity,
-            present.spec.block,
-        )
-        return 4.0 ** (present.spec.bits - spec.bits) if alike and spec.bits >= present.spec.bits else None
+        old, new = present.spec, quantizer.spec
+        if new.dynamic or not new.format.uniform:
+            return 1.0 if new == old else None
+        alike = (new.format, new.granularity, new.block) == (old.format, old.granularity, old.block)
+        return 4.0 ** (old.bits - new.bits) if alike and new.bits >= old.bits else None
 
     def own(self, operation: Operation, step: str | None = None) -> float:
         """The noise of a layer's weights and dynamic ranges, which no other shares: after a step, or as it is."""
         config, noise = self._job.config if step is None else self.plans[step], 0.0
         for index in range(len(operation.inputs)):
             port, quantizer = Port(operation.name, "input", index), config.input(operation, index)
-            if quantizer and (quantizer.spec.dynamic or port in self._weight_ports(operation)):
+            if quantizer and (quantizer.spec.dynamic or port in self.weight_ports):
                 factor = self._derived(port, quantizer)
                 noise += self._measured[port, quantizer.spec] if factor is None else self.present[port] * factor
         return noise

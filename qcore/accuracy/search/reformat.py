@@ -14,13 +14,13 @@ from qcore.quant.quantizer import Quantizer
 from qcore.quant.rules import Rule
 
 
-def placed(config: QuantConfig) -> dict[Port, object]:
+def _placed(config: QuantConfig) -> dict[Port, object]:
     """What placement decides of each port."""
     return {port: (quantizer.spec, quantizer.observer, quantizer.fixed_range) for port, quantizer in config.items()}
 
 
 def differing(one: QuantConfig, other: QuantConfig) -> set[Port]:
-    return {port for port, _ in placed(one).items() ^ placed(other).items()}
+    return {port for port, _ in _placed(one).items() ^ _placed(other).items()}
 
 
 def reformat(job: Job, planned: QuantConfig, rules: Iterable[Rule], afresh: Collection[str] = ()) -> None:
@@ -30,9 +30,8 @@ def reformat(job: Job, planned: QuantConfig, rules: Iterable[Rule], afresh: Coll
     """
     job.recipe = job.recipe.with_rules(*rules)
     plan, config = job.plan(), job.config.copy()
-    changed = differing(planned, plan) | {
-        port for port, _ in plan.items() if port.operation in afresh and port.side == "input"
-    }
+    renewed = {port for port, _ in plan.items() if port.operation in afresh and port.side == "input"}
+    changed = differing(planned, plan) | renewed
     inherit_ranges(job.graph, job.config, plan)
     present = dict(config.items())
     unchanged = present.keys() - changed

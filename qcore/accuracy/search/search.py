@@ -16,7 +16,7 @@ from qcore.execute.samples import Samples
 from qcore.graph.operation import Operation
 from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.job import Job
-from qcore.quant.config import Port, QuantConfig
+from qcore.quant.config import Port
 from qcore.quant.rules import FLOAT, Format, Rule
 
 #: A layer's input counts as noisy from this share of all the noise.
@@ -46,7 +46,7 @@ class FormatSearch:
         fixed: Collection[Operation] = (),
         corrected: Collection[str] = (),
     ) -> None:
-        self.job, self._steps, self._unit = job, steps, evaluation.unit
+        self._job, self._steps, self._unit = job, steps, evaluation.unit
         self._planned = job.plan()
         edited = {job.graph[port.operation] for port in differing(self._planned, job.config)}
         self._noise = Noise(job, steps, samples, evaluation, {*corrected, *job.config.corrections})
@@ -56,16 +56,12 @@ class FormatSearch:
         #: The job as it is.
         self.present = self._tradeoff.total({name: options[0] for name, options in self._tradeoff.options.items()})
 
-    @property
-    def noise(self) -> Mapping[Port, float]:
-        """What each quantizer of the job adds."""
-        return self._noise.present
-
     def noisy_inputs(self) -> list[str]:
         """The layers with dynamic ranges whose input adds a notable share of the noise."""
-        job, least = self.job, _NOTABLE * sum(self.noise.values())
+        job, noise = self._job, self._noise.present
+        least = _NOTABLE * sum(noise.values())
         dynamic = (layer.name for layer in job.layers() if job.config.mode(job.graph, layer) == "dynamic")
-        return [name for name in dynamic if self.noise.get(Port(name, "input", 0), 0) > least]
+        return [name for name in dynamic if noise.get(Port(name, "input", 0), 0) > least]
 
     def cheapest(self) -> Choice:
         return self._tradeoff.around(lambda choice: True)[0]
@@ -133,7 +129,7 @@ class FormatSearch:
 
     def rules(self, choice: Choice, reason: Callable[[str], str]) -> list[Rule]:
         """What to add to the recipe for a choice. `reason` is given the name of a step."""
-        job, changes, rules = self.job, self.changes(choice), []
+        job, changes, rules = self._job, self.changes(choice), []
         for step, rule in self._steps.items():
             heads = [job.graph[name] for name, taken in changes.items() if taken == step]
             # A fused activation goes with its layer, or it would become an integer kernel of its own.
@@ -148,8 +144,9 @@ class FormatSearch:
             rules.append(Rule(lost, activations=Format(dynamic=False), optional=True))
             plan = job.plan(*rules)
         # It may also find a new region, where a part that made it too slow has gone. No estimate counted that noise.
-        outside = [layer for layer in job.layers() if layer.name not in changes]
-        while gained := [layer for layer in outside if self._became_integer(layer, plan)]:
+        unchanged = (layer for layer in job.layers() if layer.name not in changes)
+        outside = [layer for layer in unchanged if self._planned.mode(job.graph, layer) != "integer"]
+        while gained := [layer for layer in outside if plan.mode(job.graph, layer) == "integer"]:
             for layer in gained:
                 outside.remove(layer)
                 was_dynamic = self._planned.mode(job.graph, layer) == "dynamic"
@@ -158,10 +155,6 @@ class FormatSearch:
                 rules.append(Rule((layer.name,), activations=kept, reason=why, optional=True))
             plan = job.plan(*rules)
         return rules
-
-    def _became_integer(self, layer: Operation, plan: QuantConfig) -> bool:
-        was_integer = self._planned.mode(self.job.graph, layer) == "integer"
-        return plan.mode(self.job.graph, layer) == "integer" and not was_integer
 
     def apply(self, job: Job, rules: Iterable[Rule]) -> None:
         """Add the `rules` of a choice to the job, or to a copy of it."""
