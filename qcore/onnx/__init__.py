@@ -3,6 +3,7 @@
 from qcore.graph.reading import from_onnx
 from qcore.graph.writing import onnx_side_files, to_onnx, write_onnx
 from qcore.onnx.fixed_shapes import with_fixed_shapes
+from qcore.onnx.formulas import find_formula
 from qcore.onnx.opset import convert_opset
 from qcore.onnx.qdq import QdqWriter
 from qcore.onnx.quantized import Lifted, QdqReader
@@ -18,6 +19,7 @@ __all__ = [
     "Session",
     "Shapes",
     "convert_opset",
+    "find_formula",
     "from_onnx",
     "onnx_side_files",
     "to_onnx",

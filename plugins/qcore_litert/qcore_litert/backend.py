@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -35,7 +35,7 @@ class LiteRt:
 
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         program, interface = lower(graph, config, self.target, registry)
-        path.write_bytes(serialize(program, interface.to_dict()))
+        path.write_bytes(serialize(program, asdict(interface)))
         notes = [f"Input {_describe(tensor, interface)}" for tensor in program.inputs]
         notes += [f"Output {_describe(tensor, interface)}" for tensor in program.outputs]
         for name, (axis, parts) in interface.parts.items():

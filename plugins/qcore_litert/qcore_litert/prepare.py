@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.nn import functional
 
 import qcore
-from qcore.onnx import Shapes
+from qcore.onnx import Shapes, find_formula
 from qcore_litert.fusion import joining
 from qcore_litert.lowering.interface import lower
 from qcore_litert.target import LiteRtTarget
@@ -23,9 +23,6 @@ _ACTIVATIONS: dict[str, tuple[Function, str, dict[str, Any]]] = {
     "Erf": (functional.gelu, "Gelu", {}),
     "Tanh": (lambda x: functional.gelu(x, approximate="tanh"), "Gelu", {"approximate": "tanh"}),
 }
-_ARITHMETIC = ("Add", "Mul", "Div", "Pow")
-#: The most operations of a formula on either side of its gate.
-_REACH = 6
 #: A part of an output that is this many times smaller than another is left with 16 codes or fewer.
 _DROWNED = 16
 _ADVICE_SAMPLES = 4
@@ -47,7 +44,7 @@ class Prepare:
             _simplify(graph, operation, shapes)
         _spell_out_hard_swish(job)
         graph.prune()
-        lower(graph, qcore.QuantConfig(), target.in_float(), job.registry)
+        lower(graph, qcore.QuantConfig(), replace(target, integer_io=False), job.registry)
         if target.split_outputs and not any(joining(graph, name) for name in graph.outputs):
             raise qcore.InputError("split_outputs needs an output that a Concat makes, and this model has none")
         if target.integer_io and not target.split_outputs and job.data:
@@ -82,51 +79,13 @@ def _spell_out_hard_swish(job: qcore.Job) -> None:
 
 
 def _join_activation(job: qcore.Job, gate: qcore.Operation, shapes: Shapes) -> None:
-    """Exporters order the arithmetic in many ways, so a formula is recognized by its values."""
     graph, (function, kind, attributes) = job.graph, _ACTIVATIONS[gate.kind]
-    executor, probe = job.executor(quantized=False), torch.linspace(-20, 20, 321)
-    for last in _followers(graph, gate):
-        for x in _sources(graph, gate):
-            steps = _formula(graph, x, last, shapes.rank(x) or 0)
-            if steps and shapes.dtype(x) == torch.float32:
-                values = {x: probe}
-                for step in steps:
-                    inputs = [values[name] if name in values else graph.constants[name] for name in step.inputs]
-                    (values[step.outputs[0]],) = executor.apply(step, inputs)
-                if torch.allclose(values[last.outputs[0]].flatten(), function(probe), atol=1e-5):
-                    graph.replace(last, kind, [x], **attributes)
-                    return
-
-
-def _followers(graph: qcore.Graph, operation: qcore.Operation) -> Iterator[qcore.Operation]:
-    for _ in range(_REACH):
-        if (follower := graph.sole_consumer(operation.outputs[0], *_ARITHMETIC)) is None:
-            return
-        yield (operation := follower)
-
-
-def _sources(graph: qcore.Graph, operation: qcore.Operation) -> Iterator[str]:
-    for _ in range(_REACH):
-        if (value := next((name for name in operation.inputs if name not in graph.constants), None)) is None:
-            return
-        yield value
-        if (producer := graph.producer(value)) is None or producer.kind not in _ARITHMETIC:
-            return
-        operation = producer
-
-
-def _formula(graph: qcore.Graph, x: str, last: qcore.Operation, rank: int) -> list[qcore.Operation]:
-    """The operations that compute `last` from `x` and scalars alone, in order; none if it needs anything else."""
-    steps = [last]
-    for step in steps:
-        for name in step.inputs:
-            scalar, producer = graph.constants.get(name), graph.producer(name)
-            if name == x or (scalar is not None and scalar.numel() == 1 and scalar.ndim <= rank):
-                continue
-            if not producer or producer.kind not in (*_ARITHMETIC, *_ACTIVATIONS) or len(steps) > 2 * _REACH:
-                return []
-            steps.append(producer)
-    return steps[::-1]
+    formula = find_formula(job.executor(quantized=False), gate, function)
+    if formula is None or shapes.dtype(formula.input) != torch.float32:
+        return
+    scalars = [graph.constants[name] for step in formula.steps for name in step.inputs if name in graph.constants]
+    if all(scalar.ndim <= (shapes.rank(formula.input) or 0) for scalar in scalars):  # or they would add axes
+        graph.replace(formula.steps[-1], kind, [formula.input], **attributes)
 
 
 def _drowned_parts(job: qcore.Job) -> Iterator[str]:

@@ -88,9 +88,6 @@ class LiteRtTarget(qcore.Target):
             split_outputs=split_outputs,
         )
 
-    def in_float(self) -> LiteRtTarget:
-        return replace(self, integer_io=False)
-
     def check(self, spec: qcore.QuantSpec, role: Literal["weights", "activations"]) -> None:
         if rule := _broken_by_weights(spec) if role == "weights" else _broken_by_activations(spec):
             raise qcore.InputError(f"litert takes {role} {rule}")

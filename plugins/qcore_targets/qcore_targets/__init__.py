@@ -16,7 +16,7 @@ def qcore_backends() -> list[qcore.BackendEntry]:
         qcore.BackendEntry("ncnn", "qcore_targets.ncnn:Ncnn", endings=[".onnx", ".param"]),
         qcore.BackendEntry("tensorrt", "qcore_targets.tensorrt:TensorRt", endings=[".onnx"]),
         qcore.BackendEntry("qnn", "qcore_targets.qnn:Qnn", endings=[".onnx"]),
-        qcore.BackendEntry("dpu", "qcore_targets.dpu:Dpu", endings=[".onnx"]),
+        qcore.BackendEntry("dpu", "qcore_targets.backend:Dpu", endings=[".onnx"]),
         qcore.BackendEntry("rknn", "qcore_targets.rknn:Rknn", endings=[".onnx", ".rknn"]),
         qcore.BackendEntry("mnn", "qcore_targets.mnn:Mnn", endings=[".mnn"]),
         qcore.BackendEntry("chip", "qcore_targets.backend:DescribedChip", accepts=_is_table, endings=[".onnx"]),

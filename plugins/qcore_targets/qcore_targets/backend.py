@@ -1,4 +1,4 @@
-"""What all backends that write Q/DQ files share, and the backend for a chip that a user describes."""
+"""What all backends that write Q/DQ files share, and the backends that need nothing but a table."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from qcore_targets.chip import Chip
 from qcore_targets.inspection.partitions import describe_file
 from qcore_targets.positions import write_positions
 from qcore_targets.running import StandIn
-from qcore_targets.table import read_chip
+from qcore_targets.table import built_in, read_chip
 from qcore_targets.target import ChipTarget
 from qcore_targets.writer import ChipWriter
 
@@ -36,11 +36,13 @@ class QdqBackend:
         "*.encodings",
         "*.fix.json",
     )
+    #: The name of its table in `chips`.
+    table: ClassVar[str]
     writer: ClassVar[type[ChipWriter]] = ChipWriter
 
     @property
     def chip(self) -> Chip:
-        raise NotImplementedError
+        return built_in(self.table)
 
     @property
     def target(self) -> ChipTarget:
@@ -55,17 +57,24 @@ class QdqBackend:
         file = writer.lower()
         write_onnx(file, path)
         # The config may have been edited, or placed for another backend.
-        notes = [*writer.notes, *(f"The file breaks a rule: {rule}." for rule in check_file(self.chip, file)[0])]
+        broken = check_file(self.chip, file).broken_rules
+        notes = [*writer.notes, *(f"The file breaks a rule: {rule}." for rule in broken)]
         return notes + (write_positions(file, path) if self.chip.shifts and config.quantizers() else [])
 
     def check(self, file: WrittenFile) -> Findings:
         reader = QdqReader(file.path)
-        broken, notes = check_file(self.chip, reader.graph)
         lifted = reader.lift()
-        return Findings(broken, notes) + describe_file(lifted.graph, lifted.config, self.target)
+        return check_file(self.chip, reader.graph) + describe_file(lifted.graph, lifted.config, self.target)
 
     def open(self, file: WrittenFile) -> qcore.Runner:
         return StandIn(file, self.chip.name)
+
+
+@dataclass(frozen=True)
+class Dpu(QdqBackend):
+    """Vitis AI and FPGAs: per-tensor scales that are powers of two."""
+
+    table = "dpu"
 
 
 @dataclass(frozen=True)

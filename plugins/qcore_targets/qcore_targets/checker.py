@@ -10,6 +10,7 @@ import torch
 
 import qcore
 from qcore.onnx import Lifted, QdqReader
+from qcore.pipeline import Findings
 from qcore_targets import limits
 from qcore_targets.chip import BIAS_BITS, Chip
 from qcore_targets.formats import Formats
@@ -21,7 +22,7 @@ from qcore_targets.target import naming
 Faults = Iterator[tuple[str, str]]
 
 
-def check_file(chip: Chip, file: qcore.Graph) -> tuple[list[str], list[str]]:
+def check_file(chip: Chip, file: qcore.Graph) -> Findings:
     """A sentence for each rule that a file breaks, and remarks on what is allowed but slow."""
     lifted = QdqReader(file).lift()
     graph, config = lifted.graph, lifted.config
@@ -40,7 +41,7 @@ def check_file(chip: Chip, file: qcore.Graph) -> tuple[list[str], list[str]]:
         if not config.input(adder, skip) and not config.input(adder, 1 - skip)
     ]
     count = f"{len(integer)} of {len(layers)} layers have a quantized input and weight."
-    return sentences(faults), [count, *sentences(slow)]
+    return Findings(sentences(faults), [count, *sentences(slow)])
 
 
 def sentences(faults: Iterable[tuple[str, str]]) -> list[str]:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -18,13 +19,12 @@ from torch import Tensor
 from torch.nn import functional
 
 import qcore
+from qcore.onnx import find_formula
 
 #: The slope of the usual HardSigmoid, relu6(x + 3) / 6. It is the only one that some chips have.
 _SLOPE = 1 / 6
 #: GELU's gate, the normal distribution function, is about as steep as the HardSigmoid of this multiple of its input.
 _GELU_GAIN = 2.0
-#: What exporters spell GELU with, and in at most how many steps on either side of its Erf or Tanh.
-_ARITHMETIC, _REACH = ("Add", "Mul", "Div", "Pow"), 6
 
 
 def gelu_gate(x: Tensor, *, gain: float, approximate: str) -> Tensor:
@@ -54,56 +54,10 @@ def find_smooth(graph: qcore.Graph, executor: qcore.Executor) -> Iterator[Smooth
             yield Smooth("SiLU" if is_silu else "Sigmoid", operation.inputs[0], [operation])
         elif operation.kind == "Gelu":
             yield Smooth("GELU", operation.inputs[0], [operation], operation.attributes.get("approximate", "none"))
-        elif operation.kind in ("Erf", "Tanh") and (gelu := _spelled_gelu(graph, executor, operation)):
-            yield gelu
-
-
-def _spelled_gelu(graph: qcore.Graph, executor: qcore.Executor, gate: qcore.Operation) -> Smooth | None:
-    """Told by its values, as exporters order the arithmetic in many ways."""
-    approximate = "tanh" if gate.kind == "Tanh" else "none"
-    probe, last = torch.linspace(-6, 6, 49), gate
-    for _ in range(_REACH):
-        if (follower := graph.sole_consumer(last.outputs[0], *_ARITHMETIC)) is None:
-            return None
-        last = follower
-        for source in _sources(graph, gate.inputs[0]):
-            if steps := _steps_between(graph, source, last, gate):
-                values = {source: probe}
-                for step in steps:
-                    inputs = [values[name] if name in values else graph.constants[name] for name in step.inputs]
-                    values[step.outputs[0]] = executor.apply(step, inputs)[0].flatten()
-                if torch.allclose(values[last.outputs[0]], functional.gelu(probe, approximate=approximate), atol=1e-5):
-                    return Smooth("GELU", source, steps, approximate)
-    return None
-
-
-def _sources(graph: qcore.Graph, value: str) -> Iterator[str]:
-    """A value, and those that arithmetic computes it from."""
-    for _ in range(_REACH):
-        yield value
-        producer = graph.producer(value)
-        if producer is None or producer.kind not in _ARITHMETIC:
-            return
-        value = next((name for name in producer.inputs if name not in graph.constants), "")
-
-
-def _steps_between(
-    graph: qcore.Graph, source: str, last: qcore.Operation, gate: qcore.Operation
-) -> list[qcore.Operation] | None:
-    """The operations up to `last` in order, if they are the gate and arithmetic on `source` and scalars alone."""
-    steps: dict[qcore.Operation, None] = {}
-
-    def visit(value: str, depth: int) -> bool:
-        if value == source or value in graph.constants:
-            return value == source or graph.constants[value].numel() == 1
-        producer = graph.producer(value)
-        if producer is None or depth > 2 * _REACH or not (producer is gate or producer.kind in _ARITHMETIC):
-            return False
-        known = producer in steps or all(visit(name, depth + 1) for name in producer.inputs)
-        steps.setdefault(producer)
-        return known
-
-    return list(steps) if visit(last.outputs[0], 0) else None
+        elif operation.kind in ("Erf", "Tanh"):
+            approximate = "tanh" if operation.kind == "Tanh" else "none"
+            if formula := find_formula(executor, operation, partial(functional.gelu, approximate=approximate)):
+                yield Smooth("GELU", formula.input, formula.steps, approximate)
 
 
 def _reaching_layers(job: qcore.Job) -> set[str]:

@@ -12,10 +12,8 @@ import torch
 import qcore
 from qcore.pipeline import Findings, WrittenFile
 from qcore_targets.backend import QdqBackend
-from qcore_targets.chip import Chip
 from qcore_targets.limits import grouping
 from qcore_targets.running import Feed, as_arrays, as_tensor, failures_of, is_installed, require
-from qcore_targets.table import built_in
 from qcore_targets.target import ChipTarget, Requests, naming, widen
 
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
@@ -80,9 +78,7 @@ class OpenVino(QdqBackend):
     #: Use the full range of weight codes, which only CPUs with VNNI sum without saturating.
     assume_vnni: bool = False
 
-    @property
-    def chip(self) -> Chip:
-        return built_in("openvino")
+    table = "openvino"
 
     @property
     def target(self) -> ChipTarget:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Any
 
 import qcore
 from qcore.onnx import QdqReader
@@ -25,8 +24,7 @@ def write_positions(file: qcore.Graph, path: Path) -> list[str]:
         if bias := lifted.biases.get(operation.name):
             inputs[2] = [bias[0], position(bias[1])]
         if any(inputs) or any(outputs):
-            node: dict[str, Any] = {"type": operation.kind, "inputs": inputs, "outputs": outputs}
-            nodes[operation.name] = node
+            nodes[operation.name] = {"type": operation.kind, "inputs": inputs, "outputs": outputs}
     rows = ",\n".join(f"  {json.dumps(name)}: {json.dumps(node)}" for name, node in nodes.items())
     table = path.with_name(f"{path.stem}.fix.json")
     table.write_text(f'{{"version": 1, "nodes": {{\n{rows}\n}}}}\n', encoding="utf-8")

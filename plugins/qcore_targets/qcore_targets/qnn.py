@@ -17,9 +17,7 @@ from qcore.onnx import QdqReader, Session, with_fixed_shapes, write_onnx
 from qcore.pipeline import Findings, WrittenFile
 from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
-from qcore_targets.chip import Chip
 from qcore_targets.running import Feed, failures_of, is_installed, require, sample_by_sample
-from qcore_targets.table import built_in
 
 #: What a graph keeps on the CPU without any harm.
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
@@ -32,9 +30,7 @@ class Qnn(QdqBackend):
     #: Also write the encodings, and the float model that they are for.
     encodings: bool = True
 
-    @property
-    def chip(self) -> Chip:
-        return built_in("qnn")
+    table = "qnn"
 
     def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
         return super().side_files(graph, path) + (with_float_model(graph, path, ".encodings") if self.encodings else [])

@@ -14,9 +14,7 @@ import qcore
 from qcore.onnx import QdqReader
 from qcore.pipeline import Findings, MissingRuntime, WrittenFile
 from qcore_targets.backend import QdqBackend
-from qcore_targets.chip import Chip
 from qcore_targets.running import Feed, Worker, WorkerRunner, is_installed, sample_by_sample
-from qcore_targets.table import built_in
 from qcore_targets.target import ChipTarget
 from qcore_targets.writer import ChipWriter
 
@@ -46,10 +44,7 @@ class Rknn(QdqBackend):
 
     companions = ("*.qdq.onnx", "*.qdq.onnx.data")
     writer = RknnWriter
-
-    @property
-    def chip(self) -> Chip:
-        return built_in("rknn")
+    table = "rknn"
 
     @property
     def target(self) -> ChipTarget:

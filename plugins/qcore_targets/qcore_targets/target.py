@@ -11,6 +11,7 @@ from typing import Literal, Self
 import torch
 
 import qcore
+from qcore.errors import listing
 from qcore.quant import Format, Port, RequestedFormat
 from qcore_targets import limits
 from qcore_targets.chip import BIAS_BITS, Chip
@@ -27,8 +28,7 @@ _BIAS_ROOM = 2.0**29
 
 def naming(names: list[str]) -> str:
     """The first few names, and a count of the rest."""
-    first = ", ".join(f'"{name}"' for name in names[:3])
-    return f"{first} and {len(names) - 3} more" if len(names) > 3 else first
+    return listing((f'"{name}"' for name in names), 3)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,11 +165,8 @@ class ChipTarget(qcore.Target):
 
     def _fit_blocks(self, graph: qcore.Graph, config: qcore.QuantConfig, port: Port) -> None:
         """Where the runtime cannot take a weight in these blocks: other blocks, else a scale a channel, else float."""
-        blocks, formats, quantizer = (
-            self.chip.blocks,
-            self.chip.weight_only,
-            config.input(port.operation, port.position),
-        )
+        blocks, formats = self.chip.blocks, self.chip.weight_only
+        quantizer = config.input(port.operation, port.position)
         if not (blocks and formats and quantizer) or quantizer.spec.granularity != "block":
             return
         spec, shape = quantizer.spec, graph.constants[port.value(graph)].shape

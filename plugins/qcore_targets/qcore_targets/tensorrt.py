@@ -10,8 +10,6 @@ import qcore
 from qcore.onnx import write_onnx
 from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
-from qcore_targets.chip import Chip
-from qcore_targets.table import built_in
 from qcore_targets.writer import ChipWriter
 
 #: TensorRT 11.0, as a cache's header would have it. It has no implicit quantization, and no flag for precision.
@@ -32,10 +30,7 @@ class TensorRt(QdqBackend):
     cache_version: int = 8601
 
     writer = TensorRtWriter
-
-    @property
-    def chip(self) -> Chip:
-        return built_in("tensorrt")
+    table = "tensorrt"
 
     def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:
         return super().side_files(graph, path) + (with_float_model(graph, path, ".cache") if self.cache else [])

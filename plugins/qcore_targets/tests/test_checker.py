@@ -98,9 +98,9 @@ def integer_operator(file):
 def test_a_broken_rule_is_named(residual, plain, tmp_path, backend, edit, rule):
     qcore.quantize(*residual, plain, backend).export(tmp_path / "out.onnx")
     file = from_onnx(onnx.load(tmp_path / "out.onnx"))
-    assert check_file(built_in(backend), file)[0] == []
+    assert check_file(built_in(backend), file).broken_rules == []
     edit(file)
-    assert rule in "\n".join(check_file(built_in(backend), file)[0])
+    assert rule in "\n".join(check_file(built_in(backend), file).broken_rules)
 
 
 def test_an_export_for_another_chip_says_what_it_breaks(residual, plain, tmp_path):

@@ -88,9 +88,8 @@ def serialize(program: Program, metadata: Mapping[str, Any]) -> bytes:
         for tensors, indices in ((program.inputs, main.inputs), (program.outputs, main.outputs))
     )
     model.signatureDefs = [schema.SignatureDefT(inputs, outputs, SIGNATURE)]
-    if metadata:
-        text = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
-        model.metadata = [schema.MetadataT(METADATA, file.buffer(text))]
+    text = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
+    model.metadata = [schema.MetadataT(METADATA, file.buffer(text))]
     return pack(model)
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 
@@ -45,9 +44,6 @@ class Interface:
     channels_last: list[str] = field(default_factory=list)
     #: For each output that is given in parts: the model's axis that joins them, and their names.
     parts: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def lower(

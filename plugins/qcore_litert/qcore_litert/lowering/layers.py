@@ -68,11 +68,8 @@ def _convolved(node: Node, image: Tensor, window: Window, arrange: Arrangement) 
 def conv_transpose(node: Node) -> Value:
     program, kernel = node.program, pair(node.constant(1, "weight").shape[2:])
     image, output = as_image(program, node.input()), pair(node.shape[2:])
-    strides, dilations, groups = (
-        pair(node.attribute("strides")),
-        pair(node.attribute("dilations")),
-        node.attribute("group", 1),
-    )
+    strides, dilations = pair(node.attribute("strides")), pair(node.attribute("dilations"))
+    groups = node.attribute("group", 1)
     spans = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
     whole = [(n - 1) * stride + span + 1 for n, stride, span in zip(image.shape[1:3], strides, spans, strict=True)]
     crops = _crops(node, whole)
@@ -80,9 +77,8 @@ def conv_transpose(node: Node) -> Value:
     if groups == 1 and dilations == (1, 1) and strides != (1, 1) and all(map(int.__le__, ends, whole)):
         same = Window(kernel, strides, dilations, crops, pair(image.shape[1:3])).is_same(output)
         shape = (image.shape[0], *(output if same else whole), node.shape[1])
-        x, weight, bias = operands(
-            node, image, node.weight(1, lambda w: _as_2d(w).permute(1, 2, 3, 0)), _bias(node), shape[3]
-        )
+        weight = node.weight(1, lambda w: _as_2d(w).permute(1, 2, 3, 0))
+        x, weight, bias = operands(node, image, weight, _bias(node), shape[3])
         options = {"padding": "SAME" if same else "VALID", "strideH": strides[0], "strideW": strides[1]}
         result = program.emit("TRANSPOSE_CONV", [integers(shape), weight, x, bias], shape, node.grid or x, **options)
         cuts = {} if same else {1: range(crops[0], ends[0]), 2: range(crops[1], ends[1])}

@@ -110,9 +110,8 @@ def gather(node: Node) -> Value:
     x = node.input()
     if indices.data is not None and indices.data.numel() == 1:
         index = int(indices.data.item())
-        return reshaped(
-            program, x.holding(program.slice(x.tensor, {x.place(axis): range(index, index + 1)})), node.shape
-        )
+        picked = program.slice(x.tensor, {x.place(axis): range(index, index + 1)})
+        return reshaped(program, x.holding(picked), node.shape)
     # The axes of the indices take the place of the axis that they index.
     count = len(indices.shape)
     axes = (range(axis, axis + count) if old == axis else [old + (count - 1) * (old > axis)] for old in x.order)

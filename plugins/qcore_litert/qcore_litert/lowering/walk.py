@@ -7,7 +7,7 @@ then known exactly, and becomes a constant.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -52,8 +52,7 @@ class Walk:
 
     def _run(self, operation: qcore.Operation) -> bool:
         """Make an operation's examples. Say whether they are exact."""
-        if not all(name in self.examples for name in operation.reads):
-            raise Unsupported("")  # it follows one that was refused
+        self._require_examples(operation.reads)
         feed = {name: self.examples[name] for name in operation.reads if name not in self.graph.constants}
         names = [name for name in operation.outputs if name]
         sized = operation.kind in ("Shape", "Size")
@@ -71,6 +70,10 @@ class Walk:
             self.known.update(names)
             return True
         return False
+
+    def _require_examples(self, names: Iterable[str]) -> None:
+        if not all(name in self.examples for name in names):
+            raise Unsupported("")  # it follows an operation that was refused
 
     def _apply(self, operation: qcore.Operation, exact: bool) -> list[torch.Tensor]:
         inputs = [self.examples[name] if name else None for name in operation.inputs]
@@ -98,9 +101,8 @@ class Walk:
         node = Node(operation, self.program, self.config, self.executor, self.values, self.examples, self.known, grid)
         results = LOWERINGS[operation.kind](node)
         made = {tensor for operator in self.program.operators[first:] for tensor in operator.outputs}
-        for name, value in zip(
-            (add or operation).outputs, [results] if isinstance(results, Value) else results, strict=False
-        ):
+        results = [results] if isinstance(results, Value) else results
+        for name, value in zip((add or operation).outputs, results, strict=False):
             if name:
                 value = value.holding(self.program.convert(value.tensor, grid or value.tensor.grid))
                 self.values[name] = value
@@ -140,22 +142,18 @@ class Walk:
                 self.values[name] = Value.plain(Tensor(tuple(self.examples[name].shape), self.examples[name].dtype))
 
     def _choose(self, operation: qcore.Operation) -> None:
-        if not all(name in self.examples for name in operation.reads):
-            raise Unsupported("")
+        self._require_examples(operation.reads)
         branches = operation.attributes["then_branch"], operation.attributes["else_branch"]
         condition = operation.inputs[0]
         if condition in self.known:
             branch = branches[not self.examples[condition].item()]
             self.lower(branch)
             self._pass_on(branch, operation)
-            self.values.update(
-                (name, self.values[inner])
-                for name, inner in zip(operation.outputs, branch.outputs, strict=True)
-                if inner in self.values
-            )
-            self.known.update(
-                name for name, inner in zip(operation.outputs, branch.outputs, strict=True) if inner in self.known
-            )
+            for name, inner in zip(operation.outputs, branch.outputs, strict=True):
+                if inner in self.values:
+                    self.values[name] = self.values[inner]
+                if inner in self.known:
+                    self.known.add(name)
             return
         read = [name for name in operation.reads if name not in self.known]
         then, otherwise = (self._branch(branch, read) for branch in branches)
@@ -168,8 +166,7 @@ class Walk:
         self.values.update(zip(operation.outputs, map(Value.plain, outputs), strict=True))
 
     def _pass_on(self, branch: Body, operation: qcore.Operation) -> None:
-        if not all(name in self.examples for name in branch.outputs):
-            raise Unsupported("")
+        self._require_examples(branch.outputs)
         self.examples.update(zip(operation.outputs, (self.examples[name] for name in branch.outputs), strict=True))
 
     def _branch(self, body: Body, read: Sequence[str]) -> Program:
@@ -181,8 +178,7 @@ class Walk:
                 self.program.inputs.append(Tensor(value.tensor.shape, value.tensor.dtype, value.tensor.grid))
                 self.values[name] = value.holding(self.program.inputs[-1])
             self.lower(body)
-            if not all(name in self.examples for name in body.outputs):
-                raise Unsupported("")
+            self._require_examples(body.outputs)
             results = (arranged(self.program, self.value(name)) for name in body.outputs)
             self.program.finish([self.program.convert(result, None) for result in results])
             return self.program

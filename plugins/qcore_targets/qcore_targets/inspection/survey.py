@@ -65,8 +65,8 @@ def _placed(model: Any, data: Any, loaded: qcore.Graph, settings: dict[str, Any]
 
 def _made_up_sample(graph: qcore.Graph, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Placement asks only for the types and shapes of values, so any numbers will do."""
-    if given := getattr(settings.get("images"), "input_shape", None):
-        bare = {"extends": "none", "passes": {"fix-shapes": {"input_shape": given}}}
+    if (images := settings.get("images")) and images.input_shape:
+        bare = {"extends": "none", "passes": {"fix-shapes": {"input_shape": images.input_shape}}}
         graph = with_fixed_shapes(qcore.quantize(graph, recipe=bare, registry=settings.get("registry")).graph)
     generator, sample = torch.Generator().manual_seed(0), {}
     for name, kind in graph.inputs.items():

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, get_args
 
 from qcore.accuracy.timing import Call, measure
-from qcore.builtin.onnxruntime.verify import hazards, speed
+from qcore.builtin.onnxruntime.verify import hazards
 from qcore.builtin.onnxruntime.verify.kernels import Mode, find_layers
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
@@ -16,6 +16,11 @@ from qcore.execute.samples import Feed, Samples
 from qcore.onnx.runner import OnnxRunner
 from qcore.onnx.session import as_arrays
 from qcore.pipeline.runner import Findings
+
+#: A ratio this close to 1 is within the noise of the measurement.
+_SLOWER = 0.95
+#: Below this, calling the kernels takes longer than their arithmetic.
+_TINY_MS = 0.5
 
 
 def inspect_file(file: QuantizedFile, reference: OnnxRunner, runner: OnnxRunner, singles: Samples) -> Findings:
@@ -31,8 +36,8 @@ def inspect_file(file: QuantizedFile, reference: OnnxRunner, runner: OnnxRunner,
             f"the int8 weights of {listing(saturating, 3)} can saturate on x86 CPUs without VNNI, and give wrong "
             "numbers there: two neighbours sum past ±128"
         )
-    if timing["speedup"] < speed.SLOWER:
-        warnings.append(f"the file is slower than float: {speed.why_slower(layers, timing['float_ms'])}")
+    if timing["speedup"] < _SLOWER:
+        warnings.append(f"the file is slower than float: {_why_slower(counts, timing['float_ms'])}")
     exactness: dict[str, Any] = {"checked": 0, "first_mismatch": None}
     try:
         gaps = compare_layers(file, singles[0])
@@ -64,3 +69,16 @@ def inspect_file(file: QuantizedFile, reference: OnnxRunner, runner: OnnxRunner,
 def _bare_call(runner: OnnxRunner, feed: Feed) -> Call:
     """The runtime's own work, without the conversions around it."""
     return partial(runner.session.native.run, None, as_arrays(runner.interface.encode(feed)))
+
+
+def _why_slower(counts: Counter[Mode], float_ms: float) -> str:
+    """The likeliest reason that a file is slower than its original."""
+    if counts["fallback"]:
+        return f"{counts['fallback']} of its layers fell back to float kernels, and pay for the conversions on top"
+    if counts["weight-only"] and not counts["integer"]:
+        return "it stores only its weights as integers, which saves space but no arithmetic"
+    if float_ms < _TINY_MS:
+        return "the model is too small to gain, as calls and conversions outweigh its arithmetic"
+    if not counts["integer"]:
+        return "none of its layers runs on an integer kernel"
+    return "converting between float and integer costs more than the integer kernels save on this CPU"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +13,23 @@ from qcore.errors import InputError, listing
 from qcore.graph.graph import Graph
 from qcore.onnx.quantized import QdqReader
 from qcore.onnx.runner import CodedInterface
-from qcore.onnx.session import Libraries, Session
+from qcore.onnx.session import Session
 from qcore.plugin.registry import Registry
 
 
 class QuantizedFile(QdqReader):
     def __init__(
-        self, path: str | os.PathLike[str], custom_ops: Libraries = (), registry: Registry | None = None
+        self, path: str | os.PathLike[str], custom_ops: Iterable[str] = (), registry: Registry | None = None
     ) -> None:
         super().__init__(path, registry)
-        self.path, self.custom_ops = Path(path).expanduser(), [str(Path(item).resolve()) for item in custom_ops]
-        self.graph.custom_ops = tuple(self.custom_ops)
+        self.path, self.graph.custom_ops = Path(path).expanduser(), tuple(custom_ops)
         metadata = {item.key: item.value for item in self.proto.metadata_props}
         self.interface = CodedInterface(self.path, metadata, {name: x.dtype for name, x in self.graph.inputs.items()})
 
     def open(self, edited: onnx.ModelProto, settings: Mapping[str, str], **options: Any) -> Session:
         """A session of an edited copy of the model, which finds external weights beside the file."""
         folder = {"session.model_external_initializers_file_folder_path": str(self.path.absolute().parent)}
-        return Session(edited, custom_ops=self.custom_ops, settings={**folder, **settings}, **options)
+        return Session(edited, custom_ops=self.graph.custom_ops, settings={**folder, **settings}, **options)
 
     def check_interface(self, original: Graph) -> None:
         """Refuse a file that was not made from this model."""
