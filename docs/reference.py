@@ -155,6 +155,8 @@ def public_name(module, name):
     item = getattr(module, name)
     if item is qcore.hookimpl:
         return [f"`{name}`", "The decorator that marks a plugin's hook."]
+    if not callable(item):
+        return [f"`{name}`", f"`{getattr(item, 'pattern', item)}`"]
     if not inspect.isfunction(inspect.unwrap(item)):
         return [f"`{name}`", summary(item)]
     marks = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}

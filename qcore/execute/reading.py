@@ -36,6 +36,8 @@ class ReadRequest:
     #: If it names none in the folder that it was given, all that are there count.
     notes: list[str] = field(default_factory=list)
     sources: list[Path] = field(default_factory=list)
+    #: Likewise, for what makes the samples unfit.
+    warnings: list[str] = field(default_factory=list)
 
 
 def read_samples(
@@ -76,10 +78,10 @@ def read_samples(
     samples = data if isinstance(data, Samples) else Samples(_feeds_as_given(data, request))
     for source in given:
         request.sources += sources_of(source, request.sources)
-    if not (request.notes or request.sources):
+    if not (request.notes or request.sources or request.warnings):
         return samples
     sources = dict.fromkeys([*request.sources, *samples.sources])
-    return Samples(samples.batches, [*request.notes, *samples.notes], sources)
+    return Samples(samples.batches, [*request.notes, *samples.notes], sources, warnings=request.warnings)
 
 
 @dataclass(frozen=True, eq=False)

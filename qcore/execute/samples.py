@@ -46,6 +46,7 @@ class Samples(Sequence[Feed]):
         notes: Iterable[str] = (),
         sources: Iterable[Path] = (),
         numbers: Iterable[range] = (),
+        warnings: Iterable[str] = (),
     ) -> None:
         self.batches = tuple(batches)
         #: The samples in each feed, without the repeats that fill a batch of fixed size.
@@ -56,6 +57,8 @@ class Samples(Sequence[Feed]):
         self.numbers = list(numbers) or [range(*ends) for ends in itertools.pairwise(starts)]
         #: Short sentences for the summary, on what was done to the data.
         self.notes = list(dict.fromkeys(notes))
+        #: What the reader found unfit in them, as `read_samples` returns them.
+        self.warnings = list(warnings)
         #: The files that the samples come from, which no output may overwrite.
         self.sources = tuple(sources)
 

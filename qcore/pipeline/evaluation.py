@@ -18,7 +18,7 @@ from qcore.pipeline.requirement import LARGEST_MARGIN, Requirement
 from qcore.pipeline.sqnr import EXACT_DB, Sqnr
 from qcore.plugin import options
 from qcore.plugin.entries import MetricEntry
-from qcore.plugin.registry import CORE, Registry
+from qcore.plugin.registry import Registry
 
 
 @dataclass
@@ -116,9 +116,8 @@ def choose_requirements(
 
 def _surest_claims(example: Example, registry: Registry) -> dict[str, tuple[str, Claim]]:
     """By value, a metric's name and its claim. A package that is merely installed has no say."""
-    plugins = [plugin for plugin in registry.plugins if plugin.package == CORE or plugin.package.startswith("script:")]
-    names = sorted({entry.name for plugin in plugins for entry in plugin.entries if isinstance(entry, MetricEntry)})
-    claims = [(name, claim) for name in names for claim in registry.get(MetricEntry, name).load().claims(example)]
+    entries = registry.own_entries(MetricEntry)
+    claims = [(entry.name, claim) for entry in entries for claim in entry.load().claims(example)]
     claims.sort(key=lambda pair: pair[1].sureness)
     return {claim.name: (name, claim) for name, claim in claims}
 

@@ -105,6 +105,7 @@ def _read_samples(job: Job, data: Any, request: Request) -> None:
         reader=request.reader,
         registry=job.registry,
     )
+    job.warnings += job.data.warnings
     try:
         job.value_info()
     except InputError:  # a batch of 1 may be baked into the model though its input does not say so

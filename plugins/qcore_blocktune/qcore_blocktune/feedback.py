@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 import qcore
+from qcore.quant import PAIR_LIMIT
 
-#: The most that two neighbouring codes may sum to under `QuantSpec.pair_bound`.
-PAIR_LIMIT = 128
 #: Features whose feedback from all earlier ones is one matrix product.
 _CHUNK = 64
 #: The weights of the channels' covariance, and of its diagonal, in `stress_smooth_inputs`.

@@ -12,10 +12,8 @@ from torch import Tensor, nn
 
 from qcore import Graph, QuantConfig, Quantizer, QuantSpec, Registry
 from qcore.calibration import LearnedQuantizer
-from qcore.quant import Port
+from qcore.quant import PAIR_LIMIT, Port
 
-#: What `QuantSpec.pair_bound` allows two neighbouring codes to sum to.
-_PAIR_LIMIT = 128
 #: How far from its code, in steps, a weight is put when another code than its nearest was chosen.
 _INSIDE = 0.45
 #: The weight of one batch in the running average of an activation's extremes, as in BatchNorm.
@@ -139,8 +137,8 @@ def _widen(quantizer: Quantizer, initial: Tensor, present: Tensor) -> None:
 @torch.no_grad()
 def _within_pair_bound(quantizer: Quantizer, weight: Tensor) -> Tensor:
     """The factor on each scale that brings codes back within the pair bound, where training took them beyond it."""
-    beyond = quantizer.spec.pair_sums(quantizer.encode(weight).float()) > _PAIR_LIMIT
-    factor = quantizer.spec.pair_sums(weight / quantizer.grid(weight)[0]) / (_PAIR_LIMIT - 1)
+    beyond = quantizer.spec.pair_sums(quantizer.encode(weight).float()) > PAIR_LIMIT
+    factor = quantizer.spec.pair_sums(weight / quantizer.grid(weight)[0]) / (PAIR_LIMIT - 1)
     return torch.where(beyond, factor.log2().ceil().exp2() if quantizer.spec.power_of_two else factor, 1)
 
 

@@ -56,14 +56,14 @@ class ProcessorReader:
 
     def check(self, model: Pretrained, path: Path) -> None:
         """Refuse data that cannot serve, without the model's weights."""
-        list(self._inputs(model, self._files(model, path, []), 1, []))
+        list(self._inputs(model, self._files(model, path, []), 1, ReadRequest(Graph())))
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> list[dict[str, Tensor]]:
         model = self.model(request.graph)
         if request.images:
             raise InputError(f'"{model}" has a processor of its own, so the options for images do not apply')
         request.sources += (files := self._files(model, Path(source).expanduser(), request.notes))
-        inputs = self._inputs(model, files, request.limit or _SAMPLES[model.task], request.notes)
+        inputs = self._inputs(model, files, request.limit or _SAMPLES[model.task], request)
         if model.task == "encoder-decoder":
             inputs = _with_answers(model, inputs)
         return [feed_for(request.graph, given) for given in inputs]
@@ -73,12 +73,12 @@ class ProcessorReader:
             raise InputError(f'"{model}" takes {model.medium} ({_EXAMPLES[model.medium]}); "{path}" has none')
         return list_files(path, _FILES[model.medium], notes)
 
-    def _inputs(self, model: Pretrained, files: list[Path], count: int, notes: list[str]) -> Iterator[Inputs]:
+    def _inputs(self, model: Pretrained, files: list[Path], count: int, request: ReadRequest) -> Iterator[Inputs]:
         """Each sample alone, so that none is padded."""
         if model.medium == "text":
-            yield from self._texts(model, files, count, notes)
+            yield from self._texts(model, files, count, request.warnings)
         elif model.medium == "images":
-            for _, image in read_images(files, count, notes):
+            for _, image in read_images(files, count, request.notes):
                 yield model.processor(image.convert("RGB"), return_tensors="pt")
         else:
             rate, longest = model.processor.sampling_rate, getattr(model.processor, "chunk_length", _SECONDS)
@@ -86,7 +86,7 @@ class ProcessorReader:
                 waveform, _ = read_audio(file, 1, rate, start, frames)
                 yield model.processor(waveform[:, 0], sampling_rate=rate, return_tensors="pt")
 
-    def _texts(self, model: Pretrained, files: list[Path], count: int, notes: list[str]) -> Iterator[Inputs]:
+    def _texts(self, model: Pretrained, files: list[Path], count: int, warnings: list[str]) -> Iterator[Inputs]:
         documents, tokenizer = text.read_documents(files, by_line=model.task != "decoder"), model.tokenizer
         if not documents:
             raise InputError(f'the text "{files[0]}" is empty')
@@ -97,7 +97,7 @@ class ProcessorReader:
                 "and tens of thousands are usual"
             )
         if warning := text.repetition(documents):
-            notes.append(f"Warning: {warning}")
+            warnings.append(warning)
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", self.length)
         length = min(self.length, positions, tokenizer.model_max_length)
         if model.task == "decoder":

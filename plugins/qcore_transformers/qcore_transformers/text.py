@@ -132,6 +132,8 @@ def _document(record: Any, place: str) -> Document:
             raise InputError(f'{place} has a "text_pair", so that and its "text" must both be strings')
         case {"text": str(text)} | str(text):
             return text
+        case {"text": other}:
+            raise InputError(f'the "text" of {place} is {json.dumps(other):.40}, not a string; remove that line')
     keys = f"; it has {', '.join(map(json.dumps, record))}" if isinstance(record, dict) and record else ""
     raise InputError(f'{place} must have "text", or "messages" that each have a "role" and a "content"{keys}')
 

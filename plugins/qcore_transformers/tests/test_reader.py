@@ -103,8 +103,8 @@ def test_hidden_folders_and_environments_are_no_data(zoo, tmp_path):
 
 def test_one_line_over_and_over_is_warned_of_in_the_summary(zoo, tmp_path):
     (file := tmp_path / "same.txt").write_text("a small model reads rows\n" * 300)
-    summary = str(qcore.quantize(zoo.graph("llama"), file, "w8", samples=4))
-    assert "Warning: the text repeats itself, with 1 distinct in 300 lines" in summary
+    warnings = qcore.quantize(zoo.graph("llama"), file, "w8", samples=4).report["warnings"]
+    assert "the text repeats itself, with 1 distinct in 300 lines" in warnings[0]
     assert texts.repetition([f"line {number % 100}" for number in range(300)]) is None
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcore.accuracy import discrete
 from qcore.builtin.place.regions import Sets
 from qcore.errors import InputError
 from qcore.execute.executor import Executor
 from qcore.execute.operators import find_weights
+from qcore.graph import discrete
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.tensors import ONNX_TYPES
