@@ -11,7 +11,7 @@ import torch
 
 import qcore
 from qcore.files import read_text
-from qcore.onnx import QdqReader, onnx_side_files, with_fixed_shapes, write_onnx
+from qcore.onnx import OnnxRunner, QdqReader, onnx_side_files, with_fixed_shapes, write_onnx
 from qcore.pipeline import Findings, WrittenFile
 from qcore_targets import limits, ncnn_model
 from qcore_targets.baking import bake
@@ -81,7 +81,7 @@ class Ncnn:
             note = f"ncnn runs {sum(layer.is_int8 for layer in able)} of {len(able)} layers on int8 kernels."
             return Findings(notes=[note])
         graph = QdqReader(file.path).graph
-        if quantizing := [operation.name for operation in graph.walk() if operation.type == "DequantizeLinear"]:
+        if quantizing := _decoders(graph):
             return Findings(sentences((name, "ncnn takes a float model, not Q/DQ") for name in quantizing))
         config, faults = self._read_table(graph, file.path)
         return Findings(sentences(faults)) + describe_file(graph, config, self.target)
@@ -90,6 +90,8 @@ class Ncnn:
         if _is_param(file.path):
             return _InNcnn(file)
         graph = QdqReader(file.path).graph
+        if _decoders(graph):  # it breaks a rule, and has no table
+            return OnnxRunner(file)
         return _Simulated(qcore.Executor(graph, self._read_table(graph, file.path)[0], registry=file.registry))
 
     def _read_table(self, graph: qcore.Graph, model: Path) -> tuple[qcore.QuantConfig, list[tuple[str, str]]]:
@@ -122,6 +124,10 @@ class Ncnn:
 
 def _is_param(path: Path) -> bool:
     return path.suffix.casefold() == ".param"
+
+
+def _decoders(graph: qcore.Graph) -> list[str]:
+    return [operation.name for operation in graph.walk() if operation.type == "DequantizeLinear"]
 
 
 def _channels_first(layer: qcore.Layer, weight: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Set QCORE_RKNN_PYTHON to the interpreter of an environment with rknn-toolkit2, to run its simulator."""
 
 import os
+import sys
 
 import pytest
 
@@ -36,3 +37,39 @@ def test_the_simulator_computes_what_qcore_simulates(tmp_path, verify):
     verdict = verify(result, feeds[:1], name="out.rknn")
     for name, simulated in result.run(feeds[0]).items():
         assert sqnr(simulated, verdict["outputs"][0][name]) > 25
+
+
+#: It runs the model in ONNX Runtime. Like the real one, it prints its table of layers through C's buffer.
+FAKE_TOOLKIT = """
+import ctypes, os, onnxruntime
+
+class RKNN:
+    def __init__(self, **options): ...
+    def config(self, **options): ...
+    def init_runtime(self): ...
+    def load_onnx(self, model):
+        self.session, self.runs = onnxruntime.InferenceSession(model), 0
+    def build(self, **options):
+        ctypes.CDLL(None).printf(b"[12:00] 1 Conv INT8 NPU \\\\n")
+    def inference(self, arrays, **options):
+        self.runs += 1
+        if str(self.runs) == os.environ.get("FAILING_RUN"):
+            raise SystemExit("the simulator gave up")
+        return self.session.run(None, {"x": arrays[0]})
+"""
+
+
+@pytest.mark.skipif(os.name != "posix", reason="the fake toolkit calls the C library")
+def test_one_process_runs_every_sample_and_its_last_words_explain_a_failure(residual, plain, tmp_path, monkeypatch):
+    (tmp_path / "rknn").mkdir()
+    (tmp_path / "rknn" / "api.py").write_text(FAKE_TOOLKIT)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    (graph, feeds), backend = residual, f"rknn:python={sys.executable}"
+    qcore.quantize(graph, feeds, plain, backend).export(path := tmp_path / "out.onnx")
+    report = qcore.verify(graph, path, feeds, backend=backend, min_sqnr=25)
+    assert (report["passed"], report["runtime"]) == (True, "rknn-toolkit2's simulator")
+    assert any("runs 1 in int8" in note for note in report["notes"])
+
+    monkeypatch.setenv("FAILING_RUN", "8")
+    with pytest.raises(qcore.InputError, match=r"rknn-toolkit2 failed: .*the simulator gave up"):
+        qcore.verify(graph, path, feeds, backend=backend)
