@@ -134,6 +134,7 @@ def test_the_npu_page_inspects_quantizes_and_checks_a_device(photos, capsys):
 
 @needs_plugins
 def test_the_training_pages_command_prints_its_four_scores(files, capsys):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     ((_, script),) = map(str.split, blocks("docs/training.md", "sh"))
     example = runpy.run_path(str(ROOT / script))["main"]
     train, stripes = (example.__globals__[name] for name in ("train", "stripes"))

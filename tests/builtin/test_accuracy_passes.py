@@ -32,6 +32,7 @@ def test_balanced_rounding_helps_on_smooth_images():
 
 @pytest.mark.parametrize("kind", ["Conv", "MatMul"])
 def test_bias_correction_removes_the_mean_error_and_adds_a_bias_where_there_was_none(kind):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     net = GraphBuilder()
     x = net.input("batch", 32, 4, 32)
     graph = net.build(net.conv(x, 16, 1, bias=False) if kind == "Conv" else net.linear(x, 16, bias=False))

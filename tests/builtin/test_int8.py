@@ -341,6 +341,7 @@ def test_files_with_equal_and_shared_weights_load_with_exact_arithmetic(recipe):
 
 
 def test_a_pool_whose_integer_kernel_is_wrong_stays_float():
+    pytest.importorskip("onnxruntime", minversion="1.30")  # older ones average the last windows wrongly
     net = GraphBuilder()
     pool = {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
     pooled = net.op("AveragePool", net.op("Relu", net.conv(net.input(1, 16, 8, 8), 16)), **pool)

@@ -55,6 +55,8 @@ def layer(net, form, x, weight):
     ids=str,
 )
 def test_a_packed_matrix_computes_what_was_simulated(any_size, form, weights):
+    if weights["bits"] > 4:
+        pytest.importorskip("onnxruntime", minversion="1.23")  # older ones have no packed 8-bit weights
     net = GraphBuilder()  # 80 inputs make an odd number of blocks, the last of them short
     graph = net.build(layer(net, form, net.input("batch", 80), net.random(80, 23)))
     result = qcore.quantize(graph, net.samples(2), recipe(**weights))
@@ -63,6 +65,8 @@ def test_a_packed_matrix_computes_what_was_simulated(any_size, form, weights):
 
 @pytest.mark.parametrize(("block", "kernel"), [(32, "MatMulNBits"), (24, "Gemm")])
 def test_blocks_are_never_decoded_on_each_call(block, kernel):
+    if kernel == "Gemm":
+        pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     net = GraphBuilder()
     graph = net.build(layer(net, "Gemm", net.input("batch", 96), net.random(96, 32)))
     result = qcore.quantize(graph, None, recipe(False, bits=4, block=block, symmetric=False))
@@ -82,6 +86,7 @@ def test_w8_packs_large_matrices_and_says_where_only_the_file_shrinks(tmp_path):
 
 
 def test_a_table_and_its_packed_head_are_stored_once(any_size, tmp_path):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot load its codes
     net = GraphBuilder()
     table = net.random(500, 64)
     rows = net.op("Gather", table, net.input("batch", 4, dtype=torch.int64))
@@ -109,6 +114,8 @@ def test_a_layer_that_rounding_would_harm_stays_exact(any_size):
     "name", [entry.name for entry in qcore.Registry().entries(qcore.RecipeEntry) if entry.name not in ("none", "float")]
 )
 def test_the_summary_gives_the_figure_of_a_default_session(any_size, tmp_path, form, name):
+    if name in ("w4a4", "w4a8"):
+        pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     graph, feeds = with_outliers(form)
     unfit = "blocktune", "distil", "self-calibrate"  # slow, or for language models only
     left_out = [(step, None) for step in load_recipe(name).passes if step in unfit]

@@ -273,8 +273,7 @@ def two_gemms(bias_scale=0.03 * 0.01, axis=1):
 def test_a_silent_mistake_is_named_and_only_its_layer_is_off(files, mistake, words):
     original, quantized, feeds = two_gemms(**mistake)
     report = files.write(original, quantized, feeds).report()
-    if modes(report)["suspect"] != "integer":
-        pytest.skip("this ONNX Runtime does not fuse the mistake")
+    assert modes(report)["suspect"] == "integer"
     assert len(report["mistakes"]) == 1
     assert words in report["mistakes"][0]
     assert report["exactness"]["first_mismatch"]["layers"] == ["suspect"]

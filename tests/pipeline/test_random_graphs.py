@@ -71,11 +71,18 @@ def test_the_float_recipe_keeps_the_function(network):
     assert min(sqnr(expected[name], found[name]) for name in expected) > 90
 
 
+#: For FP8 activations, a bound for each channel on codes, and 4-bit codes that are widened as the file loads.
+OLDEST_RUNTIMES = {"fp8": "1.32", "static": "1.24", "symmetric": "1.24", "w4a6": "1.24", "blocks": "1.23"}
+
+
 @pytest.mark.parametrize("name", RECIPES)
 @settings(max_examples=15)
 @given(network=networks())
 def test_every_recipe_writes_a_valid_file_that_runs_as_simulated(name, network):
+    pytest.importorskip("onnxruntime", minversion=OLDEST_RUNTIMES.get(name))
     (net, graph), (recipe, closeness) = network, RECIPES[name]
+    if name == "int8" and any(operation.kind == "Min" for operation in graph.walk()):
+        pytest.importorskip("onnxruntime", minversion="1.24")
     result = qcore.quantize(graph, net.samples(2), recipe)
     assert result.config.input("Conv", 1) is not None
     assert_matches_runtime(result, net.samples(1), min_sqnr=closeness)

@@ -50,6 +50,7 @@ def test_a_run_is_tuned_further_or_started_over(run):
 
 
 def test_a_run_of_format_1_opens_whole():
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     result, expected = qcore.load_result(STORED / "format-1.qcore"), np.load(STORED / "format-1.npz")
     (found,) = result.run({"x": expected["x"]}).values()
     assert sqnr(torch.from_numpy(expected["y"]), found) > 50

@@ -26,6 +26,8 @@ def manifest(name, release=RELEASE):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in RELEASE.glob("runs/*.qcore")))
 def test_a_saved_run_computes_reports_and_exports_what_it_did(name, tmp_path):
+    if name.startswith("w4"):
+        pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     if name == "dpu":
         pytest.importorskip("qcore_targets")
     stored, feed = manifest(name), dict(np.load(DATA))
@@ -56,6 +58,8 @@ def reopened(name, feed):
 
 @pytest.mark.parametrize(("name", "dtype"), [("outputs", np.float32), ("w4", np.float32), ("float16", np.float16)])
 def test_a_run_of_90d58c5_exports_the_onnx_model_that_it_did(name, dtype, tmp_path):
+    if name == "w4":
+        pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     feed = {"x": np.load(DATA)["x"].astype(dtype)}
     reopened(name, feed).save(tmp_path / "again.qcore")
     qcore.quantize(tmp_path / "again.qcore").export(tmp_path / "model.onnx")

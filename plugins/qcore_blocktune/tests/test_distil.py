@@ -80,6 +80,7 @@ def test_a_worse_model_is_rolled_back_with_its_norms(normed):
 
 
 def test_a_language_model_gets_a_lower_divergence_and_no_further_operation(decoder):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     graph, feeds = decoder(layers=1)
     nearest, tuned = qcore.quantize(graph, feeds, W4 | {"by_task": True}), distil(graph, feeds, W4 | {"by_task": True})
     assert tuned.report["outputs"][0]["error"] < 0.97 * nearest.report["outputs"][0]["error"]

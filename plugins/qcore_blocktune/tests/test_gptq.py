@@ -34,6 +34,7 @@ LAYERS = {
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("grid", [{}, {"granularity": "tensor"}, {"block": 16, "signed": False, "symmetric": False}])
 def test_gptq_beats_nearest_rounding_on_unseen_samples_and_runs_as_simulated(layer, grid):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     net = GraphBuilder()
     graph, feeds, recipe = net.build(LAYERS[layer](net)), smooth(net, 36), {"weights": W4["weights"] | grid}
     nearest, tuned = (qcore.quantize(graph, feeds[4:], recipe, passes=passes) for passes in ([], ["gptq"]))

@@ -24,6 +24,7 @@ def wide():
 
 @pytest.mark.parametrize(("recipe", "bits"), [("w4a8", 8), ("w4a4", 4)])
 def test_four_bit_weights_are_packed_and_run_on_integer_kernels(wide, recipe, bits):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     result = qcore.quantize(*wide, recipe, passes=["blocktune:iterations=8"])
     formats = [[result.config.input(name, index).spec.bits for index in (0, 1)] for name in ("stem", "a", "b", "head")]
     assert formats == [[8, 8], [bits, 4], [bits, 4], [8, 8]]
@@ -85,6 +86,8 @@ def test_a_mistyped_option_is_refused_before_any_pass(wide, option, cause):
 
 @pytest.mark.parametrize(("bits", "is_tuned"), [(4, True), (8, False)])
 def test_a_table_follows_the_coarse_head_that_it_is_tied_to(decoder, bits, is_tuned):
+    if bits == 4:
+        pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     graph, feeds = decoder()
     recipe = {"extends": "w8", "weights": {"bits": bits}}
     result = qcore.quantize(graph, feeds, recipe, passes=["gptq"])

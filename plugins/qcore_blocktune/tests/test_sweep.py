@@ -251,6 +251,7 @@ def test_tuning_one_use_of_a_weight_leaves_the_float_use_alone(name):
 
 @BOTH
 def test_a_tied_weight_is_still_stored_once(name):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     graph, feeds = shared_weight()
     feeds = [{"x": feed["x"] + 3} for feed in feeds]  # a mean, whose error the biases can take
     result = tune(graph, feeds, name, {"weights": {"bits": 4}})

@@ -51,6 +51,7 @@ def test_adaround_chooses_only_between_the_two_neighbours(resnet):
 
 @pytest.mark.parametrize("options", ["drop=0.5", "size=3,overlap=true"])
 def test_a_trained_model_is_better_and_runs_as_simulated(resnet, options):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     graph, feeds = resnet()
     result = qcore.quantize(graph, feeds, W4A4, passes=[f"blocktune:iterations=120,{options}"])
     details = result.report["details"]["blocktune"]
@@ -92,6 +93,7 @@ def test_an_operator_without_gradients_inside_a_block_is_no_obstacle():
 
 
 def test_a_transposed_convolution_is_trained():
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     net = GraphBuilder()
     graph = net.build(net.op("ConvTranspose", net.input("batch", 8, 4, 4), net.random(8, 3, 2, 2), group=2))
     feeds = [{"x": feed["x"] + 2} for feed in net.samples(16)]

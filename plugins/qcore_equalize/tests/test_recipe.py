@@ -1,6 +1,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 import qcore
@@ -8,6 +9,7 @@ from qcore.testing import GraphBuilder, assert_matches_runtime, runtime_kernels,
 
 
 def test_one_scale_per_weight_needs_equalization_and_keeps_the_integer_kernels():
+    pytest.importorskip("onnxruntime", minversion="1.24")  # for a bound for each channel on codes
     net = GraphBuilder()
     x, spread = net.input("batch", 64, 24, 24), net.random(32, scale=1.5).exp()
     x = net.op("Clip", net.conv(x, 32, 1), torch.tensor(0.0), torch.tensor(6.0))

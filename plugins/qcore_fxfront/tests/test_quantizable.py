@@ -77,6 +77,7 @@ def test_dropout_and_unfused_batchnorm_follow_train_when_quantized(net, images, 
 
 
 def test_training_at_four_bits_learns_weights_and_steps_and_exports_them(net, images, tmp_path):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     quantizable, x = calibrated(net, images, recipe=FOUR_BITS), images[0]
     target, earlier = torch.randn(4, 4), quantizable.result()
     untrained = earlier.run({"x": x})["output"]
@@ -156,6 +157,7 @@ def test_a_calibrated_module_is_calibrated_again_after_a_rewrite(net, images):
 
 
 def test_equalize_and_blocktune_work_on_a_captured_module(net, images):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     pytest.importorskip("qcore_equalize")
     pytest.importorskip("qcore_blocktune")
     with torch.no_grad():

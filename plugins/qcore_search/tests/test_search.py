@@ -57,12 +57,14 @@ def test_the_recipe_file_gives_the_same_bytes(encoder, tmp_path):
 
 
 def test_the_scaled_layers_do_not_depend_on_the_formats_chosen(encoder):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     result = search(*encoder, min_sqnr=5, minimize="size")
     assert found(result)["changed"]["linear1"].startswith("4-bit")
     assert result.report["details"]["scale-channels"] == ["linear1"]
 
 
 def test_minimizing_size_spends_a_loose_bound_on_four_bits(encoder, tmp_path):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     sizes = []
     for bound in (5, 17, 45):
         result = search(*encoder, min_sqnr=bound, minimize="size")
@@ -98,6 +100,7 @@ def test_a_residual_add_is_raised_where_its_grid_is_to_blame(tmp_path):
 
 
 def test_what_the_user_keeps_float_or_pins_is_left_alone(deep):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     recipe = {"extends": "int8", "rules": [{"name": "layer3", "weights": {"bits": 8}}]}
     result = search(*deep(depth=4), min_sqnr=1, minimize="size", keep_float=["layer0"], recipe=recipe)
     weights = [layer["weights"].split()[0] for layer in result.report["layers"]]
@@ -232,6 +235,7 @@ def test_a_float_file_with_a_table_is_judged_with_its_rounding(deep, caplog):
 
 
 def test_a_bound_on_size_is_met_and_a_larger_one_buys_accuracy(encoder, tmp_path):
+    pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     ratios = []
     for most in (170_000, "220 kB", "0.4MB"):
         result = search(*encoder, max_size=most)
