@@ -70,8 +70,8 @@ def test_every_example_passes_its_own_tests_once_installed(folder, with_examples
 
 def test_the_example_reader_runs_from_the_command_line(folder, with_examples):
     np.load(folder / "data.npy").astype("float16").tofile(folder / "dump.raw")
-    reading = ["--data", "dump.raw", "--reader", "raw:dtype=float16"]
-    report = json.loads(python(folder, "-m", "qcore", *QUANTIZE, *reading))
+    words = ["quantize", "model.onnx", "--data", "dump.raw", "--reader", "raw:dtype=float16", "-o", "out.onnx"]
+    report = json.loads(python(folder, "-m", "qcore", *words, "--json"))
     assert report["samples"] == 8
     assert report["outputs"][0]["sqnr_db"] > 20
 
