@@ -68,12 +68,12 @@ class Quantize:
         if arguments.save and not (saved.is_run(arguments.model) and _is_same(arguments.save, arguments.model)):
             plan.add_output(arguments.save)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
-            job = stages.start(**self._settings(arguments, registry), plan=plan)
-            before = job.graph.source_bytes
-            result = stages.finish(job)
+            result = stages.quantize(**self._settings(arguments, registry), plan=plan)
         if arguments.save:
+            arguments.save.expanduser().parent.mkdir(parents=True, exist_ok=True)  # it may be the new output folder
             result.save(arguments.save, force=arguments.force)
         export = result.export(output, plan=plan)
+        before = result.graph.size_to_compare(export.path)
         report = result.report | time_export(result, export) | {"notes": [*result.report["notes"], *export.notes]}
         if arguments.json:
             sizes = {"files": list(map(str, export.files)), "bytes_before": before, "bytes_after": export.size}

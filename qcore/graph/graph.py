@@ -48,7 +48,7 @@ class Graph(Body):
         self.sources: tuple[Path, ...] = ()
         #: What a saved run knows those files by, wherever they are now.
         self.source_stamps: frozenset[str] = frozenset()
-        #: The size of the float model as the user has it. Where a frontend leaves it at 0, `load` works it out.
+        #: The size of the float model as the user has it, without its attachments. Where it is 0, `load` works it out.
         self.source_bytes = 0
         #: The files that travel with the model, such as its tokenizer, by relative name. A saved run holds them.
         self.attachments: dict[str, bytes | memoryview] = {}
@@ -114,6 +114,11 @@ class Graph(Body):
     def weight_bytes(self) -> int:
         """The memory that the constants take. A tied one counts once."""
         return sum(size for _, size in {(tensor.data_ptr(), tensor.nbytes) for tensor in self.constants.values()})
+
+    def size_to_compare(self, output: Path) -> int:
+        """The bytes of the user's model, with those of its attachments that an output has too."""
+        shared = (content for name, content in self.attachments.items() if (output / name).is_file())
+        return (self.source_bytes or self.weight_bytes()) + sum(map(len, shared))
 
     def owner(self, operation: Operation) -> Body:
         """The body that holds an operation; the graph itself at the top level."""

@@ -167,6 +167,8 @@ def choose_backend(output: str | os.PathLike[str] | None, asked: str | None, usu
     """
     chosen = asked or usual or default_backend(registry)
     entry = backend_entry(chosen, registry)
+    if output is not None and _ends_with(output, [".qcore"]):
+        raise InputError(f'"{output}" is the name of a saved run; give it to --save, and a model\'s name to -o')
     if output is None or not entry.endings or _ends_with(output, entry.endings):
         return chosen
     if other := backend_for(output, registry):

@@ -84,7 +84,7 @@ class Job:
     _probed: tuple[object, dict[str, ValueInfo]] = field(default=(None, {}), init=False, repr=False)
 
     @cached_property
-    def judge(self) -> Evaluator:
+    def evaluator(self) -> Evaluator:
         """What measures the accuracy, for every pass and command alike."""
         return Evaluator(self)
 
@@ -230,7 +230,7 @@ class Job:
         A watch only observes here. `feeds` are the indices of those to run, if not all.
         """
         own = self.team.share(range(len(self.samples)) if feeds is None else feeds)
-        self.judge.sweep(values, watch, self.progress(own, description))
+        self.evaluator.sweep(values, watch, self.progress(own, description))
 
     def _reserved(self) -> Samples:
         """The samples that no pass fits anything to. There are none if there is only one feed."""
@@ -247,4 +247,4 @@ class Job:
 
     def judged(self) -> list[str]:
         """The values that must stay accurate: the float outputs, or what a discrete output is chosen by."""
-        return self.judge.judged()
+        return self.evaluator.judged()

@@ -37,8 +37,8 @@ def _from_2(manifest: dict[str, Any]) -> None:
     manifest["annotations"] = {"was_cut": "tail" in metadata}
     manifest["annotations"] |= {field: metadata.pop(key) for key, field in _ANNOTATIONS.items() if key in metadata}
     files = metadata.get("model_files", [])  # the frontend may check its folder by them
-    manifest["source_bytes"] = sum(size for _, size in files)
     if any(name == "config.json" for name, _ in files):  # a model folder, all of which but its weights is copied
         files = [(name, size) for name, size in files if name.endswith((".safetensors", ".bin"))]
+    manifest["source_bytes"] = sum(size for _, size in files)
     manifest["source_stamps"] = [name_stamp(name, size) for name, size in files]
     manifest["attachments"], manifest["left_out"] = [], []

@@ -47,8 +47,8 @@ def append(record: Path, lines: str) -> None:
         file.write(lines)
 
 
-def written_by_qcore(output: Path, *, folder: bool) -> set[Path]:
-    """The files of earlier exports to this output that are still as they were written, or an empty file."""
+def listed_files(output: Path, *, folder: bool) -> dict[Path, set[str]]:
+    """The files that earlier exports to this output wrote, each with the digests that it has had."""
     record, home = record_of(output, folder=folder), output if folder else output.parent
     digests = defaultdict(set)
     with suppress(OSError):
@@ -56,7 +56,13 @@ def written_by_qcore(output: Path, *, folder: bool) -> set[Path]:
             digest, _, name = line.partition("  ")
             with suppress(InputError):  # a line that was cut short, or is none of ours
                 digests[home / relative_name(unquote(name, errors="surrogateescape"))].add(digest)
-    files = {file for file, known in digests.items() if file.is_file() and _digest(file) in known}
+    return digests
+
+
+def written_by_qcore(output: Path, *, folder: bool) -> set[Path]:
+    """Those of the listed files that are still as they were written, or an empty file."""
+    listed = listed_files(output, folder=folder)
+    files = {file for file, digests in listed.items() if file.is_file() and _digest(file) in digests}
     if folder:
         return files
     if not output.is_file():  # the side files may serve a model that was renamed

@@ -42,7 +42,7 @@ def make_report(job: Job) -> dict[str, Any]:
 
 def _outputs(job: Job) -> tuple[list[dict[str, Any]], list[str]]:
     """A row for each output and for each judged value that has any noise; and the failures."""
-    evaluation = job.judge.evaluate()
+    evaluation = job.evaluator.evaluate()
     noisy = [name for name, requirement in evaluation.requirements.items() if requirement.sqnr.noise]
     shown = {*job.graph.outputs, *noisy}
     return [row for row in evaluation.rows() if row["name"] in shown], evaluation.failures()

@@ -18,7 +18,7 @@ from qcore.execute.precision import full_precision
 from qcore.execute.samples import Batch
 from qcore.graph.graph import Graph
 from qcore.graph.paging import check_unchanged
-from qcore.graph.writing import set_property
+from qcore.graph.writing import RECIPE_PROPERTY, set_property
 from qcore.pipeline import saved
 from qcore.pipeline.backend import (
     KeepsParts,
@@ -101,7 +101,7 @@ class Result:
             is_weight = self._is_weight(port.operation, port.value(graph))
             target.require(quantizer.spec, "weights" if is_weight else "activations")
         if self.config.quantizers():
-            set_property(graph, "qcore.recipe", self.recipe.name)
+            set_property(graph, RECIPE_PROPERTY, self.recipe.name)
         check_unchanged(graph.constants.values())
         plan_export(plan, backend, graph, self.registry)
         with plan.write(path, folder=backend_entry(backend, self.registry).folder) as scratch:

@@ -125,7 +125,7 @@ def _set_up(job: Job, request: Request, resolved: Resolved) -> None:
     job.graph.sources += tuple(checks.named_paths(request, job))
     if request.plan:
         plan_export(request.plan, job.backend, job.graph, job.registry)
-    job.judge.validate()
+    job.evaluator.validate()
     for step in map(job.build_pass, job.pending):
         if isinstance(step, Validating):
             step.validate(job)

@@ -26,7 +26,7 @@ class _Snapshot:
         self._fields = {quantizer: dict(vars(quantizer)) for quantizer in self._ports.values()}
         self._corrections, self._reasons = dict(job.config.corrections), dict(job.config.reasons)
         self._recipe, self._history, self._revocable = job.recipe, list(job.history), dict(job.revocable)
-        self._evaluations = dict(job.judge.known)
+        self._evaluations = dict(job.evaluator.known)
 
     def restore(self) -> None:
         """In place, so that executors and operations stay valid. Only a graph that was rewired is replaced."""
@@ -44,7 +44,7 @@ class _Snapshot:
         config.corrections, config.reasons = dict(self._corrections), dict(self._reasons)
         job.config, job.recipe = config, self._recipe
         job.history, job.revocable = list(self._history), dict(self._revocable)
-        job.judge.known = dict(self._evaluations)
+        job.evaluator.known = dict(self._evaluations)
 
 
 class Trial:
@@ -55,7 +55,7 @@ class Trial:
 
     def __init__(self, job: Job, samples: Samples | None, *, measure_first: bool) -> None:
         self._job, self._samples = job, samples
-        self._before = job.judge.evaluate(samples) if measure_first else None
+        self._before = job.evaluator.evaluate(samples) if measure_first else None
         self._after: Evaluation | None = None
         self._start = _Snapshot(job)
         self._undone: _Snapshot | None = None
@@ -91,7 +91,7 @@ class Trial:
     def after(self) -> Evaluation:
         """The figures with the change so far. After the block, those that were read last inside it."""
         if self._is_open:
-            self._after = self._job.judge.evaluate(self._samples)
+            self._after = self._job.evaluator.evaluate(self._samples)
         if self._after is None:
             raise RuntimeError("a trial can be measured only inside its block")
         return self._after

@@ -207,7 +207,7 @@ def _check_writing(result: Result, scratch: Path, suffix: str) -> Path:
 
 
 def _check_outputs(job: Job, result: Result, runner: Runner) -> None:
-    evaluation = job.judge.measure(runner.run, result.run, runner.accepted(job.samples[:2]))
+    evaluation = job.evaluator.measure(runner.run, result.run, runner.accepted(job.samples[:2]))
     for output, requirement in evaluation.requirements.items():
         found = requirement.sqnr
         agrees = found.overall >= _AGREEING_DB if found.is_float else found.agreement >= _AGREEING_SHARE

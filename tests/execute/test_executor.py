@@ -104,7 +104,7 @@ def test_the_estimated_noise_of_a_quantizer_is_what_it_adds_alone():
     config.set_input("Conv_1", 1, Quantizer(qcore.QuantSpec(6)).fit(graph.constant(graph["Conv_1"], 1)))
     measures = compare(Executor(graph), Executor(graph, config), feeds)
     job = qcore.start(graph, feeds, min_sqnr=20)
-    (noise,) = output_noise(Executor(graph), [config], feeds, job.judge.evaluate(job.samples))
+    (noise,) = output_noise(Executor(graph), [config], feeds, job.evaluator.evaluate(job.samples))
     assert noise == {("Conv_1", "input", 1): pytest.approx(measures[y].noise / measures[y].signal, rel=0.3)}
 
 

@@ -54,8 +54,8 @@ def test_the_check_is_never_stale(net, change):
     builder, graph = net
     job = qcore.start(graph, builder.random(64, 3, 6, 6), recipe=PINNED)
     job.run_through("calibrate")
-    job.judge.evaluate()
+    job.evaluator.evaluate()
     change(job)
     fresh = compare(job.executor(quantized=False), job.executor(), job.held_out())
-    found = job.judge.evaluate().requirements.values()
+    found = job.evaluator.evaluate().requirements.values()
     assert [item.sqnr.overall for item in found] == [sqnr.overall for sqnr in fresh.values()]

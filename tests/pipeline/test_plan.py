@@ -514,3 +514,12 @@ def test_a_saved_run_holds_its_chip_and_no_path(folder):
     assert command("quantize run.qcore -o second.onnx --save run.qcore")[0] == 0
     assert Path("second.onnx").read_bytes() == Path("first.onnx").read_bytes()
     assert not re.search(rb"alice|/backends/", Path("run.qcore").read_bytes())
+
+
+def test_a_run_is_saved_into_the_new_folder_of_its_export(folder):
+    assert command("quantize m.onnx -o new/ --backend folder --save new/run.qcore")[0] == 0
+    assert {file.name for file in Path("new").iterdir()} == {".qcore-files", "m.bin", "run.qcore"}
+
+
+def test_a_model_is_not_written_under_the_name_of_a_run(folder):
+    assert_refused("quantize m.onnx --recipe w8 -o z.qcore", "give it to --save")

@@ -72,13 +72,13 @@ def test_an_error_undoes_the_change_for_earlier_executors_too(job):
 
 
 def test_only_the_change_is_measured(job, monkeypatch):
-    start, runs, run = job.judge.evaluate(), [], qcore.Executor.run
+    start, runs, run = job.evaluator.evaluate(), [], qcore.Executor.run
     monkeypatch.setattr(qcore.Executor, "run", lambda *given, **named: runs.append(1) or run(*given, **named))
     with job.trial() as trial:
         coarser_weight(job)
         assert trial.gain < -6
         assert trial.after.noise > 4 * trial.before.noise
-    assert job.judge.evaluate() is start
+    assert job.evaluator.evaluate() is start
     assert len(runs) == len(job.held_out())
 
 
@@ -92,7 +92,7 @@ def test_a_rewrite_is_measured_against_the_float_model_from_before(job):
 
 def test_any_function_of_a_feed_can_be_measured(job):
     exact = job.executor(quantized=False).run
-    evaluation = job.judge.measure(lambda feed: {k: v * 1.1 for k, v in exact(feed).items()}, exact, job.samples)
+    evaluation = job.evaluator.measure(lambda feed: {k: v * 1.1 for k, v in exact(feed).items()}, exact, job.samples)
     (failure,) = evaluation.failures()
     assert "has 20.0 dB, below the floor of 21 dB" in failure
 
@@ -104,7 +104,7 @@ def test_the_example_in_the_manual_keeps_only_a_gain(job, tmp_path, monkeypatch)
     np.savez("data.npz", x=torch.cat([feed["x"] for feed in job.samples]))
     exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names := {})
     trial = names["trial"]
-    assert names["job"].judge.evaluate().headroom(0) == max(trial.before.headroom(0), trial.after.headroom(0))
+    assert names["job"].evaluator.evaluate().headroom(0) == max(trial.before.headroom(0), trial.after.headroom(0))
 
 
 @dataclass

@@ -25,7 +25,7 @@ def verdict(
     """On the final model, in the evaluator's words. A flag's names are looked up in `loaded`."""
     floor = _FLOOR if job.recipe.min_sqnr is None else job.recipe.min_sqnr
     found: dict[str, Any] = {"passed": True, "sqnr_db": None, "floor_db": floor, "flags": None, "advice": None}
-    if (weakest := job.judge.evaluate().weakest()) is None:
+    if (weakest := job.evaluator.evaluate().weakest()) is None:
         return found | {"headline": "The model has no float output to judge it by.", "findings": []}
     sqnr, failure = weakest.sqnr.worst, weakest.failure()
     by_task = weakest.by_task and weakest.binding

@@ -56,7 +56,7 @@ def by_requirements(job: qcore.Job, reference: qcore.Result, samples: qcore.Samp
     """
     if not job.judged():
         raise qcore.InputError("the model has no float output to take an SQNR of; give a metric instead")
-    required = job.judge.requirements()
+    required = job.evaluator.requirements()
     values = list(required.requirements)
     with exported(reference, values) as float_model:
         for index, outputs in enumerate(map(float_model, samples)):
@@ -64,7 +64,7 @@ def by_requirements(job: qcore.Job, reference: qcore.Result, samples: qcore.Samp
 
     def measure(model: Exported) -> Measurement:
         stored = ({name: store[index, name] for name in values} for index in range(len(samples)))
-        evaluation = job.judge.measure(model, lambda feed: next(stored), samples, copy.deepcopy(required))
+        evaluation = job.evaluator.measure(model, lambda feed: next(stored), samples, copy.deepcopy(required))
         headroom, without_margin = evaluation.headroom(_LARGEST_MARGIN), evaluation.headroom(0)
         if job.recipe.by_task:
             return Measurement("headroom", " dB", without_margin, 0, headroom, model.simulated, evaluation)

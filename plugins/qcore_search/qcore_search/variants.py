@@ -34,7 +34,7 @@ class Variants:
         asked, plain = _formats(job), _formats(replace(job, recipe=replace(job.recipe, rules=())))
         fixed = [operation for operation in asked if asked[operation] != plain[operation]]
         corrected = [layer.name for layer in job.layers()] if set(_CORRECTING) & set(job.pending) else []
-        evaluation = replace(job, data=samples[:1]).judge.evaluate()
+        evaluation = replace(job, data=samples[:1]).evaluator.evaluate()
         return FormatSearch(job, steps, samples, evaluation, objective=objective, fixed=fixed, corrected=corrected)
 
     def quick(self, search: FormatSearch, rules: list[Rule], stage: str = "finalize") -> qcore.Result:

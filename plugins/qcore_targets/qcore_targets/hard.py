@@ -106,8 +106,8 @@ class HardActivations:
         counts = dict(Counter(smooth.name for smooth in chosen))
         job.details["hard-activations"] = {"swapped": counts}
         sentence = f"hard-activations swapped {', '.join(f'{count} {name}' for name, count in counts.items())}"
-        if job.data and (weakest := job.judge.evaluate().weakest()):
-            job.details["hard-activations"]["outputs"] = job.judge.evaluate().rows()
+        if job.data and (weakest := job.evaluator.evaluate().weakest()):
+            job.details["hard-activations"]["outputs"] = job.evaluator.evaluate().rows()
             sentence += f'; that alone, in float, leaves "{weakest.name}" at {weakest.brief()}'
         job.notes.append(f"{sentence}.")
 

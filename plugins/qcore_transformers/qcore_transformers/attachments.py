@@ -22,13 +22,15 @@ TOKENIZER_FILES = (
     *("vocab-src.json", "vocab-tgt.json", "entity_vocab.json", "byte_maps.json", "prophetnet.tokenizer"),
     *("word_shape.json", "word_pronunciation.json", "chat_template.jinja", "chat_template.json"),
 )
-NAMED_FILES = (
+_SETTINGS = (
     *TOKENIZER_FILES,
     *(hub.CONFIG, "generation_config.json", "preprocessor_config.json", "processor_config.json"),
     *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
     *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
-    *("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt"),
 )
+NAMED_FILES = (*_SETTINGS, "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt")
+#: A loader would take any of these for the model's own, so none of another model's may stay in an output folder.
+READ_BY_LOADERS = (*_SETTINGS, "adapter_config.json")
 #: transformers takes each of these for a chat template, under the file's name.
 _TEMPLATES = "additional_chat_templates/*.jinja"
 #: What sentence-transformers keeps in the folder of a module such as Pooling or Dense.
@@ -114,6 +116,12 @@ def parse_json(content: bytes, file: object, kind: type = dict) -> Any:
     if not isinstance(parsed, kind):
         raise InputError(f'"{file}" holds a {type(parsed).__name__}, not a {kind.__name__}')
     return parsed
+
+
+def modules(names: Iterable[str]) -> list[str]:
+    """The modules of sentence-transformers among a model's files, as the summary names them."""
+    folders = (PurePosixPath(name).parent for name in names if name.endswith("/config.json"))
+    return [f"the module {folder}" for folder in folders]
 
 
 def write(files: Mapping[str, bytes], folder: Path) -> None:

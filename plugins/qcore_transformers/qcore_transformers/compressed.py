@@ -123,7 +123,7 @@ class CompressedTensors:
         values = [parameter.value(graph) for parameter in origin.parameters(graph, _USER).values()]
         size = sum(value.nbytes for value in values) + sum(map(len, graph.attachments.values()))
         shards = map(_SHARD.format, range(1, size // _SHARD_BYTES + 2))
-        return [path / name for name in (_WEIGHTS, _INDEX, *shards, *origin.files(graph))]
+        return [path / name for name in (_WEIGHTS, _INDEX, *shards, *origin.files(graph), *attachments.READ_BY_LOADERS)]
 
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         origin.refuse_corrections(config, _USER)
@@ -149,7 +149,8 @@ class CompressedTensors:
     def left_out(self, graph: Graph) -> list[str]:
         """Only the parts that the module has no place for. Each is a pattern for its tensors, and then its size."""
         kept = [f"{name}." for name in origin.Origin.of(graph).unused]
-        return [part for part in graph.left_out if not fnmatch.filter(kept, f"{part.split()[0]}.*")]
+        parts = [part for part in graph.left_out if part not in attachments.modules(graph.attachments)]
+        return [part for part in parts if not fnmatch.filter(kept, f"{part.split()[0]}.*")]
 
     def open(self, file: WrittenFile) -> qcore.Runner:
         if find_spec("compressed_tensors") is None:

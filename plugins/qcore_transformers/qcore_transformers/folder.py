@@ -36,7 +36,11 @@ class OnnxFolder:
         models = [path / name for name in ((_ENCODER, _DECODER) if _is_in_two(graph) else (_MODEL,))]
         data = [file for model in models for file in onnx_side_files(graph, model)]
         genai = [path / GENAI_CONFIG] if _is_decoder(graph) else []
-        return [*models, *data, *genai, *(path / name for name in origin.files(graph))]
+        names = {*origin.files(graph), *attachments.READ_BY_LOADERS} if origin.is_known(graph) else origin.files(graph)
+        return [*models, *data, *genai, *(path / name for name in sorted(names))]
+
+    def left_out(self, graph: Graph) -> list[str]:
+        return [part for part in graph.left_out if part not in attachments.modules(graph.attachments)]
 
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         attachments.write(origin.files(graph), path)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from qcore import Graph, InputError, ReaderEntry
-from qcore_transformers import hub, origin, weights
+from qcore_transformers import attachments, hub, origin, weights
 from qcore_transformers.capture import capture
 from qcore_transformers.pretrained import Loaded, Pretrained
 from qcore_transformers.reader import ProcessorReader, is_raw
@@ -41,10 +41,10 @@ class TransformersFrontend:
             raise model.lacks(min(absent))
         origin.remember(graph, model, loaded)
         graph.name = type(loaded.module).__name__
-        graph.left_out = _left_out(graph, loaded, reached)
-        files = [*model.checkpoint, *model.adapter_files, *model.paths.values()]
-        graph.source_bytes = sum(file.stat().st_size for file in files)
-        graph.sources = (*files, *hub.folder_of(model.base).glob("*.index.json"))
+        graph.left_out = [*_left_out(graph, loaded, reached), *attachments.modules(model.files)]
+        weight_files = [*model.checkpoint, *model.adapter_files]
+        graph.source_bytes = sum(file.stat().st_size for file in weight_files)
+        graph.sources = (*weight_files, *model.paths.values(), *hub.folder_of(model.base).glob("*.index.json"))
         graph.readers = (ReaderEntry("processor", OwnReader, accepts),)
         return graph
 

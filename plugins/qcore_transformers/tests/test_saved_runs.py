@@ -73,7 +73,7 @@ def test_a_saved_run_holds_all_it_needs_and_no_path(zoo, tmp_path):
     folder = shutil.copytree(RELEASED / "llama", tmp_path / "alice-smith/model")
     edit_json(folder / "config.json", _name_or_path=str(folder))
     edit_json(folder / "tokenizer_config.json", name_or_path=str(folder), tokenizer_file=f"{folder}/tokenizer.json")
-    size = sum(file.stat().st_size for file in folder.iterdir())
+    size = (folder / "model.safetensors").stat().st_size
     qcore.quantize(folder, recipe="gguf-quick", backend="gguf:type=Q8_0").save(run := tmp_path / "run.qcore")
     with zipfile.ZipFile(run) as archive:
         assert not [name for name in archive.namelist() if b"alice-smith" in archive.read(name)]
@@ -157,3 +157,27 @@ def test_a_failure_to_write_weights_is_an_oserror(zoo, tmp_path, monkeypatch):
     monkeypatch.setattr(safetensors.torch, "save_file", MagicMock(side_effect=full))
     with pytest.raises(OSError, match=r"No space left on device.*\.safetensors"):
         compressed.CompressedTensors().write(graph, qcore.QuantConfig(), tmp_path, qcore.Registry())
+
+
+@pytest.mark.parametrize("backend", ["onnx-folder", "compressed-tensors"])
+@pytest.mark.parametrize("name", ["adapter_config.json", "added_tokens.json"])
+def test_no_file_of_another_model_stays_for_a_loader_to_find(zoo, tmp_path, backend, name):
+    result = qcore.quantize(zoo.graph("llama"), recipe="w8", backend=backend)
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(InputError, match=name):
+        result.export(tmp_path)
+    assert name in result.export(tmp_path, force=True).notes[-1]
+    assert not (tmp_path / name).exists()
+
+
+def test_a_single_file_lacks_the_modules_and_the_tokenizer_that_a_folder_has(zoo, tmp_path):
+    folder = shutil.copytree(zoo.folder("bert"), tmp_path / "model")
+    (folder / "2_Dense").mkdir()
+    (folder / "2_Dense/config.json").write_text("{}")
+    (folder / "modules.json").write_text('[{"path": "2_Dense"}]')
+    result = qcore.quantize(folder, recipe="w8")
+    file, whole = result.export(tmp_path / "model.onnx"), result.export(f"{tmp_path}/out/")
+    assert set(file.left_out) - set(whole.left_out) == {"the module 2_Dense"}
+    assert result.graph.size_to_compare(file.path) == (folder / "model.safetensors").stat().st_size
+    copied = sum(path.stat().st_size for path in whole.files[1:])
+    assert result.graph.size_to_compare(whole.path) == (folder / "model.safetensors").stat().st_size + copied

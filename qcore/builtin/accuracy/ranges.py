@@ -127,7 +127,7 @@ class RangesByEffect:
                     outputs[index] = tapped(outputs[index], partial(sums.add, feed, outputs[index].detach()))
 
         feeds = job.fitting(self.samples)
-        probe = Probe(job.executor(quantized=False), job.judge.evaluate(), len(feeds))
+        probe = Probe(job.executor(quantized=False), job.evaluator.evaluate(), len(feeds))
         for feed in job.progress(feeds, "weighing ranges"):
             probe.run(feed, partial(watch, feed))
         return list(gradients.values())

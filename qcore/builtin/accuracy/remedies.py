@@ -15,7 +15,7 @@ _LEAST_GAIN = 0.3
 
 def undo_harmful_passes(job: Job) -> None:
     """Take back the work of any `Revocable` pass without which the model is clearly better."""
-    samples = job.held_out().subset(job.judge.enough_samples(_TRIAL_SAMPLES))
+    samples = job.held_out().subset(job.evaluator.enough_samples(_TRIAL_SAMPLES))
     for name, (before, after) in reversed(list(job.revocable.items())):
         config = _without(job.config, before, after)
         if config is None:

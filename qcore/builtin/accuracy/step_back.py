@@ -56,7 +56,7 @@ class StepBack:
     def run(self, job: Job) -> None:
         if job.data is None:
             return
-        job.check_samples = max(job.check_samples, job.judge.enough_samples(self.samples, FEWEST_CHECKED))
+        job.check_samples = max(job.check_samples, job.evaluator.enough_samples(self.samples, FEWEST_CHECKED))
         if _falls_short(job):
             undo_harmful_passes(job)
         if _falls_short(job):
@@ -68,7 +68,7 @@ class StepBack:
             self._climb(job, search)
 
     def _climb(self, job: Job, search: FormatSearch) -> None:
-        start, steps = job.judge.evaluate(), fallback_formats(job.target)
+        start, steps = job.evaluator.evaluate(), fallback_formats(job.target)
         weakest = start.weakest()
         cause = f'"{weakest.name}" had {weakest.brief()}' if weakest else ""
         tried: list[tuple[Choice, Trial]] = []
@@ -101,7 +101,7 @@ class StepBack:
 
 
 def _falls_short(job: Job) -> bool:
-    return job.judge.evaluate().headroom() < 0
+    return job.evaluator.evaluate().headroom() < 0
 
 
 def _search(job: Job) -> FormatSearch | None:
@@ -112,6 +112,6 @@ def _search(job: Job) -> FormatSearch | None:
     pinned = {op for op, requested in requests.items() if requested.weights.pinned or requested.activations.pinned}
     if pinned.issuperset(job.layers()):
         return None
-    samples = job.held_out().subset(job.judge.enough_samples(_RANKING_SAMPLES))
+    samples = job.held_out().subset(job.evaluator.enough_samples(_RANKING_SAMPLES))
     steps = fallback_formats(job.target)
-    return FormatSearch(job, steps, samples, job.judge.evaluate(), objective="both", fixed=pinned)
+    return FormatSearch(job, steps, samples, job.evaluator.evaluate(), objective="both", fixed=pinned)

@@ -72,7 +72,7 @@ def _rounds(job: Job, *, may_stop: bool) -> Iterator[Sequence[int]]:
     if not is_long or sum(work.products for work in job.work().values()) * samples.size < _CHEAP_SWEEP:
         yield range(len(samples))
         return
-    urgent = job.judge.screening.unusual.union(*job.held_out().numbers)
+    urgent = job.evaluator.screening.unusual.union(*job.held_out().numbers)
     feeds = [index for index, numbers in enumerate(samples.numbers) if not urgent.isdisjoint(numbers)]
     unread = sorted(set(range(len(samples))) - set(feeds))
     wanted = round(_FIRST_ROUND * len(samples) / samples.size) - len(feeds)

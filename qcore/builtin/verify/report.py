@@ -36,6 +36,7 @@ from qcore.pipeline.backend import (
 from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.evaluator import Evaluator, Run
 from qcore.pipeline.job import Job
+from qcore.pipeline.records import listed_files
 from qcore.pipeline.runner import Findings, Runner, WrittenFile
 from qcore.plugin import options
 from qcore.plugin.entries import FrontendEntry
@@ -200,7 +201,7 @@ def _report(checks: _Checks, backend: Backend, device: dict[str, Any] | None) ->
         "runtime": measurement.runtime if measurement else "onnxruntime",
         "samples": samples.size,
         "outputs": outputs,
-        "bytes_before": job.graph.source_bytes or job.graph.weight_bytes(),
+        "bytes_before": job.graph.size_to_compare(checks.file.path),
         "bytes_after": _size(checks.file.path, findings.files, backend),
         "broken_rules": list(findings.broken_rules),
         "notes": notes,
@@ -233,7 +234,13 @@ def _model_files(path: Path) -> list[Path]:
     return [file for file in dict.fromkeys([path, *weights]) if file.is_file()]
 
 
+def _folder_files(folder: Path) -> list[Path]:
+    """Those of qcore's export, or else all that are not hidden."""
+    visible = (file for file in files_in(folder) if not any(part[0] == "." for part in file.relative_to(folder).parts))
+    return [file for file in listed_files(folder, folder=True) if file.is_file()] or list(visible)
+
+
 def _size(quantized: Path, files: Sequence[Path], backend: Backend) -> int:
-    files = files or (files_in(quantized) if quantized.is_dir() else _model_files(quantized))
+    files = files or (_folder_files(quantized) if quantized.is_dir() else _model_files(quantized))
     companions = companions_among((file for file in files if not file.samefile(quantized)), backend)
     return sum(file.stat().st_size for file in files if file not in companions)

@@ -48,7 +48,7 @@ def test_the_estimated_noise_is_that_of_whole_samples(kind):
     for batched in (True, False):
         job = qcore.start(*model(kind, batched), recipe="w8")
         job.run_through("calibrate")
-        (noise,) = output_noise(job.executor(quantized=False), [job.config], job.held_out(), job.judge.evaluate())
+        (noise,) = output_noise(job.executor(quantized=False), [job.config], job.held_out(), job.evaluator.evaluate())
         estimates.append(list(noise.values()))
     assert min(estimates[0]) > 0
     assert estimates[1] == pytest.approx(estimates[0], rel=1e-3)
@@ -59,4 +59,4 @@ def test_a_batch_that_repeats_fill_is_no_whole_sample():
     graph = net.build(net.linear(net.input(4, 64), 64))
     job = qcore.start(graph, net.random(1, 64), recipe="w8")
     job.run_through("calibrate")
-    assert job.judge.evaluate().weakest().sqnr.count == 64
+    assert job.evaluator.evaluate().weakest().sqnr.count == 64

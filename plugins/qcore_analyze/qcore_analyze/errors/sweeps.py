@@ -53,7 +53,7 @@ def measure(job: qcore.Job, watch: Watch | None = None) -> dict[str, Measures]:
             for feed in job.progress(samples, "following the error"):
                 _built_up(exact, quantized, found, feed)
     if job.config.quantizers():
-        (noise,) = output_noise(exact, [job.config], samples, job.judge.evaluate())
+        (noise,) = output_noise(exact, [job.config], samples, job.evaluator.evaluate())
         for measures in found.values():
             ports = (*measures.site.weight_ports, *measures.site.activation_ports)
             measures.effects = {port: noise.get(port, 0.0) for port in ports}

@@ -47,7 +47,7 @@ class Partitions:
         job.config.reasons = {operation.name: reason for operation, reason in now.reasons.items()} | job.config.reasons
         if job.target.whole_graph and job.data:
             job.notes += _on_the_chip(job, now)
-        fell_short = job.data and (job.details.get("step-back") or job.judge.evaluate().failures())
+        fell_short = job.data and (job.details.get("step-back") or job.evaluator.evaluate().failures())
         if fell_short and (flags := for_accuracy(job)):
             words = shlex.join(word for flag in flags for word in flag)
             job.notes.append(f"For more accuracy in {job.target.name}'s fastest formats, try {words}")
