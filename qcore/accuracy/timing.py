@@ -12,7 +12,7 @@ from functools import partial
 
 from qcore.errors import InputError
 from qcore.graph.writing import write_onnx
-from qcore.pipeline.backend import Timeable, load_backend
+from qcore.pipeline.backend import Timeable, load_backend, open_runner
 from qcore.pipeline.result import Export, Result
 from qcore.pipeline.runner import WrittenFile
 from qcore.scratch import scratch_folder
@@ -43,7 +43,7 @@ def time_export(result: Result, export: Export) -> dict[str, float]:
         try:
             with (
                 closing(backend.open_float(WrittenFile(original, graph, result.registry))) as before,
-                closing(backend.open(WrittenFile(export.path, graph, result.registry))) as after,
+                closing(open_runner(backend, WrittenFile(export.path, graph, result.registry))) as after,
             ):
                 figures = measure([(partial(before.run, feed), partial(after.run, feed))], _GLANCE_SECONDS)
         except InputError as error:

@@ -25,6 +25,7 @@ _FOREIGN_ENDINGS = (
 )
 
 
+@runtime_checkable
 class Backend(Protocol):
     """A table of rules, and a writer.
 
@@ -33,7 +34,8 @@ class Backend(Protocol):
     """
 
     @property
-    def target(self) -> Target: ...
+    def target(self) -> Target:
+        """The rules of its runtime."""
 
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         """Write `path`, and any side files beside it, leaving graph and config as they are. Return notes for the user.
@@ -114,6 +116,13 @@ def refuse_old_verify(backend: Backend, name: str) -> None:
         )
 
 
+def open_runner(backend: Runnable, file: WrittenFile) -> Runner:
+    runner = backend.open(file)
+    if not isinstance(runner, Runner):
+        raise InputError(f'{type(backend).__name__}.open must return a subclass of qcore.Runner with a "runtime"')
+    return runner
+
+
 def companions_among(files: Iterable[Path], backend: Backend) -> tuple[Path, ...]:
     patterns = backend.companions if isinstance(backend, WithCompanions) else ()
     return tuple(file for file in files if any(map(file.match, patterns)))
@@ -131,6 +140,10 @@ def load_backend(text: str | os.PathLike[str], registry: Registry) -> Backend:
     (name, settings), entry = options.parse(os.fspath(text)), backend_entry(text, registry)
     arguments = () if entry.name == name else (name,)
     backend: Backend = options.build(entry.load(), settings, f'the backend "{name}"', *arguments)
+    if not (isinstance(backend, Backend) and isinstance(backend.target, Target)):
+        raise InputError(
+            f'the backend "{name}" needs an attribute "target" that is a qcore.Target, and a method "write"'
+        )
     return backend
 
 

@@ -45,6 +45,7 @@ class Repeatable(Protocol):
 class Revocable(Protocol):
     """A pass that does not measure its codes and corrections, and lets a later one take them back."""
 
+    #: Set it to True.
     revocable: ClassVar[bool]
 
 

@@ -60,7 +60,6 @@ def resolve(request: Request) -> Resolved:
     named = backend_entry(backend, registry).recipe if request.recipe is None else request.recipe
     asked = _asked_passes(request.passes, registry)
     recipe = _with_request(_for_target(inherited or load_recipe(named, registry), target, registry), request, asked)
-    _check_recipe(recipe, target)
 
     implied = _implied_passes(request, recipe, target, registry, asked)
     at_load = [name for name in {**implied, **recipe.passes} if _stage_of(name, registry) == "load"]
@@ -76,6 +75,7 @@ def resolve(request: Request) -> Resolved:
     else:  # the steps back of an earlier run are decided afresh
         names = [name for name in dict.fromkeys([*recipe.passes, *implied, *target.passes]) if name not in load_passes]
         recipe = replace(recipe, rules=tuple(rule for rule in recipe.rules if not rule.automatic))
+    _check_recipe(recipe, target)
     passes = _ordered(names, registry)
     return Resolved(registry, backend, writer, recipe, new_rules, load_passes, passes, earlier, continues)
 

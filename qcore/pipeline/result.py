@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from qcore.errors import listing
+from qcore.errors import InputError, listing
 from qcore.execute.executor import Executor
 from qcore.execute.operators import find_weights
 from qcore.execute.precision import full_precision
 from qcore.execute.samples import Batch
+from qcore.files import files_in
 from qcore.graph.graph import Graph
 from qcore.graph.paging import check_unchanged
 from qcore.graph.writing import RECIPE_PROPERTY, set_property
@@ -105,12 +106,15 @@ class Result:
         check_unchanged(graph.constants.values())
         plan_export(plan, backend, graph, self.registry)
         with plan.write(path, folder=backend_entry(backend, self.registry).folder) as scratch:
-            notes = list(writer.write(graph, self.config, scratch, self.registry))
+            notes = writer.write(graph, self.config, scratch, self.registry)
+            if not isinstance(notes, list):
+                raise InputError(f'the backend "{backend}" must return a list of notes from write, not {notes!r}')
+            if not (scratch.is_file() or files_in(scratch)):
+                raise InputError(f'the backend "{backend}" wrote nothing to the path that it was given')
         files = tuple(plan.written.files)
         if plan.written.removed:
-            notes.append(
-                f"Removed what belonged to the earlier model: {listing(f.name for f in plan.written.removed)}."
-            )
+            removed = listing(file.name for file in plan.written.removed)
+            notes = [*notes, f"Removed what belonged to the earlier model: {removed}."]
         companions = companions_among(files[1:], writer)
         left_out = writer.left_out(graph) if isinstance(writer, KeepsParts) else graph.left_out
         return Export(Path(path).expanduser(), backend, files, tuple(notes), companions, tuple(left_out))

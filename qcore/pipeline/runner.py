@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from qcore.errors import InputError
 from qcore.execute.samples import Feed, Samples
@@ -56,6 +56,7 @@ class Findings:
         )
 
 
+@runtime_checkable
 class Runner(Protocol):
     """A written file in its runtime. A subclass sets `runtime` and defines `run`, and inherits the rest."""
 
@@ -69,6 +70,7 @@ class Runner(Protocol):
 
         What the runtime cannot run is an `InputError`.
         """
+        raise NotImplementedError(f"{type(self).__name__} has no method run(feed)")
 
     def accepted(self, samples: Samples) -> Samples:
         """The samples to measure on: these, or the nearest that the runtime can take."""

@@ -83,7 +83,10 @@ def _load(request: Request, resolved: Resolved) -> Job:
 
     job = Job(graph, resolved.recipe, resolved.writer.target, registry, device=device, backend=resolved.backend)
     for name, settings in resolved.load_passes.items():
-        job.build_pass(name, **settings).run(job)
+        step = job.build_pass(name, **settings)
+        if isinstance(step, Validating):
+            step.validate(job)
+        step.run(job)
     check_rules(job.graph, resolved.new_rules)
     job.executor(quantized=False).check()
     if job.recipe.quantizes and not resolved.continues:

@@ -48,7 +48,10 @@ class Quantizer:
         return self.spec.dynamic or self.scale is not None
 
     def set_range(self, low: Tensor | float, high: Tensor | float) -> Quantizer:
-        """Choose the scale and zero point that span a range, widened to hold zero. Chosen codes are dropped."""
+        """Choose the scale and zero point that span a range, widened to hold zero. Chosen codes are dropped.
+
+        The bounds have the shape that `spec.extremes` gives. A narrower range than `fit` chooses breaks a `pair_bound`.
+        """
         low, high = torch.as_tensor(low).float().clamp(max=0), torch.as_tensor(high).float().clamp(min=0)
         self.scale, self.zero_point = self.spec.format.fit(self.spec, low, high)
         self.codes = None

@@ -17,7 +17,7 @@ from qcore.execute.executor import Executor
 from qcore.graph.graph import Graph
 from qcore.graph.writing import to_onnx
 from qcore.onnx.runner import OnnxRunner
-from qcore.pipeline.backend import Checking, Runnable, backend_entry, load_backend, refuse_old_verify
+from qcore.pipeline.backend import Checking, Runnable, backend_entry, load_backend, open_runner, refuse_old_verify
 from qcore.pipeline.job import Job
 from qcore.pipeline.result import Result, load_result
 from qcore.pipeline.runner import MissingRuntime, Runner, WrittenFile
@@ -175,7 +175,7 @@ def _check_export(job: Job, result: Result, graph: Graph, suffix: str) -> list[s
         if not isinstance(backend, Runnable) and suffix != ".onnx":
             return ['The file was not compared with the simulation, as the backend has no method "open" to run it.']
         try:
-            runner = backend.open(file) if isinstance(backend, Runnable) else OnnxRunner(file, stand_in=True)
+            runner = open_runner(backend, file) if isinstance(backend, Runnable) else OnnxRunner(file, stand_in=True)
         except MissingRuntime as error:
             return [f"The file was not compared with the simulation: {error}."]
         with closing(runner):

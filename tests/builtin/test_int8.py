@@ -432,3 +432,13 @@ def test_weights_that_both_branches_read_are_stored_once(kind, rules):
     result = qcore.quantize(graph, feeds, {"extends": "int8", "rules": rules})
     assert len({layer["mode"] for layer in result.report["layers"]}) == 1 + len(rules)
     assert assert_matches_runtime(result, feeds[:2]).ByteSize() < graph.weight_bytes() / 3.5
+
+
+def test_a_range_that_breaks_the_pair_bound_is_named_at_the_export(tmp_path):
+    net = GraphBuilder()
+    graph = net.build(net.conv(net.input(1, 32, 8, 8), 32, name="clipped"))
+    result = qcore.quantize(graph, net.samples(), PINNED)
+    assert not result.export(tmp_path / "q.onnx").notes
+    quantizer = result.config.input("clipped", 1)
+    quantizer.set_range(*quantizer.spec.extremes(result.graph.constant(result.graph["clipped"], 1)))
+    assert "clipped may saturate" in result.export(tmp_path / "q.onnx").notes[0]

@@ -239,3 +239,20 @@ def test_verify_takes_whatever_quantize_takes(registry, tmp_path, form, output):
     expected = sqnr(*([run(feed)[name] for feed in feeds] for run in (qcore.Executor(graph).run, result.run)))
     assert report["outputs"][0]["sqnr_db"] == pytest.approx(expected, abs=0.5)
     assert ("speedup" in report) == (output == "m.onnx")
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({}, 'a method "write"'),
+        ({"write": lambda *_: [], "target": lambda self: None}, "is a qcore.Target"),
+        ({"write": lambda *_: []}, "wrote nothing"),
+        ({"write": lambda self, graph, config, path, registry: path.touch()}, "must return a list of notes"),
+        ({"write": lambda self, graph, config, path, registry: path.touch() or [], "open": lambda *_: None}, "Runner"),
+    ],
+)
+def test_a_backend_that_breaks_its_protocol_is_told_how(members, message):
+    backend = type("Faulty", (), {"target": qcore.Target("faulty", weight_only=True)} | members)
+    registry = qcore.Registry([qcore.BackendEntry("faulty", backend, endings=".faulty", recipe="w8")])
+    with pytest.raises(qcore.InputError, match=message):
+        check_backend("faulty", registry)

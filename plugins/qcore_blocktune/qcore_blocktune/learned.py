@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qcore import Quantizer
 from qcore.calibration import LearnedQuantizer
-from qcore_blocktune.feedback import PAIR_LIMIT
+from qcore.quant import PAIR_LIMIT
 
 Rounding = Literal["adaround", "straight-through", "fixed"]
 

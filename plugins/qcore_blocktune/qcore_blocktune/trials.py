@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from qcore import QuantSpec
-from qcore_blocktune.feedback import PAIR_LIMIT, FactoredHessian, round_with_feedback
+from qcore.quant import PAIR_LIMIT
+from qcore_blocktune.feedback import FactoredHessian, round_with_feedback
 
 #: Over more weights than this luck evens out, while the work grows with their square.
 _LONGEST_RUN = 128

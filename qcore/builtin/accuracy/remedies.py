@@ -66,9 +66,8 @@ def scale_channels(job: Job, layers: list[str]) -> bool:
     """Try the remedy that keeps a layer's kernel, on gains too small for the recipe's own run of it."""
     if not layers:
         return False
-    planned, inputs, history = job.plan(), {layer.name: layer.inputs[0] for layer in job.layers()}, list(job.history)
+    planned, inputs = job.plan(), {layer.name: layer.inputs[0] for layer in job.layers()}
     job.run_pass("scale-channels", layers=layers, min_gain=_LEAST_GAIN)
-    job.history = history
     scaled = {name for name, value in inputs.items() if job.graph[name].inputs[0] != value}
     if scaled:
         reformat(job, planned, [], afresh=scaled)

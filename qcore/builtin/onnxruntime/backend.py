@@ -16,7 +16,7 @@ from qcore.pipeline.runner import Runner, WrittenFile
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
 from qcore.quant.formats import NumberFormat
-from qcore.quant.spec import QuantSpec
+from qcore.quant.spec import PAIR_LIMIT, QuantSpec
 from qcore.quant.target import Role, Target
 
 _CLAMPS = frozenset({"Relu", "Clip", "Min"})
@@ -152,9 +152,13 @@ class OnnxRuntime:
         return OnnxRunner(file)
 
     def _saturates(self, graph: Graph, config: QuantConfig, operation: Operation) -> bool:
-        """Whether a layer lacks the pair bound that this backend would have given it."""
+        """Whether a layer lacks the pair bound that this backend would have given it, or a pass has broken that."""
         weight, target = config.input(operation, 1), self.target
         if not (weight and config.input(operation) and operation.kind in target.layers | target.dynamic):
             return False
-        plain = graph.constant(operation, 1) is not None and weight.spec.granularity != "block"
-        return plain and target.weight_spec(graph, operation, weight.spec).pair_bound and not weight.spec.pair_bound
+        values = graph.constant(operation, 1)
+        if values is None or weight.spec.granularity == "block":
+            return False
+        if weight.spec.pair_bound:
+            return bool(weight.spec.pair_sums(weight.encode(values).short()).max() > PAIR_LIMIT)
+        return target.weight_spec(graph, operation, weight.spec).pair_bound

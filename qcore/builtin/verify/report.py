@@ -31,6 +31,7 @@ from qcore.pipeline.backend import (
     companions_among,
     default_backend,
     load_backend,
+    open_runner,
     refuse_old_verify,
 )
 from qcore.pipeline.evaluation import Evaluation
@@ -165,7 +166,7 @@ class _Checks:
     def measure_in_own_runtime(self, backend: Runnable) -> None:
         """A file that breaks a rule need not run."""
         try:
-            with closing(backend.open(replace(self.file, threads=torch.get_num_threads()))) as runner:
+            with closing(open_runner(backend, replace(self.file, threads=torch.get_num_threads()))) as runner:
                 self._measure(runner)
         except InputError as error:
             if not self.findings.broken_rules:
