@@ -90,7 +90,7 @@ def test_every_layout_gives_the_outputs_of_from_pretrained(tmp_path, layout, ada
         configs = {"config.json", "generation_config.json"}
         adapters = {"adapter_config.json", "adapter_model.safetensors"}
         assert {file.name for file in read} == {weights_file, *configs, *adapters}
-        assert graph.source_bytes == sum(file.stat().st_size for file in read if file.suffix != ".json")
+        assert graph.source_bytes == sum(file.stat().st_size for file in read if file.name not in configs)
         assert (set(origin.files(graph)), graph.left_out) == (configs, [])
     else:
         found = Pretrained(str(folder)).module()(TOKENS).logits
