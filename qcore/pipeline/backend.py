@@ -140,6 +140,12 @@ def load_backend(text: str | os.PathLike[str], registry: Registry) -> Backend:
     (name, settings), entry = options.parse(os.fspath(text)), backend_entry(text, registry)
     arguments = () if entry.name == name else (name,)
     backend: Backend = options.build(entry.load(), settings, f'the backend "{name}"', *arguments)
+    return backend
+
+
+def load_writer(text: str, registry: Registry) -> Backend:
+    """As `load_backend`, for a run. One that only serves `verify` needs neither a target nor a writer."""
+    backend, name = load_backend(text, registry), options.parse(text)[0]
     if not (isinstance(backend, Backend) and isinstance(backend.target, Target)):
         raise InputError(
             f'the backend "{name}" needs an attribute "target" that is a qcore.Target, and a method "write"'

@@ -10,7 +10,7 @@ from typing import Any
 
 from qcore.errors import InputError
 from qcore.pipeline import saved
-from qcore.pipeline.backend import Backend, backend_entry, choose_backend, load_backend
+from qcore.pipeline.backend import Backend, backend_entry, choose_backend, load_writer
 from qcore.pipeline.recipe import Recipe, load_recipe
 from qcore.pipeline.request import PassChoice, Request
 from qcore.pipeline.result import Result, load_result
@@ -53,7 +53,7 @@ def resolve(request: Request) -> Resolved:
     earlier = source if isinstance(source, Result) else None
     output = request.plan.model if request.plan else None
     backend = choose_backend(output, os.fspath(request.backend or ""), earlier.backend if earlier else "", registry)
-    writer = load_backend(backend, registry)
+    writer = load_writer(backend, registry)
     target = writer.target
 
     inherited = earlier.recipe if earlier and request.recipe is None else None

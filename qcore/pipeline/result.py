@@ -26,7 +26,7 @@ from qcore.pipeline.backend import (
     backend_entry,
     choose_backend,
     companions_among,
-    load_backend,
+    load_writer,
     plan_export,
 )
 from qcore.pipeline.plan import FilePlan
@@ -96,7 +96,7 @@ class Result:
         plan = plan if plan and Path(plan.model or "") == Path(path) else FilePlan(path)
         plan.force |= force
         backend, graph = choose_backend(path, backend, self.backend, self.registry), copy.copy(self.graph)
-        writer = load_backend(backend, self.registry)
+        writer = load_writer(backend, self.registry)
         target = writer.target
         for port, quantizer in self.config.items():
             is_weight = self._is_weight(port.operation, port.value(graph))

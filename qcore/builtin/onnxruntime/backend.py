@@ -8,6 +8,7 @@ from pathlib import Path
 from qcore.builtin.onnxruntime.costs import RuntimeCosts
 from qcore.builtin.onnxruntime.writer import RuntimeWriter
 from qcore.errors import InputError, listing
+from qcore.graph import paging
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.writing import onnx_side_files, write_onnx
@@ -160,5 +161,7 @@ class OnnxRuntime:
         if values is None or weight.spec.granularity == "block":
             return False
         if weight.spec.pair_bound:
-            return bool(weight.spec.pair_sums(weight.encode(values).short()).max() > PAIR_LIMIT)
+            codes = weight.encode(values)
+            paging.release(values)
+            return bool(weight.spec.pair_sums(codes.short()).max() > PAIR_LIMIT)
         return target.weight_spec(graph, operation, weight.spec).pair_bound
