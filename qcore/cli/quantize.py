@@ -54,13 +54,12 @@ class Quantize:
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
         from qcore.accuracy.timing import time_export
         from qcore.pipeline import saved, stages
-        from qcore.pipeline.backend import backend_for, default_backend
+        from qcore.pipeline.backend import backend_for
         from qcore.pipeline.plan import FilePlan
         from qcore.pipeline.report import describe_gain, summarize
 
         if _under_torchrun():  # only the first process has a plan, and all must choose alike
-            by_ending = backend_for(arguments.output, registry)
-            arguments.backend = arguments.backend or (None if by_ending == default_backend(registry) else by_ending)
+            arguments.backend = arguments.backend or backend_for(arguments.output, registry)
             if os.environ.get("RANK", "0") != "0":
                 stages.quantize(**self._settings(arguments, registry))
                 return 0

@@ -171,9 +171,12 @@ def default_backend(registry: Registry) -> str:
 
 
 def backend_for(output: str | os.PathLike[str], registry: Registry) -> str | None:
-    """The name of the backend that an output's ending stands for, if there is one. A folder's ending is "/"."""
-    entries = [entry for entry in registry.entries(BackendEntry) if _ends_with(output, entry.endings)]
-    names = [entry.name for entry in entries if entry.default] or [entry.name for entry in entries]
+    """The backend that an output's ending singles out. None for one of the default's, which many backends write.
+
+    A folder's ending is "/".
+    """
+    entries = _writers_of(output, registry)
+    names = [] if any(entry.default for entry in entries) else [entry.name for entry in entries]
     if len(names) > 1:
         raise InputError(f'the backends {" and ".join(names)} each write "{output}"; choose one with --backend')
     return names[0] if names else None
@@ -190,7 +193,8 @@ def choose_backend(output: str | os.PathLike[str] | None, asked: str | None, usu
         raise InputError(f'"{output}" is the name of a saved run; give it to --save, and a model\'s name to -o')
     if output is None or not entry.endings or _ends_with(output, entry.endings):
         return chosen
-    if other := backend_for(output, registry):
+    if _writers_of(output, registry):
+        other = backend_for(output, registry) or default_backend(registry)
         if asked:
             raise InputError(f'the backend "{entry.name}" does not write "{output}"; the backend "{other}" does')
         return other
@@ -201,6 +205,10 @@ def choose_backend(output: str | os.PathLike[str] | None, asked: str | None, usu
     if _ends_with(output, _FOREIGN_ENDINGS):
         raise InputError(f"{missing}; write an .onnx file, and convert that with the runtime's own tool")
     return chosen
+
+
+def _writers_of(output: str | os.PathLike[str], registry: Registry) -> list[BackendEntry]:
+    return [entry for entry in registry.entries(BackendEntry) if _ends_with(output, entry.endings)]
 
 
 def _ends_with(output: str | os.PathLike[str], endings: Sequence[str]) -> bool:

@@ -21,7 +21,7 @@ from qcore.quant.quantizer import SMALLEST_PEAK, Quantizer
 from qcore.quant.spec import QuantSpec
 
 _CLAMPS = ("Relu", "Clip", "Min")
-#: The first release that reads each opset after 22. These and the others below were found by loading files in each.
+#: The oldest ONNX Runtime that reads each opset after 22. These and those below were found by loading files in each.
 _OPSET_RELEASES = {23: 23, 24: 24, 25: 24, 26: 25}
 _NEWEST_RELEASE = 32
 #: Weights that are saved on disk only are worth a note from this share of all that are quantized.

@@ -120,8 +120,6 @@ def verify(
 def _choose_backend(quantized: Path, asked: str | None, registry: Registry) -> tuple[str, bool]:
     """The backend's name, which is empty for plain ONNX; and whether the file may be ONNX."""
     by_ending = backend_for(f"{quantized}/" if quantized.is_dir() else quantized, registry)
-    if by_ending == default_backend(registry):
-        by_ending = None
     name = asked or by_ending or ""
     if name and not quantized.exists():
         raise InputError(f'the model "{quantized}" does not exist')
