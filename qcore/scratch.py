@@ -33,7 +33,9 @@ def scratch_folder(parent: Path | None = None, *, subject: Path | None = None) -
     """
     parent = parent or Path(tempfile.gettempdir())
     clear_killed_runs(parent)
-    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent) as root, ExitStack() as stack:
+    # Once the lock is released, another run may take it and remove the folder at the same time.
+    temporary = tempfile.TemporaryDirectory(prefix=_PREFIX, dir=parent, ignore_cleanup_errors=True)
+    with temporary as root, ExitStack() as stack:
         with suppress(OSError, NotImplementedError):  # the disk has no locks
             stack.enter_context(FileLock(Path(root, "lock")))
         stack.enter_context(_naming(subject or parent, Path(root)))

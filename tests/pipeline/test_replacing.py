@@ -256,3 +256,17 @@ def test_a_failed_write_names_the_output_and_the_cause_and_leaves_nothing(tmp_pa
         WRITERS["folder"](tmp_path / "out", True)
     assert raised.value.filename == str(tmp_path / "out")
     assert not list(tmp_path.iterdir())
+
+
+def test_another_run_may_clear_a_scratch_folder_while_its_owner_removes_it(tmp_path, monkeypatch):
+    remove = os.rmdir
+
+    def after_another_took_the_lock(path, **keywords):
+        if Path(path).parent == tmp_path:
+            Path(path, "lock").touch()
+        remove(path, **keywords)
+
+    with scratch.scratch_folder(tmp_path) as folder:
+        (folder / "weights").touch()
+        monkeypatch.setattr(os, "rmdir", after_another_took_the_lock)
+    assert not folder.exists()
