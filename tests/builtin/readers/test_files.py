@@ -1,4 +1,5 @@
 import itertools
+import subprocess
 import sys
 from pathlib import Path
 
@@ -40,26 +41,35 @@ def test_every_encoding_reads_the_same(model, tmp_path, monkeypatch, save, dtype
     np.testing.assert_array_equal(joined(samples), X, strict=True)
 
 
+#: It runs in a process of its own, as what earlier tests left in the heap can add to every sweep.
+SWEEPS = """
+import sys, torch, qcore
+from pathlib import Path
+from qcore.builtin.readers import npy
+
 def peak_resident():
-    """In bytes, since the last call. Unlike tracemalloc, it counts the pages of mapped files."""
+    "In bytes, since the last call. Unlike tracemalloc, it counts the pages of mapped files."
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     Path("/proc/self/clear_refs").write_text("5")
     return int(status["VmHWM"].split()[0]) << 10
 
+npy._BAND_BYTES = 2 << 20
+path, graph = sys.argv[1], qcore.Graph({"x": qcore.ValueType(torch.float32, ("batch", 32768))})
+qcore.read_samples(path, graph, limit=8)[0]["x"].sum()  # the code's own pages
+for _ in range(3):
+    peak_resident()
+    before = peak_resident()
+    assert sum(float(feed["x"].sum()) for feed in qcore.read_samples(path, graph)) == 256 * 32768
+    print(peak_resident() - before)
+"""
+
 
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="the peak of resident memory cannot be reset")
 @pytest.mark.parametrize(("save", "order"), [*itertools.product(NUMPY, "CF"), (save_tensors, "C")])
-def test_memory_does_not_grow_with_the_samples(model, tmp_path, monkeypatch, save, order):
-    monkeypatch.setattr(npy, "_BAND_BYTES", 2 << 20)
+def test_memory_does_not_grow_with_the_samples(tmp_path, save, order):
     save(tmp_path / "data", np.ones((256, 32768), np.float32, order=order))
-    (path,), graph = tmp_path.iterdir(), model(x=("batch", 32768))
-    read_samples(path, graph, limit=8)[0]["x"].sum()  # the code's own pages
-    growths = []
-    for _ in range(3):  # what earlier tests left in the heap can add to any one sweep
-        peak_resident()
-        before = peak_resident()
-        assert sum(float(feed["x"].sum()) for feed in read_samples(path, graph)) == 256 * 32768
-        growths.append(peak_resident() - before)
+    (path,) = tmp_path.iterdir()
+    growths = list(map(int, subprocess.check_output([sys.executable, "-c", SWEEPS, path]).split()))
     assert min(growths) < 16 << 20  # of 32 MB
 
 
