@@ -1,6 +1,15 @@
 """Recipes, and the stages that take a job to its result."""
 
-from qcore.pipeline.backend import Checking, KeepsParts, Runnable, Screening, Timeable, WithCompanions, WithSideFiles
+from qcore.pipeline.backend import (
+    Checking,
+    KeepsParts,
+    Locating,
+    Runnable,
+    Screening,
+    Timeable,
+    WithCompanions,
+    WithSideFiles,
+)
 from qcore.pipeline.passes import Placing, Repeatable, Revocable, Validating
 from qcore.pipeline.recipe import load_recipe
 from qcore.pipeline.request import Request
@@ -10,6 +19,7 @@ __all__ = [
     "Checking",
     "Findings",
     "KeepsParts",
+    "Locating",
     "MissingRuntime",
     "Placing",
     "Repeatable",

@@ -5,9 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 from qcore.errors import InputError
+from qcore.execute.samples import Feed
 from qcore.graph.graph import Graph
 from qcore.pipeline.plan import FilePlan
 from qcore.pipeline.recipe import Recipe
@@ -17,6 +18,9 @@ from qcore.plugin.entries import BackendEntry
 from qcore.plugin.registry import Registry, confidence
 from qcore.quant.config import QuantConfig
 from qcore.quant.target import Target
+
+if TYPE_CHECKING:
+    from qcore.pipeline.job import Job
 
 #: Endings of formats that no backend of ours writes.
 _FOREIGN_ENDINGS = (
@@ -29,8 +33,8 @@ _FOREIGN_ENDINGS = (
 class Backend(Protocol):
     """A table of rules, and a writer.
 
-    It may also meet any of these protocols of `qcore.pipeline`: `Runnable` or `Timeable`, `Checking`, `Screening`,
-    `WithSideFiles`, `WithCompanions` and `KeepsParts`.
+    It may also meet any of these protocols of `qcore.pipeline`: `Runnable` or `Timeable`, `Locating`, `Checking`,
+    `Screening`, `WithSideFiles`, `WithCompanions` and `KeepsParts`.
     """
 
     @property
@@ -59,6 +63,14 @@ class Timeable(Runnable, Protocol):
 
     def open_float(self, file: WrittenFile) -> Runner:
         """The float model, which is given as an ONNX file. Raise an `InputError` if the two cannot be compared."""
+
+
+@runtime_checkable
+class Locating(Protocol):
+    """A backend that finds the fault in a wrong file itself, as its runtime cannot be asked for inner values."""
+
+    def first_wrong_layer(self, job: Job, path: Path, feed: Feed) -> str | None:
+        """The layer or tensor at which the file departs from the job's simulation, or None if that cannot be told."""
 
 
 @runtime_checkable
