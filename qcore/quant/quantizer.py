@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qcore.errors import InputError
+from qcore.quant.formats import power_of_two_above
 from qcore.quant.observer import Observer
 from qcore.quant.spec import PAIR_LIMIT, QuantSpec
 
@@ -64,6 +65,14 @@ class Quantizer:
         if spec.pair_bound:
             high = torch.maximum(high, spec.pair_sums(tensor.detach()) * (spec.highest / (PAIR_LIMIT - 1)))
         return self.set_range(low, high)
+
+    def widen(self, least: Tensor) -> None:
+        """Raise a weight's scales to at least these, or its one scale to their largest. Chosen codes are dropped."""
+        assert self.scale is not None
+        least = (least if self.scale.ndim else least.max()).to(self.scale)
+        if (least > self.scale).any():
+            least = power_of_two_above(least) if self.spec.power_of_two else least
+            self.scale, self.codes = torch.maximum(self.scale, least), None
 
     def grid(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """The scale and zero point, shaped to broadcast against a tensor and on its device."""

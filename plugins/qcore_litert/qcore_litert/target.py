@@ -42,6 +42,10 @@ _ONLY_INT8 = ("LogSoftmax", "HardSwish", "PRelu", "DepthToSpace", "SpaceToDepth"
 _BLOCK_UNIT = 32
 #: XNNPACK refuses a layer that scales its sums by 256 or more, which only an output that never changes leads to.
 _LARGEST_MULTIPLIER = 128.0
+#: LiteRT's QuantizeMultiplier makes zero of any below 2^-32. This one still resolves an output to far less than a step.
+_SMALLEST_MULTIPLIER = 2.0**-30
+#: By the type of the input: a bias's share of the sums, which have 32 bits, or 48 in the 16-bit kernels.
+_BIAS_ROOM = {torch.int8: 2.0**30, torch.int16: 2.0**45}
 #: How far back a value is followed to see whether it comes from shapes alone.
 _SHAPE_DEPTH = 64
 
@@ -160,6 +164,25 @@ class LiteRtTarget(qcore.Target):
             if data.scale is not None and output and output.scale is not None:
                 least = float(data.scale) * float(weight.scale.max()) / _LARGEST_MULTIPLIER
                 output.scale = output.scale.clamp(min=least) if output.scale < least else output.scale
+                _keep_faint_channels(graph, layer, data, weight, output)
+
+
+def _keep_faint_channels(
+    graph: qcore.Graph, layer: qcore.Operation, data: qcore.Quantizer, weight: qcore.Quantizer, output: qcore.Quantizer
+) -> None:
+    """A channel whose weights are nearly zero gives its bias, which a step as fine as those weights would lose."""
+    assert data.scale is not None
+    assert weight.scale is not None
+    assert output.scale is not None
+    least = (_SMALLEST_MULTIPLIER * output.scale / data.scale).to(weight.scale)
+    add = bias_add(graph, layer)
+    biases = [graph.constants[name] for name in (add.inputs if add else layer.inputs[2:]) if name in graph.constants]
+    if biases:
+        room = _BIAS_ROOM[data.spec.dtype] * float(data.scale)
+        needed = biases[0].abs().flatten().to(least) / room
+        least = torch.maximum(least, needed if len(needed) == weight.scale.numel() else needed.max())
+    if (weight.scale < least).any():
+        weight.widen(2 * least)  # with a margin, or tuning the other scales would drop the codes again
 
 
 def _of_width(quantizer: qcore.Quantizer | None, spec: qcore.QuantSpec) -> qcore.Quantizer:

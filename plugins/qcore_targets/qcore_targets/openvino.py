@@ -14,7 +14,7 @@ from qcore.pipeline import Findings, WrittenFile
 from qcore_targets.backend import QdqBackend
 from qcore_targets.limits import grouping
 from qcore_targets.running import Feed, as_arrays, as_tensor, failures_of, is_installed, require
-from qcore_targets.target import ChipTarget, Requests, naming, widen
+from qcore_targets.target import ChipTarget, Requests, naming
 
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
 #: By default the plugin rounds the input of a weight-only product to int8, in groups of this many.
@@ -57,7 +57,7 @@ class OpenVinoTarget(ChipTarget):
                     weight = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
                 pairs = torch.cat([weight[:, :-1:2] + weight[:, 1::2], weight[:, -1:]], 1)
                 least = pairs.abs().flatten(1).amax(1) / quantizer.spec.highest
-                widen(quantizer, least if quantizer.spec.granularity == "channel" else least.max())
+                quantizer.widen(least)
 
     def _saturates(self, graph: qcore.Graph, operation: qcore.Operation) -> bool:
         return not self.assume_vnni and operation.kind in self.layers and grouping(graph, operation) != "depthwise"

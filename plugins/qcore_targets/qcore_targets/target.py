@@ -8,8 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
-import torch
-
 import qcore
 from qcore.errors import listing
 from qcore.quant import Format, Port, RequestedFormat
@@ -109,7 +107,7 @@ class ChipTarget(qcore.Target):
                 assert data.scale is not None
                 assert weight.scale is not None
                 least = bias.abs().to(weight.scale.device) / (float(data.scale) * _BIAS_ROOM)
-                widen(weight, least if weight.scale.ndim else least.max())
+                weight.widen(least)
 
     def _warn(self, graph: qcore.Graph, config: qcore.QuantConfig, requested: Requests) -> None:
         """Say, before anything is calibrated, what the recipe wants in integers and the chip cannot run so."""
@@ -188,11 +186,3 @@ class ChipTarget(qcore.Target):
             raise qcore.InputError(
                 f'{self.name} takes the weight of "{layer.name}" per {spec.granularity}, not per {request.granularity}'
             )
-
-
-def widen(quantizer: qcore.Quantizer, least: torch.Tensor) -> None:
-    """Raise a weight's scales to at least these."""
-    assert quantizer.scale is not None
-    if (least > quantizer.scale).any():
-        least = least.log2().ceil().exp2() if quantizer.spec.power_of_two else least
-        quantizer.scale, quantizer.codes = torch.maximum(quantizer.scale, least), None
