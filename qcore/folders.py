@@ -50,7 +50,7 @@ def list_files(path: Path, kind: re.Pattern[str], notes: list[str]) -> list[Path
     errors: list[OSError] = []
     others = Counter[str]()
     for folder, names in _walk(path, errors):
-        files += [Path(folder, name) for name in sorted(filter(kind.fullmatch, names), key=_natural)]
+        files += [Path(folder, name) for name in sorted(filter(kind.fullmatch, names), key=natural_order)]
         others.update(Path(name).suffix.lower() for name in names if not kind.fullmatch(name))
     if errors:
         raise InputError(f'the folder "{errors[0].filename}" cannot be read: {errors[0].strerror}')
@@ -83,7 +83,9 @@ def _walk(root: Path, errors: list[OSError]) -> Iterator[tuple[str, list[str]]]:
             inner.clear()
             continue
         seen.add(real)
-        inner[:] = sorted((name for name in inner if not name.startswith(".") and name != "__MACOSX"), key=_natural)
+        inner[:] = sorted(
+            (name for name in inner if not name.startswith(".") and name != "__MACOSX"), key=natural_order
+        )
         yield folder, [name for name in names if _may_be_data(name)]
 
 
@@ -91,5 +93,6 @@ def _may_be_data(name: str) -> bool:
     return not (name.startswith(".") or _CHECKPOINT.fullmatch(name) or _ABOUT.fullmatch(name))
 
 
-def _natural(name: str) -> tuple[list[str | int], str]:
+def natural_order(name: str) -> tuple[list[str | int], str]:
+    """A key that sorts "2" before "10"."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"([0-9]+)", name))], name

@@ -4,6 +4,7 @@ from qcore.builtin import (
     accuracy,
     calibrate,
     commands,
+    labels,
     onnx,
     onnxruntime,
     operators,
@@ -13,4 +14,4 @@ from qcore.builtin import (
     simplify,
 )
 
-PLUGINS = (onnx, operators, readers, simplify, place, calibrate, accuracy, onnxruntime, recipes, commands)
+PLUGINS = (onnx, operators, readers, simplify, place, calibrate, accuracy, labels, onnxruntime, recipes, commands)

@@ -26,6 +26,10 @@ def by_outputs(request: Request, recipe: Recipe, target: Target) -> Options:
     return {"values": request.outputs if isinstance(request.outputs, str) else tuple(request.outputs)}
 
 
+def by_labels(request: Request, recipe: Recipe, target: Target) -> Options:
+    return None if request.labels is None else {"request": request}
+
+
 def by_input_shape(request: Request, recipe: Recipe, target: Target) -> Options:
     needs_sizes = target.whole_graph or "fix-shapes" in target.passes
     given = request.images and request.images.input_shape

@@ -63,6 +63,11 @@ def add_judge_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--judge", metavar="GLOB=METRIC[:key=value,…]", action="append", default=[], help=about)
 
 
+def add_labels_argument(parser: argparse.ArgumentParser) -> None:
+    about = "also give top-1 or mAP, from a folder of photos for each class, or from YOLO's label files"
+    parser.add_argument("--labels", metavar="PATH", help=about)
+
+
 def add_outputs_argument(parser: argparse.ArgumentParser) -> None:
     about = "end the model at these values, so that what follows runs outside it"
     parser.add_argument(

@@ -16,6 +16,7 @@ from qcore.cli.arguments import (
     OTHER_MODELS,
     add_data_arguments,
     add_judge_argument,
+    add_labels_argument,
     add_outputs_argument,
     data_settings,
 )
@@ -91,6 +92,7 @@ class Verify:
         )
         add_outputs_argument(parser)
         add_judge_argument(parser)
+        add_labels_argument(parser)
         parser.add_argument(
             "--backend", metavar="NAME[:key=value,…]", help="also run this backend's own checks; default: by the ending"
         )
@@ -114,7 +116,7 @@ class Verify:
 
         from qcore.builtin.verify.report import verify
 
-        plain = ("min_sqnr", "outputs", "judge", "backend", "frontend", "custom_ops", "dumps")
+        plain = ("min_sqnr", "outputs", "judge", "labels", "backend", "frontend", "custom_ops", "dumps")
         settings = {name: getattr(arguments, name) for name in plain} | data_settings(arguments)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             report = verify(arguments.model, arguments.quantized, arguments.data, registry=registry, **settings)
@@ -127,6 +129,8 @@ def _summarize(report: Mapping[str, Any]) -> Iterator[str]:
     from qcore.pipeline.report import describe_gain, describe_outputs, describe_speed
 
     yield from describe_outputs(report["outputs"])
+    if "labels" in report:
+        yield f"Labels: {report['labels']['text']}"
     before, after = report["bytes_before"], report["bytes_after"]
     yield f"Size: {_size(before)} -> {_size(after)}, " + describe_gain(before / after, "smaller", "larger")
     if "layers" in report:

@@ -42,7 +42,7 @@ def named_paths(request: Request, job: Job) -> list[Path]:
         name, settings = options.parse(choice)
         values += [name, *settings.values()]
     files = [path for path in _existing(values) if path.is_file()]
-    return [*_existing([request.model, request.data, *request.custom_ops]), *job.recipe.sources, *files]
+    return [*_existing([request.model, request.data, request.labels, *request.custom_ops]), *job.recipe.sources, *files]
 
 
 def _existing(values: Iterable[Any]) -> list[Path]:

@@ -23,6 +23,7 @@ from qcore.graph.paging import check_unchanged
 from qcore.pipeline.evaluator import Evaluator
 from qcore.pipeline.passes import Pass, Placing, Revocable, build_pass
 from qcore.pipeline.recipe import Recipe
+from qcore.pipeline.scorer import Scorer
 from qcore.pipeline.sqnr import EXACT_DB
 from qcore.pipeline.states import graph_state, same_objects
 from qcore.pipeline.trial import Trial
@@ -78,6 +79,8 @@ class Job:
     check_samples: int = 32
     #: Samples that a pass has made up. Tuning fits on them too, and nothing is judged on them.
     synthetic: Samples = field(default_factory=Samples)
+    #: What scores the written file against labels, if the user gave any.
+    scorer: Scorer | None = None
     #: For each `Revocable` pass that has run, the config before it and after it.
     revocable: dict[str, tuple[QuantConfig, QuantConfig]] = field(default_factory=dict, init=False, repr=False)
     _running: str = field(default="", init=False, repr=False)

@@ -122,11 +122,11 @@ def overlaps(one: Candidates, other: Candidates) -> Tensor:
     return (shared / (areas - shared).clamp(min=1e-12)) * (one.classes[:, None] == other.classes)
 
 
-def suppress(candidates: Candidates, least: float) -> Tensor:
+def suppress(candidates: Candidates, least: float, iou: float = _SUPPRESSION, most: int = _MOST_CANDIDATES) -> Tensor:
     """The rows that score above `least` and survive non-maximum suppression, best first."""
-    order = candidates.scores.argsort(descending=True, stable=True)[:_MOST_CANDIDATES]
+    order = candidates.scores.argsort(descending=True, stable=True)[:most]
     order = order[candidates.scores[order] > least]
-    rivals = (overlaps(candidates.take(order), candidates.take(order)) > _SUPPRESSION).triu(1)
+    rivals = (overlaps(candidates.take(order), candidates.take(order)) > iou).triu(1)
     alive = torch.ones_like(order, dtype=torch.bool)
     for row in range(len(order)):
         if alive[row]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 
+from qcore.builtin.readers.frames import Frame, frame_of
 from qcore.data.arrays import Array, in_memory, stored
 from qcore.data.chunks import Form, Origin
 from qcore.data.intake import Intake
@@ -88,24 +90,39 @@ class ImageReader:
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
         intake = Intake(request, images=True)
-        files, options = intake.files(source, IMAGES), request.images or ImageOptions()
-        name, kind = intake.only_input("images")
-        layout = _layout(name, kind, options.input_shape)
-        _check(options, name, kind, layout)
-        intake.notes.append(_describe(options, kind, layout))
-        decoded: dict[Path, Array] = {}
-        for file, image in read_images(files, request.limit or len(files), intake.notes, layout.channels):
-            decoded[file] = _as_sample(intake, image, options, kind, layout)
-            if not (layout.height or layout.width) and decoded[file].shape != next(iter(decoded.values())).shape:
-                raise InputError(
-                    f'input "{name}" leaves the image size open and the images differ in size; '
-                    "choose one with --input-shape, as in 224,224"
-                )
-        form: Form = "samples" if "N" in layout.axes else "unbatched"
-        for file in files:
-            if file in decoded:
-                intake.add({(name,): decoded[file]}, Origin(str(file)), form)
+        _take_images(intake, intake.files(source, IMAGES))
         return intake.samples(f'"{source}" has no samples')
+
+
+def read_photos(files: Sequence[Path], request: ReadRequest) -> tuple[Samples, dict[Path, Frame]]:
+    """Some files as samples; and, in the same order, those that could be read, with where each lies in the input."""
+    intake = Intake(request, images=True)
+    frames = _take_images(intake, files)
+    return intake.samples("there are no photos"), frames
+
+
+def _take_images(intake: Intake, files: Sequence[Path]) -> dict[Path, Frame]:
+    request = intake.request
+    options = request.images or ImageOptions()
+    name, kind = intake.only_input("images")
+    layout = _layout(name, kind, options.input_shape)
+    _check(options, name, kind, layout)
+    intake.notes.append(_describe(options, kind, layout))
+    decoded: dict[Path, Array] = {}
+    frames: dict[Path, Frame] = {}
+    for file, image in read_images(files, request.limit or len(files), intake.notes, layout.channels):
+        decoded[file] = _as_sample(intake, image, options, kind, layout)
+        frames[file] = frame_of(image.size, (layout.height, layout.width), options.resize)
+        if not (layout.height or layout.width) and decoded[file].shape != next(iter(decoded.values())).shape:
+            raise InputError(
+                f'input "{name}" leaves the image size open and the images differ in size; '
+                "choose one with --input-shape, as in 224,224"
+            )
+    form: Form = "samples" if "N" in layout.axes else "unbatched"
+    frames = {file: frames[file] for file in files if file in frames}
+    for file in frames:
+        intake.add({(name,): decoded[file]}, Origin(str(file)), form)
+    return frames
 
 
 def _layout(name: str, kind: ValueType, given: tuple[int, ...] | None) -> _Layout:

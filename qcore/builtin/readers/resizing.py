@@ -8,11 +8,10 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from qcore import limits
+from qcore.builtin.readers.frames import Size, frame_of
 
 #: The grey that detectors of the YOLO family are trained with.
 _PADDING = 114
-
-Size = tuple[int | None, int | None]
 
 
 def resized_pixels(image: Image.Image, channels: int, size: Size, resize: str) -> np.ndarray[Any, Any]:
@@ -25,9 +24,8 @@ def resized_pixels(image: Image.Image, channels: int, size: Size, resize: str) -
 
 
 def _resized(image: Image.Image, size: Size, resize: str) -> Image.Image:
-    height, width = size
-    height = height or (max(1, round(image.height * width / image.width)) if width else image.height)
-    width = width or max(1, round(image.width * height / image.height))
+    frame = frame_of(image.size, size, resize)
+    width, height = frame.canvas
     limits.IMAGE_PIXELS.check(width * height, "a resized image")
     if image.size == (width, height):
         return image
@@ -36,9 +34,8 @@ def _resized(image: Image.Image, size: Size, resize: str) -> Image.Image:
         return image.resize((width, height), method)
     if resize == "crop":
         return ImageOps.fit(image, (width, height), method)
-    scale = min(width / image.width, height / image.height)
-    inner = image.resize((max(1, round(image.width * scale)), max(1, round(image.height * scale))), method)
+    inner = image.resize((int(frame.width), int(frame.height)), method)
     colour = (_PADDING, _PADDING, _PADDING, 255)[: len(image.getbands())]
     canvas = Image.new(image.mode, (width, height), colour if len(colour) > 1 else _PADDING)
-    canvas.paste(inner, ((width - inner.width) // 2, (height - inner.height) // 2))
+    canvas.paste(inner, (int(frame.left), int(frame.top)))
     return canvas

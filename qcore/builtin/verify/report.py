@@ -85,6 +85,7 @@ def verify(
     - `kernels`, the count for each mode, and `layers`, each with `name`, `type`, `mode` and `reason`.
     - `saturating`, the names of the layers that can saturate, and `mistakes`, sentences on wrong scales.
     - `exactness`: how many values were `checked`, the `first_mismatch` or null, and why it was `skipped`, if so.
+    - `labels`, if they were given: the `float` and the `quantized` model's figures on them.
     - `dumps`, if they were given: a row for each of the `layers`, the `first_mismatch`, and the `unmatched` files.
     """
     registry, quantized = registry or Registry(), Path(quantized).expanduser()
@@ -182,6 +183,9 @@ class _Checks:
         samples = runner.accepted(self.job.samples)
         reference: Run = self._in_onnxruntime[0].run if self._in_onnxruntime else self.job.executor(quantized=False).run
         evaluation = self._evaluator.measure(runner.run, reference, samples)
+        if self.job.scorer:
+            labels = self.job.scorer.score(self.job, runner.run, reference, used=None)
+            self.findings += Findings(warnings=labels["warnings"], details={"labels": labels})
         self.findings += runner.inspect(samples[0])
         self.measurement = _Measurement(runner.runtime, samples, evaluation)
 
