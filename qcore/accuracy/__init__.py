@@ -1,6 +1,7 @@
 """Measuring a quantized model against its float self, and searching for formats."""
 
 from qcore.accuracy.layerwise import compare_layer
+from qcore.accuracy.probe import Probe, tapped
 from qcore.accuracy.search.search import FormatSearch
 from qcore.accuracy.search.steps import fallback_formats
 from qcore.accuracy.sensitivity import output_noise
@@ -19,6 +20,7 @@ __all__ = [
     "Evaluator",
     "Example",
     "FormatSearch",
+    "Probe",
     "Requirement",
     "Sqnr",
     "Trial",
@@ -27,5 +29,6 @@ __all__ = [
     "describe_outputs",
     "fallback_formats",
     "output_noise",
+    "tapped",
     "time_export",
 ]

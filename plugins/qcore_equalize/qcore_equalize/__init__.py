@@ -12,6 +12,11 @@ def qcore_passes() -> list[qcore.PassEntry]:
     return [
         qcore.PassEntry("rotate", "qcore_equalize.rotate:Rotate", before=["equalize", *later, "scale-channels"]),
         qcore.PassEntry("equalize", "qcore_equalize.equalize:Equalize", before=later),
+        qcore.PassEntry(
+            "equalize-activations",
+            "qcore_equalize.activations:EqualizeActivations",
+            after=["rotate", "equalize", *later, "scale-channels", "hard-activations"],
+        ),
         qcore.PassEntry("absorb-bias", "qcore_equalize.absorb:AbsorbBias"),
         qcore.PassEntry("split-channels", "qcore_equalize.split:SplitChannels"),
         qcore.PassEntry("smooth", "qcore_equalize.smooth:Smooth", before=["scale-channels"]),

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from qcore import Graph, Operation
+from qcore_equalize.gates import GATES, open_gate
 from qcore_equalize.labels import PINNED, pooled
 
 #: "producer" and "consumer" are the weights of layers, and "gain" is that of a normalization. "bound" is the limit of
 #: a Min, Max or ReLU6. A "neutral" constant has an entry for each channel but needs no scaling, as PRelu's slope.
-Role = Literal["producer", "consumer", "gain", "bias", "bound", "neutral"]
+#: A "gate" must read the channels as they were. Its constant is that of a Mul, which `open_gates` puts before it.
+Role = Literal["producer", "consumer", "gain", "bias", "bound", "neutral", "gate"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +63,11 @@ class Group:
         if (factors == 1).all():
             return
         self.open_bounds()
+        self.open_gates()
         for tap in self.taps:
             if tap.role != "neutral":
                 old = self.constant(tap)
-                factor = (1 / factors if tap.role == "consumer" else factors).to(old)[tap.labels]
+                factor = (1 / factors if tap.role in ("consumer", "gate") else factors).to(old)[tap.labels]
                 self.graph.set_constant(tap.operation, tap.index, old * factor)
 
     def open_bounds(self) -> None:
@@ -75,6 +78,13 @@ class Group:
                 top = clip.input(2) or torch.tensor(clip.attributes["max"]).to(self.constant(self.taps[0]))
                 relu = graph.add("Relu", clip.inputs[:1], name=f"{clip.name}_relu", before=clip)
                 graph.replace(clip, "Min", [relu.outputs[0], top])
+
+    def open_gates(self) -> None:
+        """Give each gate the Mul that takes the factors out of its input."""
+        for position, tap in enumerate(self.taps):
+            if tap.role == "gate" and tap.operation.kind in GATES:
+                ones = torch.ones(tap.labels.shape).to(self.constant(self.taps[0]))
+                self.taps[position] = replace(tap, operation=open_gate(self.graph, tap.operation, ones))
 
     def drop_bounds(self) -> list[Operation]:
         """Make each ReLU6 a plain Relu, which changes the function. Returns them."""

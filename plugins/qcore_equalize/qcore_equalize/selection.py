@@ -46,11 +46,16 @@ def measure_inputs(job: Job, feeds: Samples, readers: Mapping[Operation, Tensor]
 
 
 def groups_between_layers(
-    job: Job, layers: dict[Operation, Layer], patterns: Sequence[str], *, through_relu6: bool = True
+    job: Job,
+    layers: dict[Operation, Layer],
+    patterns: Sequence[str],
+    *,
+    through_relu6: bool = True,
+    through_gates: bool = False,
 ) -> list[Group]:
     """The groups that layers both make and read, and that hold a layer which fits a pattern, if there are any."""
     chosen = chosen_layers(job, patterns)
-    groups = find_groups(job, layers, through_relu6=through_relu6)
+    groups = find_groups(job, layers, through_relu6=through_relu6, through_gates=through_gates)
     return [group for group in groups if group.operations("producer") and not chosen.isdisjoint(group.layers)]
 
 

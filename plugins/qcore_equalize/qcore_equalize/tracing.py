@@ -10,6 +10,7 @@ from torch import Tensor
 
 from qcore import Job, Layer, Operation
 from qcore.onnx import Shapes
+from qcore_equalize.gates import GATES, gates_its_input
 from qcore_equalize.groups import Group, Role, Tap
 from qcore_equalize.labels import PINNED, UnionFind, along, compact, pinned, ranked, varying
 from qcore_equalize.layers import WIDE_FLOATS
@@ -30,9 +31,11 @@ _LAST_AXIS_NORMS = {
 _CHANNEL_NORMS = ("BatchNormalization", "InstanceNormalization")
 
 
-def find_groups(job: Job, layers: dict[Operation, Layer], *, through_relu6: bool = True) -> list[Group]:
+def find_groups(
+    job: Job, layers: dict[Operation, Layer], *, through_relu6: bool = True, through_gates: bool = False
+) -> list[Group]:
     """The groups that some layer reads, in running order. Only `layers` count as layers: any other stops a channel."""
-    tracer = _Tracer(job, layers, through_relu6)
+    tracer = _Tracer(job, layers, through_relu6, through_gates)
     for operation in job.graph.walk():
         tracer.visit(operation)
     return [group for group in tracer.groups() if group.operations("consumer")]
@@ -41,7 +44,7 @@ def find_groups(job: Job, layers: dict[Operation, Layer], *, through_relu6: bool
 class _Tracer:
     """Each rule labels an operation's outputs and returns the inputs that it accounts for. The others are pinned."""
 
-    def __init__(self, job: Job, layers: dict[Operation, Layer], through_relu6: bool) -> None:
+    def __init__(self, job: Job, layers: dict[Operation, Layer], through_relu6: bool, through_gates: bool) -> None:
         self.graph, self.layers, self.through_relu6 = job.graph, layers, through_relu6
         self.shapes, self.excluded, self.ties = Shapes(job.graph), job.excluded(), UnionFind()
         self.values: dict[str, Tensor] = {}
@@ -53,6 +56,7 @@ class _Tracer:
             **dict.fromkeys(MOVES, self._move),
             **dict.fromkeys((*_LAST_AXIS_NORMS, *_CHANNEL_NORMS), self._normalization),
             **dict.fromkeys(("Shape", "Size"), lambda _: [0]),
+            **dict.fromkeys(GATES if through_gates else (), self._gate),
             "Clip": self._clip,
             "Concat": self._concat,
             "Mul": self._multiply,
@@ -171,6 +175,12 @@ class _Tracer:
                 return []
             self._tap(operation, 1, self._labels(operation.inputs[0]), "bound")  # where the bound will be in a Min
         return self._carry(operation)
+
+    def _gate(self, operation: Operation) -> list[int]:
+        if operation in self.excluded or not gates_its_input(self.graph, operation):
+            return []
+        self._tap(operation, 1, self._labels(operation.inputs[0]), "gate")  # where the constant will be in a Mul
+        return self._carry(operation) if operation.kind == "HardSwish" else [0]
 
     def _limit(self, clip: Operation, index: int, attribute: str, default: float) -> float | None:
         if not clip.input(index):

@@ -90,6 +90,8 @@ def _place_static(regions: Regions, config: QuantConfig) -> None:
             quantizer = quantizers.setdefault(spec, Quantizer(spec, observer=default or "minmax"))
             if requested.observer and requested.observer != default:
                 quantizer.observer = requested.observer
+            if len(members) == 1 and port.value(graph) in graph.constants:  # to clip it would bias a whole channel
+                quantizer.observer = "minmax"
             fixed = requested.input_range if port.side == "input" else requested.output_range
             quantizer.fixed_range = fixed or quantizer.fixed_range
             config.set(port, quantizer)
