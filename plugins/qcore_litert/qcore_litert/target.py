@@ -34,7 +34,7 @@ _REQUANTIZING = frozenset(
 _SAME_GRID = frozenset(
     {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Split", "Concat", "Gather", "Pad", "Tile"}
     | {"Expand", "MaxPool", "AveragePool", "GlobalMaxPool", "ReduceMax", "ReduceMin", "Max", "Min", "Resize"}
-    | {"DepthToSpace", "SpaceToDepth"}
+    | {"DepthToSpace", "SpaceToDepth", "GatherElements", "GatherND"}
 )
 #: Operators with an int8 kernel and none for int16.
 _ONLY_INT8 = ("LogSoftmax", "HardSwish", "PRelu", "DepthToSpace", "SpaceToDepth")

@@ -164,6 +164,19 @@ def test_with_float_outputs_the_decoding_stays_in_float(write):
     assert {operands[0]["dtype"] for operands in file.operands("CONV_2D")} == {np.int8}
 
 
+@pytest.mark.parametrize("options", ["", "integer_io"])
+def test_a_head_that_picks_its_best_rows_is_written(write, options):
+    net = GraphBuilder()
+    features = net.op("Relu", net.conv(net.input(1, 3, 8, 8), 8))
+    boxes, logits = (net.op("Reshape", net.conv(features, n, 1), tensor([1, n, 64])) for n in (4, 3))
+    scores, places = net.graph.add("TopK", [net.op("Flatten", logits), tensor([5])], 2).outputs
+    anchors = net.op("Expand", net.op("Mod", places, tensor(64)), tensor([1, 4, 5]))
+    graph = net.build(net.op("GatherElements", boxes, anchors, axis=2), scores, net.op("Div", places, tensor(64)))
+    file = write(graph, feeds := net.samples(4), options=options)
+    assert {operands[0]["dtype"] for operands in file.operands("CONV_2D")} == {np.int8}
+    assert file.agreement(file.result.run, feeds, OpResolverType.BUILTIN_REF) > 30
+
+
 def test_splitting_needs_a_concat():
     with pytest.raises(qcore.InputError, match="needs an output that a Concat makes"):
         qcore.quantize(*classifier(), backend="litert:split_outputs")

@@ -62,6 +62,17 @@ POSITIVE = chain(op("Abs"), op("Add", 0.5))
 INTEGERS = chain(op("Mul", 5.0), op("Cast", to=7))
 ABOVE = op("Greater", 0.0)
 
+
+def best(count, axis):
+    return lambda net, x: several("TopK", 2, lambda net, x: tensor([count]), axis=axis)(net, x)[1]
+
+
+def pairs(net, x):
+    """For each of 8 channels, the row and the column of its peak, the row counted from the end."""
+    peak = chain(ROWS, op("ArgMax", axis=2))(net, x)
+    return net.op("Concat", chain(op("Div", 6), op("Sub", 7))(net, peak), op("Mod", 6)(net, peak), axis=2)
+
+
 #: The input is [1, 8, 7, 6]. These have integer kernels.
 INTEGER = {
     "conv same": conv(4, 3),
@@ -123,6 +134,8 @@ INTEGER = {
     "split": several("Split", 3, axis=1, num_outputs=3),
     "gather one": op("Gather", -2, axis=2),
     "gather": op("Gather", [[1, -1], [0, 3]], axis=1),
+    "gather elements": op("GatherElements", [[[[1, -1], [0, 3]]] * 3], axis=2),
+    "gather nd": op("GatherND", [[0, 1], [0, -3]]),
     "pad": op("Pad", [0, 1, 2, -1, 0, 0, 1, 1]),
     "pad reflect": op("Pad", [0, 0, 2, 1, 0, 0, 1, 1], mode="reflect"),
     "pad edge": op("Pad", [0, 0, 2, 1, 0, 0, 1, 1], mode="edge"),
@@ -151,12 +164,20 @@ FLOAT = {
         INTEGERS, op("Mul", 3), op("Sub", 1), op("Div", 2), op("Mod", 5), op("Clip", 1, 3), op("Equal", 2)
     ),
     "table": lambda net, x: net.op("Gather", net.random(9, 16), chain(INTEGERS, op("Clip", -9, 8))(net, x)),
-    "gather nd": op("GatherND", [[0, 1], [0, 5]]),
+    "gather the best": beside("Gather", op("ArgMax", axis=1, keepdims=0), axis=1),
+    "gather elements by rank": beside("GatherElements", chain(best(3, 2), op("Sub", 4)), axis=2),
+    "gather fewer elements": beside("GatherElements", chain(best(2, 1), op("Slice", [1], [4], [3])), axis=1),
+    "gather anchors": lambda net, x: net.op("GatherElements", net.random(1, 8, 7, 6), best(2, 3)(net, x), axis=-1),
+    "gather peaks": beside("GatherND", pairs, batch_dims=2),
+    "gather rows": lambda net, x: net.op("GatherND", op("Reshape", [8, 7, 6])(net, x), pairs(net, x)),
+    "one hot": chain(op("ArgMax", axis=1, keepdims=0), op("OneHot", 8, [-1.0, 2.0], axis=1)),
     "scatter": lambda net, x: net.op("ScatterND", x, tensor([[0, 2]]), op("Gather", 1, axis=1)(net, x)),
     "pad with a value": op("Pad", [0, 0, 1, 1, 0, 0, 1, 1], 7.0),
     "argmax": op("ArgMax", axis=1, keepdims=0),
     "argmin": op("ArgMin", axis=2),
     "top k": several("TopK", 2, lambda net, x: tensor([3]), axis=2),
+    "bottom k": several("TopK", 2, lambda net, x: tensor([3]), axis=1, largest=0),
+    "last argmax": chain(op("Round"), op("ArgMax", axis=1, select_last_index=1)),
     "cumsum": op("CumSum", 1, reverse=1),
     "product": op("ReduceProd", [3]),
     "batchnorm": chain(op("Tanh"), lambda net, x: net.batchnorm(x)),

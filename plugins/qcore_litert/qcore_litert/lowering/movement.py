@@ -1,13 +1,12 @@
-"""Operators that move, copy or pick elements. All of them keep their input's grid."""
+"""Operators that move or copy elements. All of them keep their input's grid."""
 
 from __future__ import annotations
 
 import itertools
-import math
 
 import torch
 
-from qcore_litert.file.program import Program, Tensor, Unsupported, constant, integers
+from qcore_litert.file.program import integers
 from qcore_litert.lowering.layout import Value, aligned, arranged, channels_last, reshaped
 from qcore_litert.lowering.node import Node
 
@@ -97,48 +96,6 @@ def expand(node: Node) -> Value:
         return x
     shape = [node.shape[axis] for axis in x.order]
     return x.holding(node.program.emit("BROADCAST_TO", [x.tensor, integers(shape)], shape, x.tensor))
-
-
-def gather(node: Node) -> Value:
-    program, axis = node.program, node.attribute("axis", 0) % node.example(0).ndim
-    indices = _from_start(program, arranged(program, node.input(1)), node.example(0).shape[axis])
-    if node.executor.weights(node.operation) and node.config.input(node.operation):
-        table = node.weight(0, lambda rows: rows)
-        flat = program.reshape(indices, [math.prod(indices.shape)])
-        rows = program.emit("EMBEDDING_LOOKUP", [flat, table], (*flat.shape, table.shape[1]), torch.float32)
-        return Value.plain(program.reshape(rows, node.shape))
-    x = node.input()
-    if indices.data is not None and indices.data.numel() == 1:
-        index = int(indices.data.item())
-        picked = program.slice(x.tensor, {x.place(axis): range(index, index + 1)})
-        return reshaped(program, x.holding(picked), node.shape)
-    # The axes of the indices take the place of the axis that they index.
-    count = len(indices.shape)
-    axes = (range(axis, axis + count) if old == axis else [old + (count - 1) * (old > axis)] for old in x.order)
-    return Value(program.gather(x.tensor, indices, x.place(axis)), tuple(itertools.chain(*axes)))
-
-
-def _from_start(program: Program, indices: Tensor, size: int) -> Tensor:
-    """In ONNX a negative index counts from the end."""
-    if indices.data is not None:
-        return constant((indices.data % size).int())
-    indices = program.cast(indices, torch.int32)
-    negative = program.compute("LESS", indices, 0, like=torch.bool)
-    return program.compute("SELECT_V2", negative, program.compute("ADD", indices, size), indices)
-
-
-def pick_elements(node: Node) -> Value:
-    """GatherND and the like. Running it on the elements' own positions shows where each output comes from."""
-    node.constant(1, "indices")
-    if node.attribute("reduction", "none") != "none":
-        raise Unsupported("it must have no reduction")
-    program, inputs, parts, count = node.program, list(map(node.example, range(len(node.operation.inputs)))), [], 0
-    for index in range(0, len(inputs), 2):  # the data, and a scatter's updates
-        size = inputs[index].numel()
-        inputs[index] = torch.arange(count, count + size).reshape(inputs[index].shape)
-        parts.append(program.reshape(arranged(program, node.input(index)), [size]))
-        count += size
-    return Value.plain(program.gather(program.concatenate(parts, 0), constant(node.apply(*inputs).int()), 0))
 
 
 def depth_to_space(node: Node) -> Value:

@@ -42,15 +42,23 @@ def global_pool(code: str) -> Callable[[Node], Value]:
     return lambda node: _reduced(node, code, node.input(), range(2, len(node.shape)))
 
 
+def _comparable(node: Node) -> Value:
+    """An input whose order alone matters. Codes in int8 have that of their values, and the kernels take them."""
+    stored = node.stored(0)
+    return stored if stored.tensor.dtype == torch.int8 else node.input()
+
+
 def position(code: str) -> Callable[[Node], Value]:
     def lower(node: Node) -> Value:
-        if node.attribute("select_last_index"):
-            raise Unsupported("it must pick the first of equal values")
-        x, program = node.input(), node.program
-        place = x.place(node.attribute("axis", 0))
-        shape = list(x.tensor.shape)
-        del shape[place]
-        found = program.emit(code, [x.tensor, integers(place)], shape, torch.int64, outputType=torch.int64)
+        x, program = _comparable(node), node.program
+        place, tensor = x.place(node.attribute("axis", 0)), x.tensor
+        shape = list(tensor.shape)
+        size = shape.pop(place)
+        if from_end := node.attribute("select_last_index"):
+            tensor = program.slice(tensor, {place: range(size)[::-1]})
+        found = program.emit(code, [tensor, integers(place)], shape, torch.int64, outputType=torch.int64)
+        if from_end:
+            found = program.compute("SUB", size - 1, found)
         shape.insert(place, 1)
         return reshaped(program, x.holding(program.reshape(found, shape)), node.shape)
 
@@ -58,12 +66,14 @@ def position(code: str) -> Callable[[Node], Value]:
 
 
 def top_k(node: Node) -> list[Value]:
-    if not node.attribute("largest", 1):
-        raise Unsupported("it must pick the largest values")
-    (count,), x = node.numbers(1, "count"), with_last(node.program, node.input(), node.attribute("axis", -1))
+    """The smallest values are the largest of their negatives."""
+    program, (count,), largest = node.program, node.numbers(1, "count"), node.attribute("largest", 1)
+    x = with_last(program, node.input(), node.attribute("axis", -1))
     values, indices = (Tensor((*x.tensor.shape[:-1], count), dtype) for dtype in (x.tensor.dtype, torch.int32))
-    node.program.add("TOPK_V2", [x.tensor, integers(count)], [values, indices])
-    return [x.holding(values), x.holding(node.program.cast(indices, torch.int64))]
+    keys = x.tensor if largest else program.compute("NEG", x.tensor)
+    program.add("TOPK_V2", [keys, integers(count)], [values, indices])
+    values = values if largest else program.compute("NEG", values)
+    return [x.holding(values), x.holding(program.cast(indices, torch.int64))]
 
 
 def cumulative_sum(node: Node) -> Value:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from qcore_litert.lowering import elementwise, layers, movement, recurrent, reductions, windows
+from qcore_litert.lowering import elementwise, indexing, layers, movement, recurrent, reductions, windows
 from qcore_litert.lowering.layout import Value
 from qcore_litert.lowering.node import Node
 
@@ -80,17 +80,21 @@ LOWERINGS: dict[str, Lowering] = {
     "MaxPool": windows.max_pool,
     "Resize": windows.resize,
     **dict.fromkeys(("Reshape", "Flatten", "Squeeze", "Unsqueeze"), movement.reshape),
-    **dict.fromkeys(("GatherND", "GatherElements", "ScatterND", "ScatterElements"), movement.pick_elements),
     "Concat": movement.concat,
     "DepthToSpace": movement.depth_to_space,
     "Expand": movement.expand,
-    "Gather": movement.gather,
     "Pad": movement.pad,
     "Slice": movement.slice_,
     "SpaceToDepth": movement.space_to_depth,
     "Split": movement.split,
     "Tile": movement.tile,
     "Transpose": movement.transpose,
+    "Gather": indexing.gather,
+    "GatherElements": indexing.gather_elements,
+    "GatherND": indexing.gather_nd,
+    "OneHot": indexing.one_hot,
+    "ScatterElements": indexing.scatter,
+    "ScatterND": indexing.scatter,
     "ArgMax": reductions.position("ARG_MAX"),
     "ArgMin": reductions.position("ARG_MIN"),
     "CumSum": reductions.cumulative_sum,
