@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,6 +47,27 @@ class Batch:
         chunk = self.spans[0].chunk
         return chunk.batch - self.size if chunk.fixed else 0
 
+    @property
+    def kin(self) -> Hashable:
+        """The rows of a complete feed stay together, if their number is fixed or they have an input in common."""
+        chunk = self.spans[0].chunk
+        is_one_thing = chunk.whole and self.size > 1 and (chunk.fixed or len(chunk.axes) < len(chunk.inputs))
+        return None if is_one_thing else chunk.kin
+
+    @property
+    def room(self) -> int:
+        return self.size + self.filling
+
+    def divided(self) -> Iterator[tuple[Batch, dict[str, Any]]]:
+        feed, axes = self.read(), self.spans[0].chunk.axes
+        singles = (Span(chunk, row, row + 1) for chunk, start, stop in self.spans for row in range(start, stop))
+        for row, single in enumerate(singles):
+            own = {name: feed[name][(*[slice(None)] * axis, slice(row, row + 1))] for name, axis in axes.items()}
+            yield Batch((single,)), feed | own
+
+    def joined(self, others: Sequence[Any]) -> Batch:
+        return Batch(tuple(span for batch in (self, *others) for span in batch.spans))
+
     def read(self) -> dict[str, Any]:
         first = self.spans[0].chunk
         parts = [span.chunk.read(span.start, span.stop) for span in self.spans]
@@ -82,7 +103,10 @@ def reassemble(samples: Samples, limit: int | None, batch_size: int | None) -> S
     if not spans or (batch_size is None and (limit is None or limit >= samples.size)):
         return samples
     anew = assemble(spans, limit, batch_size, [note for note in samples.notes if not note.startswith(_FIXED)])
-    return Samples(anew.batches, anew.notes, samples.sources)
+    if anew.size < samples.size:
+        return Samples(anew.batches, anew.notes, samples.sources)
+    numbers = itertools.chain.from_iterable(samples.numbers)
+    return Samples(anew.batches, anew.notes, samples.sources, [list(itertools.islice(numbers, n)) for n in anew.sizes])
 
 
 def spans_of(samples: Samples) -> list[Span]:

@@ -81,7 +81,7 @@ def read_samples(
     if not (request.notes or request.sources or request.warnings):
         return samples
     sources = dict.fromkeys([*request.sources, *samples.sources])
-    return Samples(samples.batches, [*request.notes, *samples.notes], sources, warnings=request.warnings)
+    return Samples(samples.batches, [*request.notes, *samples.notes], sources, samples.numbers, request.warnings)
 
 
 @dataclass(frozen=True, eq=False)

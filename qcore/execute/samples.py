@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol, overload
+from typing import Protocol, overload, runtime_checkable
 
 from torch import Tensor
 
@@ -20,6 +21,25 @@ class Batch(Protocol):
     def size(self) -> int: ...
 
     def read(self) -> Feed: ...
+
+
+@runtime_checkable
+class Divisible(Batch, Protocol):
+    """A batch whose samples can be taken one by one, and put together in other feeds."""
+
+    @property
+    def kin(self) -> Hashable:
+        """Equal for batches whose samples can share a feed. None if this one must stay as it is."""
+
+    @property
+    def room(self) -> int:
+        """How many samples such a feed holds."""
+
+    def divided(self) -> Iterable[tuple[Batch, Feed]]:
+        """Each sample as a batch, with its values."""
+
+    def joined(self, others: Sequence[Batch]) -> Batch:
+        """With the samples of other batches of its kin after its own."""
 
 
 def spread(total: int, count: int) -> list[int]:
@@ -45,7 +65,7 @@ class Samples(Sequence[Feed]):
         batches: Iterable[Batch] = (),
         notes: Iterable[str] = (),
         sources: Iterable[Path] = (),
-        numbers: Iterable[range] = (),
+        numbers: Iterable[Sequence[int]] = (),
         warnings: Iterable[str] = (),
     ) -> None:
         self.batches = tuple(batches)
@@ -54,7 +74,7 @@ class Samples(Sequence[Feed]):
         self.size = sum(self.sizes)
         #: For each feed, the numbers that its samples have in the whole of which these are a part.
         starts = itertools.accumulate(self.sizes, initial=0)
-        self.numbers = list(numbers) or [range(*ends) for ends in itertools.pairwise(starts)]
+        self.numbers: list[Sequence[int]] = list(numbers) or [range(*ends) for ends in itertools.pairwise(starts)]
         #: Short sentences for the summary, on what was done to the data.
         self.notes = list(dict.fromkeys(notes))
         #: What the reader found unfit in them, as `read_samples` returns them.
@@ -79,6 +99,10 @@ class Samples(Sequence[Feed]):
         """A seeded spread of whole feeds with about `count` samples, at least one feed; and the rest."""
         chosen = spread(len(self), max(1, round(count * len(self) / max(self.size, 1))))
         return self._with(chosen), self._with(sorted(set(range(len(self))) - set(chosen)))
+
+    def first(self, count: int) -> Samples:
+        """The leading feeds that have at most `count` samples, or else the first."""
+        return self[: max(1, bisect.bisect(list(itertools.accumulate(self.sizes)), count))]
 
     def without(self, other: Samples) -> Samples:
         """The feeds that are not among `other`."""

@@ -1,17 +1,17 @@
-"""Samples that would mislead: one far larger than the rest, all alike, or an input that is always zero."""
+"""What each sample holds, and which would mislead: one far larger than the rest, all alike, or a constant zero."""
 
 from __future__ import annotations
 
 import hashlib
-from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, compress
 
 import torch
 from torch import Tensor
 
 from qcore.errors import listing
-from qcore.execute.samples import Batch, Feed, Samples
+from qcore.execute.padding import without_padding
+from qcore.execute.samples import Batch, Divisible, Feed, Samples
 from qcore.graph.tensors import raw_bytes
 
 #: A sample is odd if its peak is this many times the one that nine in ten stay under.
@@ -24,8 +24,28 @@ _FEWEST_TO_COMPARE = 10
 _MASK = 1e18
 
 
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """One sample, or a feed that cannot be divided."""
+
+    batch: Batch
+    numbers: Sequence[int]
+    #: Equal for pieces that hold the same, however they are padded.
+    digest: bytes
+    #: The largest magnitude in each float input that holds data.
+    peaks: dict[str, float]
+    #: Pieces of one kin can share a feed, `room` of them at most.
+    kin: Hashable = None
+    room: int = 1
+
+    @property
+    def peak(self) -> float:
+        return max(self.peaks.values(), default=0.0)
+
+
 @dataclass
 class Screening:
+    pieces: list[Piece] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     #: The numbers of the odd samples.
     odd: set[int] = field(default_factory=set)
@@ -35,95 +55,77 @@ class Screening:
     always_zero: list[str] = field(default_factory=list)
 
 
-def screen(samples: Samples) -> Screening:
-    peaks: dict[str, list[Tensor]] = defaultdict(list)
-    distinct: set[bytes] = set()
-    for feed, size in zip(samples, samples.sizes, strict=True):
-        tensors = {name: value for name, value in feed.items() if isinstance(value, Tensor) and value.numel()}
-        for name, value in tensors.items():
-            if value.is_floating_point() and "mask" not in name.casefold():
-                peaks[name].append(_peaks(_rows(value, size)))
-        if len(distinct) < 2:
-            distinct |= _fingerprints(feed, size)
-    found, by_input = Screening(), {name: torch.cat(parts) for name, parts in peaks.items()}
-    if len(distinct) < 2:
-        zeros = by_input and not any(sizes.any() for sizes in by_input.values())
+def screen(samples: Samples, *, divide: bool = True) -> Screening:
+    """Read every sample once. Without `divide`, each feed stays one piece."""
+    found = Screening(list(_pieces(samples, divide)))
+    names = dict.fromkeys(name for piece in found.pieces for name in piece.peaks)
+    peaks = {name: [piece.peaks.get(name, 0.0) for piece in found.pieces] for name in names}
+    if len({piece.digest for piece in found.pieces}) < 2 and _rows_are_alike(found.pieces[0].batch):
+        zeros = peaks and not any(map(any, peaks.values()))
         alike = f"all samples are {'zero' if zeros else 'the same'}"
         cause = "there is only one sample" if samples.size == 1 else alike
-        warning = f"{cause}, so ranges and figures say nothing about other inputs; give a few hundred real ones"
-        return Screening([warning])
-    found.always_zero = [name for name, sizes in by_input.items() if not sizes.any()]
+        found.warnings.append(
+            f"{cause}, so ranges and figures say nothing about other inputs; give a few hundred real ones"
+        )
+        return found
+    found.always_zero = [name for name, sizes in peaks.items() if not any(sizes)]
     for name in found.always_zero:
         found.warnings.append(
             f'the input "{name}" is zero in every sample, so nothing computed from it gets a static range; if it is '
             "a state, give samples from the middle of a stream"
         )
-    for name, sizes in by_input.items():
-        if len(sizes) != samples.size:  # the input is empty in some
-            continue
-        usual = float(sizes.kthvalue(len(sizes) - len(sizes) // 10).values)
-        found.unusual.update(compress(chain(*samples.numbers), (sizes > _UNUSUAL_RATIO * usual).tolist()))
-        odd = list(compress(chain(*samples.numbers), (sizes > _ODD_RATIO * usual).tolist()))
-        if odd and usual and samples.size >= _FEWEST_TO_COMPARE:
+    for name, sizes in peaks.items():
+        usual = sorted(sizes)[len(sizes) - len(sizes) // 10 - 1]
+        found.unusual.update(_numbers_above(found.pieces, name, _UNUSUAL_RATIO * usual))
+        odd = _numbers_above(found.pieces, name, _ODD_RATIO * usual)
+        if odd and usual and len(sizes) >= _FEWEST_TO_COMPARE:
             found.odd.update(odd)
             found.warnings.append(
-                f'sample {listing(map(str, odd))} reaches {float(sizes.max()):.3g} in "{name}", where the others stay '
+                f'sample {listing(map(str, odd))} reaches {max(sizes):.3g} in "{name}", where the others stay '
                 f"near {usual:.3g}; it may not be preprocessed as they are"
             )
     return found
 
 
-def _rows(value: Tensor, size: int) -> Tensor:
-    """One row for each sample. A value without a batch axis is that of all."""
-    if value.ndim and len(value) >= size and (len(value) == size or size > 1):
-        return value[:size].reshape(size, -1)
-    return value.reshape(1, -1).expand(size, -1)
+def _numbers_above(pieces: list[Piece], name: str, bound: float) -> list[int]:
+    return sorted(number for piece in pieces if piece.peaks.get(name, 0.0) > bound for number in piece.numbers)
 
 
-def _peaks(rows: Tensor) -> Tensor:
-    peaks = torch.maximum(rows.amax(1), -rows.amin(1)).float()
-    return peaks if (peaks < _MASK).all() else rows.float().abs().where(rows.float().abs() < _MASK, 0).amax(1)
+def _pieces(samples: Samples, divide: bool) -> Iterator[Piece]:
+    for batch, numbers in zip(samples.batches, samples.numbers, strict=True):
+        if divide and isinstance(batch, Divisible) and batch.kin is not None:
+            for (single, feed), number in zip(batch.divided(), numbers, strict=True):
+                yield Piece(single, [number], _digest(feed), _peaks(feed), batch.kin, batch.room)
+        else:
+            feed = batch.read()
+            yield Piece(batch, numbers, _digest(feed), _peaks(feed))
 
 
-def _fingerprints(feed: Feed, size: int) -> set[bytes]:
-    digests = [hashlib.sha256() for _ in range(size)]
+def _rows_are_alike(batch: Batch) -> bool:
+    if batch.size == 1:
+        return True
+    values = [value for value in batch.read().values() if getattr(value, "ndim", 0) and len(value) >= batch.size]
+    return all((value == value[:1]).all() for value in values)
+
+
+def _peaks(feed: Feed) -> dict[str, float]:
+    peaks = {}
+    for name, value in feed.items():
+        if isinstance(value, Tensor) and value.is_floating_point() and value.numel() and "mask" not in name.casefold():
+            low, high = torch.aminmax(value.float())
+            peaks[name] = max(-float(low), float(high))
+            if peaks[name] >= _MASK:
+                sizes = value.float().abs()
+                peaks[name] = float(sizes.where(sizes < _MASK, 0).max())
+    return peaks
+
+
+def _digest(feed: Feed) -> bytes:
+    digest = hashlib.sha256()
     for value in feed.values():
-        for index, digest in enumerate(digests):
-            if isinstance(value, Tensor):
-                digest.update(raw_bytes(_rows(value, size)[index]) if value.numel() else b"")
-            else:
-                digest.update(repr(value[index] if len(value) == size else value).encode())
-    return {digest.digest() for digest in digests}
-
-
-@dataclass(frozen=True, eq=False)
-class _Patched:
-    """A batch in which the odd samples are replaced by another, so that it keeps its shape."""
-
-    batch: Batch
-    rows: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return self.batch.size
-
-    def read(self) -> Feed:
-        feed = self.batch.read()
-        for name, value in feed.items():
-            if getattr(value, "ndim", 0) and len(value) >= self.size:
-                feed[name] = value[[self.rows[row % self.size] for row in range(len(value))]]
-        return feed
-
-
-def without_odd(samples: Samples, odd: set[int]) -> Samples:
-    """The samples that set the ranges."""
-    batches, numbers = [], []
-    for batch, own in zip(samples.batches, samples.numbers, strict=True):
-        usual = [row for row, number in enumerate(own) if number not in odd]
-        if not usual:
-            continue
-        if len(usual) < batch.size:
-            batch = _Patched(batch, tuple(row if row in usual else usual[0] for row in range(batch.size)))
-        batches.append(batch)
-        numbers.append(own)
-    return Samples(batches, samples.notes, samples.sources, numbers)
+        for part in value if isinstance(value, list) else [value]:
+            if not isinstance(part, Tensor):
+                digest.update(repr(part.tolist() if hasattr(part, "tolist") else part).encode())
+            elif part.numel():
+                digest.update(raw_bytes(without_padding(feed, part[..., None])))
+    return digest.digest()

@@ -12,7 +12,6 @@ from torch import Tensor
 from qcore.execute.executor import Executor, Watch
 from qcore.execute.padding import are_batched, tokens_per_sample, without_padding
 from qcore.execute.samples import Batch, Feed, Samples
-from qcore.execute.screening import Screening, screen, without_odd
 from qcore.graph.discrete import held_values, smooth_outputs
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
@@ -45,8 +44,6 @@ class Evaluator:
 
     def __init__(self, job: Job, *, lenient: bool = False) -> None:
         self._job, self._lenient = job, lenient
-        #: What `validate` found in the samples.
-        self.screening = Screening()
         #: By the batches that it was measured on: the state of the job then, and its evaluation.
         self.known: dict[tuple[int, ...], tuple[list[object], Evaluation]] = {}
         self._graph_state: list[object] = []
@@ -54,19 +51,10 @@ class Evaluator:
         self._room = _ROOM
 
     def validate(self) -> None:
-        """Before any pass: refuse a wrong metric or pattern, and leave out or warn of samples that would mislead."""
+        """Before any pass: refuse a wrong metric or pattern."""
         job = self._job
         if job.recipe.judge:
             asked_metrics(job.recipe, self._shown(), job.registry)
-        if not (job.data and job.recipe.quantizes):
-            return
-        self.screening = screen(job.data)
-        job.warnings += self.screening.warnings
-        if self.screening.odd:
-            job.data = without_odd(job.data, self.screening.odd)
-            job.warnings[-1] += ", and was left out"
-        job.graph.annotations.always_zero = self.screening.always_zero
-        job.check_samples = self.enough_samples(job.check_samples, FEWEST_CHECKED)
 
     def enough_samples(self, usual: int, fewest: int = 1) -> int:
         """How many samples a measurement needs: the `usual` number, or fewer of long texts."""

@@ -58,7 +58,7 @@ class Job:
     target: Target
     registry: Registry
     config: QuantConfig = field(default_factory=QuantConfig)
-    #: The samples, or None if the user gave none. `samples` raises then.
+    #: The samples that passes work with, mixed, or None if the user gave none. `samples` raises then.
     data: Samples | None = None
     device: torch.device | None = None
     #: The processes that share the work.
@@ -81,6 +81,12 @@ class Job:
     synthetic: Samples = field(default_factory=Samples)
     #: What scores the written file against labels, if the user gave any.
     scorer: Scorer | None = None
+    #: All the samples as they were read, in their order: for their count, their shapes, or to start another job.
+    given: Samples = field(default_factory=Samples)
+    #: Those that are set apart for the final measurement, and that no pass may use. Empty if none can be spared.
+    untouched: Samples = field(default_factory=Samples)
+    #: The numbers of the samples whose inputs stand out.
+    unusual: set[int] = field(default_factory=set)
     #: For each `Revocable` pass that has run, the config before it and after it.
     revocable: dict[str, tuple[QuantConfig, QuantConfig]] = field(default_factory=dict, init=False, repr=False)
     _running: str = field(default="", init=False, repr=False)
@@ -101,7 +107,7 @@ class Job:
 
     @property
     def samples(self) -> Samples:
-        """All the samples. Without any it raises an `InputError`, which asks the user for them."""
+        """All but the `untouched` samples. Without any it raises an `InputError`, which asks the user for them."""
         if self.data is None:
             user = f'the pass "{self._running}" of ' if self._running else ""
             raise InputError(f'{user}the recipe "{self.recipe.name}" needs samples; give them with --data')
@@ -237,12 +243,13 @@ class Job:
 
     def _reserved(self) -> Samples:
         """The samples that no pass fits anything to. There are none if there is only one feed."""
-        rest = self.samples.split(min(_FITTING_SAMPLES, self.samples.size // 2))[1]
-        return rest.subset(max(_HELD_SAMPLES, self.check_samples)) if rest else rest
+        samples = self.samples
+        spare = samples.size - min(_FITTING_SAMPLES, samples.size // 2)
+        return samples[:-1].first(min(spare, max(_HELD_SAMPLES, self.check_samples)))
 
     def held_out(self) -> Samples:
-        """The samples that outputs are checked on. A single feed must serve for fitting too."""
-        return (self._reserved() or self.samples).subset(self.check_samples)
+        """The samples that passes check the outputs on. A single feed must serve for fitting too."""
+        return (self._reserved() or self.samples).first(self.check_samples)
 
     def fitting(self, count: int) -> Samples:
         """About `count` samples for a pass to fit on, none of which is held out."""

@@ -31,7 +31,7 @@ def make_report(job: Job) -> dict[str, Any]:
         "recipe": job.recipe.name,
         "backend": job.backend,
         "passes": job.history,
-        "samples": job.data.size if job.data else 0,
+        "samples": job.data.size + job.untouched.size if job.data else 0,
         "outputs": outputs,
         "layers": [_layer(job, op, weights(op)[0].index, weights(op)[0].data) for op in job.layers()],
         "notes": job.notes,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,12 @@ from qcore.errors import InputError, first_line
 from qcore.execute.precision import full_precision
 from qcore.execute.processes import ProcessGroup
 from qcore.execute.reading import read_samples
+from qcore.execute.samples import Divisible, Samples
+from qcore.execute.screening import screen
+from qcore.execute.splitting import set_apart
 from qcore.pipeline import checks
 from qcore.pipeline.backend import Screening, backend_entry, plan_export
+from qcore.pipeline.evaluator import FEWEST_CHECKED
 from qcore.pipeline.job import Job
 from qcore.pipeline.loading import load
 from qcore.pipeline.passes import Validating, build_pass
@@ -53,7 +58,7 @@ def start(model: Any, data: Any = None, **settings: Any) -> Job:
 def finish(job: Job) -> Result:
     """Run the passes that are pending, and measure the outcome."""
     job.run_through("finalize")
-    singles = read_samples(job.data[:1], job.graph, batch_size=1, registry=job.registry).batches if job.data else [None]
+    singles = _singly(job, job.given[:1] or job.data[:1]).batches if job.data else [None]
     return Result(job.graph, job.config, job.recipe, job.backend, make_report(job), job.registry, singles[0])
 
 
@@ -114,10 +119,39 @@ def _read_samples(job: Job, data: Any, request: Request) -> None:
     except InputError:  # a batch of 1 may be baked into the model though its input does not say so
         if max(job.data.sizes) == 1:
             raise
-        job.data = read_samples(job.data, job.graph, batch_size=1, registry=job.registry)
+        job.data = _singly(job, job.data)
         job.value_info()
     job.graph.sources += tuple(Path(source).absolute() for source in job.data.sources)
     job.notes += job.data.notes
+    job.given = job.data
+
+
+def _singly(job: Job, samples: Samples) -> Samples:
+    return read_samples(samples, job.graph, batch_size=1, registry=job.registry)
+
+
+def _split_samples(job: Job) -> None:
+    """Warn of samples that would mislead, and set some apart for the final measurement."""
+    screening = screen(job.given, divide=_takes_smaller_feeds(job))
+    job.warnings += screening.warnings
+    job.graph.annotations.always_zero, job.unusual = screening.always_zero, screening.unusual
+    enough = partial(job.evaluator.enough_samples, fewest=FEWEST_CHECKED)
+    job.data, job.untouched = set_apart(job.given, screening.pieces, screening.odd, enough)
+    job.check_samples = enough(job.check_samples)
+
+
+def _takes_smaller_feeds(job: Job) -> bool:
+    """The size of the user's batches may be baked into the model though its input does not say so."""
+    first = job.given.batches[0]
+    if first.size == 1 or not isinstance(first, Divisible) or first.kin is None:
+        return True
+    single, _ = next(iter(first.divided()))
+    try:
+        with torch.no_grad():
+            job.executor(quantized=False).run(single.read())
+    except InputError:
+        return False
+    return True
 
 
 def _set_up(job: Job, request: Request, resolved: Resolved) -> None:
@@ -129,6 +163,8 @@ def _set_up(job: Job, request: Request, resolved: Resolved) -> None:
     if request.plan:
         plan_export(request.plan, job.backend, job.graph, job.registry)
     job.evaluator.validate()
+    if job.data and job.recipe.quantizes:
+        _split_samples(job)
     for step in map(job.build_pass, job.pending):
         if isinstance(step, Validating):
             step.validate(job)

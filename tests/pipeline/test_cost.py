@@ -27,7 +27,7 @@ def test_a_sample_runs_once_in_float_and_only_subsets_run_again(net, monkeypatch
     job = qcore.start(graph, builder.random(256, 3, 6, 6), recipe=PINNED)
     monkeypatch.setattr(qcore.Executor, "apply", counted)
     qcore.finish(job)
-    assert sum(rows) == 256 + 2 * 16 + 32  # calibration, both streams of bias correction, the check
+    assert sum(rows) == 224 + 2 * 16 + 32  # calibration, both streams of bias correction, the check
 
 
 def new_bias(job):

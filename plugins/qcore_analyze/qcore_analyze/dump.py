@@ -24,7 +24,7 @@ _SMALLEST_PEAK = 1e-12
 @full_precision()
 def write_dump(job: qcore.Job, folder: Path) -> None:
     graph, config, exact = job.graph, job.config, job.executor(quantized=False)
-    feed = qcore.read_samples(job.samples[:1], graph, batch_size=1)[0]
+    feed = qcore.read_samples(job.given[:1], graph, batch_size=1)[0]
     layers = {*job.layers(), *(graph[port.operation] for port, _ in config.items())}
     chains = {operation: config.fused(graph, operation) for operation in graph.walk() if operation in layers}
     fused = {member for chain in chains.values() for member in chain}

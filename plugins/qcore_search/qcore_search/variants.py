@@ -58,7 +58,7 @@ class Variants:
     def _start(self, recipe: qcore.Recipe) -> qcore.Job:
         job = self._loaded
         started = qcore.start(
-            job.graph, job.data, recipe=recipe, backend=job.backend, device=job.device, registry=job.registry
+            job.graph, job.given, recipe=recipe, backend=job.backend, device=job.device, registry=job.registry
         )
         started.warnings = list(dict.fromkeys([*job.warnings, *started.warnings]))
         return started

@@ -72,7 +72,7 @@ def _rounds(job: Job, *, may_stop: bool) -> Iterator[Sequence[int]]:
     if not is_long or sum(work.products for work in job.work().values()) * samples.size < _CHEAP_SWEEP:
         yield range(len(samples))
         return
-    urgent = job.evaluator.screening.unusual.union(*job.held_out().numbers)
+    urgent = job.unusual.union(*job.held_out().numbers)
     feeds = [index for index, numbers in enumerate(samples.numbers) if not urgent.isdisjoint(numbers)]
     unread = sorted(set(range(len(samples))) - set(feeds))
     wanted = round(_FIRST_ROUND * len(samples) / samples.size) - len(feeds)
@@ -150,7 +150,7 @@ def _sweep(job: Job, feeds: Sequence[int], observers: list[Observer], sources: l
                     observer.observe(without_padding(masks, value))
             except FloatingPointError:
                 row = int(value.isnan().nonzero()[0, 0]) if len(value) == samples.sizes[index] else 0
-                sample, name = sum(samples.sizes[:index]) + row, port.value(job.graph)
+                sample, name = samples.numbers[index][row], port.value(job.graph)
                 raise InputError(f'sample {sample} makes the float model compute NaN in "{name}"') from None
             reached.add(number)
 

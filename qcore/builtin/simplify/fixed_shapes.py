@@ -32,6 +32,6 @@ class FixShapes:
 def _largest_sample(job: Job) -> dict[str, list[int]]:
     if job.data is None or not any(is_open(kind.shape) for kind in job.graph.inputs.values()):
         return {}
-    singles = read_samples(job.data, job.graph, batch_size=1, registry=job.registry)
+    singles = read_samples(job.given or job.data, job.graph, batch_size=1, registry=job.registry)
     largest = max(singles, key=lambda feed: sum(value.nbytes for value in feed.values()))
     return {name: list(value.shape) for name, value in largest.items()}
