@@ -13,6 +13,7 @@ RANDOM = frozenset(
 _ROUNDINGS = frozenset({"Ceil", "Floor", "Round"})
 _SELECTIONS = frozenset({"ArgMax", "ArgMin", "TopK", "NonMaxSuppression", "NonZero", "Multinomial", "Hardmax"})
 _LAYERS = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN"})
+_DECISIONS = frozenset({"ArgMax", "ArgMin", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"})
 _SHAPE_READERS = ("Shape", "Size")
 
 
@@ -23,6 +24,33 @@ def downstream(graph: Graph, is_source: Callable[[Operation], bool]) -> set[str]
         if is_source(operation) or not reached.isdisjoint(operation.reads):
             reached.update(filter(None, operation.outputs))
     return reached
+
+
+def drawn_values(graph: Graph) -> set[str]:
+    """All that is computed from random numbers."""
+    return downstream(graph, lambda operation: operation.kind in RANDOM)
+
+
+def label_outputs(graph: Graph) -> set[str]:
+    """The outputs that an ArgMax or a threshold decides, and whose elements keep their places from run to run."""
+    shuffled = downstream(graph, lambda operation: operation.kind in (RANDOM | _SELECTIONS) - _DECISIONS)
+    decided = downstream(graph, lambda operation: operation.kind in _DECISIONS)
+    # A mask's comparison reaches nearly every value, so an image that is cast to bytes must not pass for labels.
+    return {name for name in graph.outputs if name in decided - shuffled and not _is_cast_float(graph, name)}
+
+
+def _is_cast_float(graph: Graph, name: str) -> bool:
+    """Whether the way back from a value meets a layer before any decision."""
+    pending, seen = [name], set()
+    while pending:
+        operation = graph.producer(pending.pop())
+        if operation is None or operation in seen or operation.kind in (*_DECISIONS, *_SHAPE_READERS):
+            continue
+        if operation.kind in _LAYERS:
+            return True
+        seen.add(operation)
+        pending += operation.reads
+    return False
 
 
 def held_values(graph: Graph) -> list[str]:

@@ -60,6 +60,23 @@ class Evaluation:
         return list(filter(None, (requirement.failure() for requirement in self.requirements.values())))
 
     @property
+    def ruined(self) -> bool:
+        """Whether some value is of no use under any recipe."""
+        return any(requirement.ruined for requirement in self.requirements.values())
+
+    @property
+    def missed_asked_bound(self) -> bool:
+        """Whether some value misses a floor or a tolerance that the user has set."""
+        return any(requirement.missed_asked_bound for requirement in self.requirements.values())
+
+    @property
+    def too_few(self) -> bool:
+        """Whether the samples are too few to tell if it passes. They are not, once one value clearly fails."""
+        requirements = self.requirements.values()
+        clearly_fails = any(item.failure() and not item.too_few for item in requirements)
+        return not clearly_fails and any(item.too_few for item in requirements)
+
+    @property
     def noise(self) -> float:
         """The mean share of noise in the judged values. Unlike `headroom`, it sees all of them, and needs no floor."""
         shares = [requirement.noise(self.unit) for requirement in self._judged_floats()]
@@ -93,24 +110,31 @@ def choose_requirements(
     example: Example, recipe: Recipe, registry: Registry, judged: Collection[str], *, lenient: bool
 ) -> dict[str, Requirement]:
     """For each value, the metric that is asked for or that suits it best. Only the `judged` ones can fail."""
-    claims, requirements = _surest_claims(example, registry), {}
+    claims, requirements, wholes = _surest_claims(example, registry), {}, {}
     for name in example.values:
         claimant, claim = claims.get(name, ("", Claim(name, 0.0)))
-        metric_name, settings = example.asked.get(name, (claimant, {}))
+        is_asked = name in example.asked
+        metric_name, asked_settings = example.asked.get(name, (claimant, {}))
         if metric_name != claimant:
             claim = Claim(name, 0.0)
-        settings = {**claim.options, **settings}
+        settings = {**claim.options, **asked_settings}
         metric: Metric = registry.build(MetricEntry, metric_name, **settings) if metric_name else Sqnr()
-        if lenient and "tolerance" not in settings:
+        if lenient and "tolerance" not in asked_settings:
             metric.tolerance *= metric.leniency
         sqnr = metric if isinstance(metric, Sqnr) else Sqnr()
-        binding = metric is not sqnr and (recipe.by_task or name in example.asked)
+        binding = metric is not sqnr and (recipe.by_task or is_asked)
+        if claim.part_of in example.values and not is_asked:
+            wholes[name] = claim.part_of
         requirement = requirements[name] = Requirement(name, metric_name, metric, sqnr, example.batched)
-        requirement.decode = claim.decode
-        requirement.judged = name in judged and (metric.judges or not binding)
-        if requirement.judged:
+        requirement.decode, requirement.certain = claim.decode, claim.certain or is_asked
+        requirement.required = name in judged and (metric.judges or not binding or name in wholes)
+        if requirement.required:
             requirement.floor = recipe.min_sqnr if sqnr.floor is None else sqnr.floor
             requirement.binding, requirement.replaces_floor = binding, recipe.by_task
+            requirement.floor_asked = sqnr.floor is not None or not recipe.by_task
+            requirement.tolerance_asked = "tolerance" in asked_settings
+    for name, whole in wholes.items():
+        requirements[name].part_of = requirements[whole]
     return requirements
 
 

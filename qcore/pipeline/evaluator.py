@@ -12,7 +12,7 @@ from torch import Tensor
 from qcore.execute.executor import Executor, Watch
 from qcore.execute.padding import are_batched, tokens_per_sample, without_padding
 from qcore.execute.samples import Batch, Feed, Samples
-from qcore.graph.discrete import held_values, smooth_outputs
+from qcore.graph.discrete import drawn_values, held_values, label_outputs, smooth_outputs
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.tensors import to_torch
@@ -32,8 +32,6 @@ Run = Callable[[Feed], Values]
 _ROOM = 512 << 20
 #: Where a model has an output for each token, this many tokens say as much as one sample of another model.
 _TOKENS_IN_A_SAMPLE = 64
-#: Fewer samples than this give no standard error, however long they are.
-FEWEST_CHECKED = 8
 
 
 class Evaluator:
@@ -86,6 +84,21 @@ class Evaluator:
         requirements = choose_requirements(example, recipe, job.registry, judged, lenient=self._lenient)
         return Evaluation(requirements, allowed_noise(recipe.min_sqnr), example.batched)
 
+    def _require_of_file(self, samples: Samples, feed: Feed, outputs: Values) -> Evaluation:
+        """A file shows no inner values, and holds none at the float run's. So labels are judged as they are."""
+        graph = self._job.graph
+        tensors = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
+        floats = [name for name, value in tensors.items() if value.is_floating_point()]
+        evaluation = self._require(samples, feed, tensors, judged={*floats, *label_outputs(graph)})
+        if not self._lenient:
+            unaligned = (graph.outputs.keys() - self.judged()) | drawn_values(graph)
+            for name in unaligned.intersection(floats):
+                requirement = evaluation.requirements[name]
+                requirement.aligned = False
+                requirement.required &= requirement.has_task and requirement.certain
+                requirement.binding &= requirement.required
+        return evaluation
+
     def evaluate(self, samples: Samples | None = None) -> Evaluation:
         """The figures of the job's simulation as it now is, by default on the held-out samples."""
         job = self._job
@@ -120,8 +133,7 @@ class Evaluator:
             for feed, numbers in zip(self._job.progress(samples, "measuring"), samples.numbers, strict=True):
                 found, expected = run(feed), reference(feed)
                 if into is None:
-                    tensors = {name: value for name, value in expected.items() if isinstance(value, Tensor)}
-                    into = self._require(samples, feed, tensors, judged=tensors)
+                    into = self._require_of_file(samples, feed, expected)
                 into.add(feed, expected, found, numbers)
         assert into is not None, "there are no samples"
         return into

@@ -58,6 +58,10 @@ class Claim:
     options: Mapping[str, Any] = field(default_factory=dict)
     #: Computes, from all the values, what is judged in this one's place.
     decode: Callable[[Values], Tensor] | None = None
+    #: Whether the graph leaves no doubt. Only then may the metric replace the floor on SQNR; a guess adds to it.
+    certain: bool = False
+    #: The output whose metric reads this one too. The floor on SQNR holds here for as long as it holds there.
+    part_of: str | None = None
 
 
 @dataclass
@@ -99,6 +103,14 @@ class Metric:
     def suffices(self) -> bool:
         """Whether, on the samples so far, it says enough for the output to need no floor on its SQNR."""
         return True
+
+    @property
+    def chance(self) -> float:
+        """The mean error of an output that knows nothing of the sample, such as the best constant; if that is known.
+
+        An output that comes near it is ruined, and the default tolerance is never more than a third of it.
+        """
+        return math.inf
 
     def read(self, values: Mapping[str, Tensor], name: str) -> Tensor:
         """What it judges, from all the outputs of a batch. A metric of several outputs joins them here."""
@@ -142,7 +154,7 @@ class Metric:
         return f"{error:.3g}"
 
     def describe(self) -> str:
-        """The figure over all samples, in plain words."""
+        """The figures over all samples, in a few words. The one that is held to the tolerance comes last."""
         return f"{self.title} {self.show(self.mean)}"
 
     def figures(self) -> dict[str, float]:

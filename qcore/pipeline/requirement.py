@@ -3,30 +3,45 @@
 from __future__ import annotations
 
 import math
-import re
-import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from qcore.execute.padding import by_sample
 from qcore.pipeline.metric import Metric, Values
+from qcore.pipeline.rows import make_row
 from qcore.pipeline.sqnr import Sqnr, decibels
 
 #: Other samples differ from these. So a figure must clear its floor by two standard errors, or by this many dB.
 LARGEST_MARGIN = 2.5
 #: The floor in dB that weighs outputs against each other where none is set.
 _NOMINAL_FLOOR = 20.0
-#: Only its name tells a matrix of features from one of scores.
-_NOT_SCORES = re.compile("embed|hidden|pool|feat|box|state", re.IGNORECASE)
+#: Fewer samples than this give no standard error, however long they are.
+FEWEST_CHECKED = 8
+#: As shares of the error of an output that knows nothing: the most that a default limit allows, and where ruin begins.
+_MOST_OF_CHANCE, _RUIN = 1 / 3, 0.6
+#: Fewer changed labels than this may all be close calls.
+_FEWEST_MISSES = 4
+#: A value whose cosine with the float one is below this is negated, whatever its metric makes of that.
+_NEGATED = -0.5
 
 
 def allowed_noise(floor: float | None) -> float:
     """The share of noise that just meets a floor in dB."""
     return 10 ** (-(_NOMINAL_FLOOR if floor is None else floor) / 10)
+
+
+class _Room(NamedTuple):
+    """How far one figure is inside its limit."""
+
+    decibels: float
+    #: Two standard errors of that.
+    doubt: float
+    #: Whether the user has set the limit.
+    asked: bool
 
 
 @dataclass
@@ -45,22 +60,57 @@ class Requirement:
     floor: float | None = None
     #: Whether the metric's tolerance must hold.
     binding: bool = False
-    #: Whether the metric, once it says enough, takes the floor's place.
+    #: Whether the metric was asked for, or the graph leaves no doubt of it.
+    certain: bool = False
+    #: Whether a certain metric, once it says enough, takes the floor's place.
     replaces_floor: bool = False
+    #: Whether the user has set the floor, and the metric's tolerance.
+    floor_asked: bool = False
+    tolerance_asked: bool = False
     #: False for a value that is only shown.
-    judged: bool = True
+    required: bool = True
+    #: False where two runs cannot be compared element by element, as after a suppression. Only a metric judges then.
+    aligned: bool = True
     #: Computes, from all the values, what is judged in this one's place.
     decode: Callable[[Values], Tensor] | None = None
+    #: That of the output whose metric reads this one too.
+    part_of: Requirement | None = None
+    #: The length of the stream that it was also measured over, and whether these figures are the stream's.
+    stream_steps: int = 0
+    streamed: bool = False
 
     @property
     def has_task(self) -> bool:
         return self.metric is not self.sqnr and self.metric.judges
 
     @property
+    def _metric_tells(self) -> bool:
+        return self.has_task and self.certain and self.metric.suffices
+
+    @property
+    def _floor_replaced(self) -> bool:
+        return self.replaces_floor and self.binding and self._metric_tells
+
+    @property
+    def judged(self) -> bool:
+        """Whether it can fail."""
+        return self.required and not (self.part_of and self.part_of._floor_replaced)
+
+    @property
     def least_sqnr(self) -> float | None:
         """The floor on SQNR, if one holds."""
-        replaced = self.replaces_floor and self.binding and self.metric.suffices
-        return None if replaced or not self.sqnr.is_float else self.floor
+        holds = self.judged and self.aligned and self.sqnr.is_float and not self._floor_replaced
+        return self.floor if holds else None
+
+    @property
+    def limit(self) -> float | None:
+        """The largest mean error of the task's metric, if one holds."""
+        metric = self.metric
+        if not (self.binding and self.has_task and (metric.suffices or self.floor is None or metric.power == 1)):
+            return None
+        if self.tolerance_asked or not self._metric_tells:
+            return metric.tolerance
+        return min(metric.tolerance, metric.chance * _MOST_OF_CHANCE)
 
     @property
     def by_task(self) -> bool:
@@ -104,31 +154,81 @@ class Requirement:
         if self.has_task:
             self.metric.merge(other.metric)
 
+    def _rooms(self) -> Iterator[_Room]:
+        sqnr, metric = self.sqnr, self.metric
+        if (floor := self.least_sqnr) is not None:
+            yield _Room(sqnr.worst - floor, 2 * sqnr.uncertainty_db, self.floor_asked)
+            yield _Room(sqnr.typical - floor, 0.0, self.floor_asked)
+        if (limit := self.limit) is not None:
+            doubt = metric.power * decibels(metric.mean + 2 * metric.uncertainty, metric.mean) if metric.mean else 0
+            yield _Room(metric.power * decibels(limit, metric.mean), max(doubt, 0), self.tolerance_asked)
+
     def headroom(self, margin: float = LARGEST_MARGIN) -> float:
         """By how many dB the noise could grow before it fails, keeping at most `margin` in hand."""
-        sqnr, metric, rooms = self.sqnr, self.metric, [math.inf]
-        if (floor := self.least_sqnr) is not None:
-            rooms.append(sqnr.worst - min(2 * sqnr.uncertainty_db, margin) - floor)
-            rooms.append(sqnr.typical - floor)
-        if self.binding and self.has_task and (metric.suffices or self.floor is None or metric.power == 1):
-            room = metric.power * decibels(metric.tolerance, metric.mean)
-            doubt = metric.power * decibels(metric.mean + 2 * metric.uncertainty, metric.mean) if metric.mean else 0
-            rooms.append(room - min(max(doubt, 0), margin))
-        return min(rooms)
+        return min((room.decibels - min(room.doubt, margin) for room in self._rooms()), default=math.inf)
+
+    @property
+    def missed_asked_bound(self) -> bool:
+        """Whether it misses a floor or a tolerance that the user has set."""
+        return any(room.asked and room.decibels < 0 for room in self._rooms())
+
+    @property
+    def too_few(self) -> bool:
+        """Whether other samples could well give the other answer: these are a handful, or a limit is within doubt."""
+        rooms = list(self._rooms())
+        if rooms and 0 < len(self.sqnr.errors) < FEWEST_CHECKED:
+            return True
+        clearly_fails = self.ruined or any(room.decibels < -room.doubt for room in rooms)
+        return not clearly_fails and any(room.decibels < room.doubt for room in rooms)
+
+    @property
+    def ruined(self) -> bool:
+        """Whether it is of no use under any recipe: NaN, negated, or hardly better than a constant."""
+        sqnr, metric = self.sqnr, self.metric
+        if not self.judged:
+            return False
+        if not sqnr.is_float:
+            return self._labels_miss(_RUIN)
+        if sqnr.has_nan or (self.aligned and (sqnr.cosine or 0) < _NEGATED):
+            return True
+        if self._metric_tells:
+            return metric.mean > metric.chance * _RUIN
+        return self.aligned and sqnr.signal > 0 and sqnr.varying < decibels(1, _RUIN)
+
+    def _labels_miss(self, share_of_chance: float) -> bool:
+        """Whether more labels have changed than this share of those that the commonest label would get wrong."""
+        sqnr = self.sqnr
+        misses, chance = sqnr.count - sqnr.equal, sqnr.count - max(sqnr.labels.values(), default=0)
+        return self.judged and min(misses, chance) >= _FEWEST_MISSES and misses > chance * share_of_chance
 
     def failure(self) -> str | None:
         """How it fails on these samples, in words."""
-        if self.headroom(0) >= 0:
-            return None
-        sqnr, metric, floor = self.sqnr, self.metric, self.least_sqnr
+        reason = self._missed_limit() or (self._ruin() if self.ruined else None)
+        return f"over a stream of {self.stream_steps} steps, {reason}" if reason and self.streamed else reason
+
+    def _missed_limit(self) -> str | None:
+        sqnr, metric, floor, name = self.sqnr, self.metric, self.least_sqnr, f'"{self.name}"'
+        if not sqnr.is_float and self._labels_miss(_MOST_OF_CHANCE):
+            return f"{name} equals the float model's in only {sqnr.equal} of {sqnr.count}"
+        if self.judged and sqnr.has_nan:
+            return f"{name} has NaN or infinity where the float model has numbers"
         for subject, ratio in (
-            (f'"{self.name}"', sqnr.overall),
-            (f'a small-valued part of "{self.name}"', sqnr.worst),
-            (f'the typical sample of "{self.name}"', sqnr.typical),
+            (name, sqnr.overall),
+            (f"what varies between the samples in {name}", sqnr.varying),
+            (f"a small-valued part of {name}", sqnr.worst),
+            (f"the typical sample of {name}", sqnr.typical),
         ):
             if floor is not None and ratio < floor:
                 return f"{subject} has {ratio:.1f} dB, below the floor of {floor:g} dB"
-        return f'"{self.name}" has {self._task_figure()}, past the limit of {metric.show(metric.tolerance)}'
+        if (limit := self.limit) is not None and metric.mean > limit:
+            return f"{name} has {self._task_figure()}, past the limit of {metric.show(limit)}"
+        return None
+
+    def _ruin(self) -> str:
+        if (self.sqnr.cosine or 0) < _NEGATED:
+            return f'"{self.name}" has the opposite sign of the float model\'s'
+        figure = self._task_figure() if self._metric_tells else f"{self.sqnr.varying:.1f} dB"
+        return f'"{self.name}" has {figure}, which is hardly better than a constant'
 
     def brief(self) -> str:
         """The figure that it is judged by."""
@@ -175,28 +275,5 @@ class Requirement:
         return zip(by_sample(feed, expected, self.batched), by_sample(feed, given, self.batched), strict=True)
 
     def row(self) -> dict[str, Any]:
-        """Its entry in `--json`, with the line of the summary as "text"."""
-        sqnr, metric = self.sqnr, self.metric
-        if not sqnr.is_float:
-            text = f"{sqnr.agreement:.1%} equal to float"
-            return {"name": self.name, "agreement": round(sqnr.agreement, 4), "text": text}
-        row = {"name": self.name, "sqnr_db": round(sqnr.overall, 2), "worst_part_db": round(sqnr.worst, 2)}
-        text = sqnr.describe()
-        if self.has_task:
-            row |= {"error": _finite(metric.mean), "tolerance": metric.tolerance, **metric.figures()}
-            text = metric.describe() if self.by_task else f"{metric.describe()}; {text}"
-        elif metric is sqnr and sqnr.top1_agreement is not None and not _NOT_SCORES.search(self.name):
-            row["top1_agreement"] = round(sqnr.top1_agreement, 4)
-            text += f", top-1 agreement {row['top1_agreement']:.1%}"
-        shown = metric if self.has_task else sqnr
-        errors = shown.errors
-        if len(errors) > 1 and any(errors.values()):
-            worst, typical = max(errors, key=errors.__getitem__), statistics.median(errors.values())
-            row |= {"typical_error": _finite(typical), "worst_error": _finite(errors[worst]), "worst_sample": worst}
-            text += f". Typical sample {shown.show(typical)}, worst {shown.show(errors[worst])} (sample {worst})"
-        return row | {"metric": self.metric_name, "text": text}
-
-
-def _finite(number: float) -> float | None:
-    """JSON has no infinity."""
-    return float(f"{number:.4g}") if math.isfinite(number) else None
+        """Its entry in `--json`, with the line of the summary as "text", and more words as "detail"."""
+        return make_row(self)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from qcore.pipeline.metric import Claim, Example, Metric
+from qcore.pipeline.variation import Variation, standard_error_db
 
 #: Reported for equal values, so that every figure is finite.
 EXACT_DB = 200.0
@@ -19,6 +21,10 @@ EXACT_DB = 200.0
 _GAP = 400.0
 #: Anything this far below the rest is rounding residue.
 _RESIDUE = 1e-12
+#: A value whose variation is this far below its energy is a constant, but for the rounding of float32.
+_CONSTANT = 1e-11
+#: With fewer samples, a slice may vary far less than the others by chance.
+_FEWEST_FOR_VARYING_PARTS = 8
 #: Values from this size up are a mask's, if a gap parts them from all the others.
 _MASK = 5000.0
 #: The squares of many errors of this size still sum to a float32.
@@ -57,12 +63,32 @@ def _share(signal: float, noise: float) -> float:
     return noise / signal
 
 
+class _Part(NamedTuple):
+    """Some slices along one axis."""
+
+    axis: int
+    chosen: Tensor
+    signal: float
+    noise: float
+
+
+def _small_parts(axis: int, signal: Tensor, noise: Tensor, among: Tensor) -> Iterator[_Part]:
+    """The slices `among` which a gap parts from all those with more signal."""
+    levels = signal[among & (signal > signal.max() * _RESIDUE)].sort().values
+    for level in levels[:-1][levels[1:] > levels[:-1] * _GAP]:
+        chosen = among & (signal <= level)
+        yield _Part(axis, chosen, float(signal[chosen].sum()), float(noise[chosen].sum()))
+
+
 @dataclass
 class Sqnr(Metric):
-    """The signal-to-noise ratio against float: of the whole, of a small-valued part, and of the typical sample.
+    """The signal-to-noise ratio against float: of the whole, of what varies, of small parts, of the typical sample.
 
-    A small-valued part is a set of slices along one axis that lie 26 dB or more below all the others. Probabilities
-    that sum to 1 are taken whole. A mask's values, such as −10,000, are left out.
+    What varies is the output less each element's mean over the samples, so an offset is no signal. An output that is
+    the same for all samples is taken whole.
+
+    A small-valued part is a set of slices along one axis that lie, or vary, 26 dB or more below all the others.
+    Probabilities that sum to 1 are taken whole. A mask's values, such as −10,000, are left out.
 
     An output that is not float, or is chosen by ArgMax, TopK or NMS, is judged by the values that it is chosen by.
     Where layers work on such a choice, as on a detector's proposals, the choice is held at the float run's, and those
@@ -82,9 +108,14 @@ class Sqnr(Metric):
         self.signal = self.noise = self._overlap = 0.0
         self.is_float = True
         #: The number of elements seen.
-        self.count = self._equal = 0
+        self.count = self.equal = 0
+        #: Whether it has NaN or infinity where the float model has a number.
+        self.has_nan = False
+        #: For integers: how often the float model gives each.
+        self.labels: Counter[int] = Counter()
+        self._variation = Variation()
         #: Of what may be scores over classes: all rows, and those whose largest value stays in its place.
-        self._rows = self._same_top = 0
+        self.rows = self.same_top = 0
         #: Over the samples, the sums of products of their signal and noise.
         self._products = torch.zeros(2, 2, dtype=torch.float64)
         #: For each axis that may hold parts: signal and noise of each slice. None until a tensor shows its axes.
@@ -102,35 +133,50 @@ class Sqnr(Metric):
         return (Claim(name, 0.0) for name in example.values)
 
     def add(self, sample: int, reference: Tensor, found: Tensor) -> None:
-        share = self.accumulate(reference, found)
-        if self.is_float:
-            self.errors[sample] = math.inf if math.isnan(share) else share
-            self._count_top_choices(reference, found)
+        unmasked, signal, noise = self._sum_up(reference, found)
+        if not self.is_float:
+            values, counts = reference.long().unique(return_counts=True)
+            self.labels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+            return
+        share = _share(signal, noise)
+        self.errors[sample] = math.inf if math.isnan(share) else share
+        self._variation.add(unmasked, noise)
+        self._count_top_choices(reference, found)
 
     def error(self, reference: Tensor, found: Tensor) -> float:
         return self.whole().accumulate(reference, found)
 
     def accumulate(self, reference: Tensor, found: Tensor) -> float:
-        """Add two tensors, of any number of samples, to the sums. Returns their own share of noise."""
+        """Add two tensors, of any number of samples, to the sums. Returns their own share of noise.
+
+        Unlike `add` it does not look for what varies between samples, so it suits the values inside a model.
+        """
+        _, signal, noise = self._sum_up(reference, found)
+        return _share(signal, noise)
+
+    def _sum_up(self, reference: Tensor, found: Tensor) -> tuple[Tensor, float, float]:
+        """Returns the reference without a mask's values, its energy, and that of the error."""
         self.is_float = reference.is_floating_point()
         if reference.shape != found.shape:  # a selection came out differently: all of the signal is lost
             found = torch.zeros_like(reference)
         reference, found = reference.detach().cpu(), found.detach().cpu()
         self.count += reference.numel()
         if not self.is_float:
-            self._equal += int((reference == found).sum())
-            return 0.0
+            self.equal += int((reference == found).sum())
+            return reference, 0.0, 0.0
         reference, error = _signal_and_error(reference, found)
         powers = torch.stack([reference, error]).square_()
         samples = len(reference) if reference.ndim > 1 and reference.numel() else 1
         rows = powers.reshape(2, samples, -1).sum(2).double()
         signal, noise = rows.sum(1).tolist()
+        if noise > _LARGEST_ERROR:
+            self.has_nan |= bool(((error != 0) & ~found.isfinite()).any())
         self.signal += signal
         self.noise += noise
         self._overlap += float(torch.dot(reference.flatten(), error.flatten()))
         self._products = self._products + rows @ rows.T
         self._add_slices(reference, powers)
-        return _share(signal, noise)
+        return reference, signal, noise
 
     def _add_slices(self, reference: Tensor, powers: Tensor) -> None:
         """An axis is given up as soon as its length varies."""
@@ -150,9 +196,9 @@ class Sqnr(Metric):
         if reference.ndim > 2 and reference.shape[2:].numel() == 1:  # scores straight from a pooled Conv
             reference, found = reference.flatten(1), found.flatten(1)
         if reference.ndim == 2 and reference.shape[1] > 1:
-            self._rows += len(reference)
+            self.rows += len(reference)
             if reference.shape == found.shape:
-                self._same_top += int((reference.argmax(1) == found.argmax(1)).sum())
+                self.same_top += int((reference.argmax(1) == found.argmax(1)).sum())
 
     def merge(self, other: Self) -> None:
         super().merge(other)
@@ -161,9 +207,12 @@ class Sqnr(Metric):
         self.noise += other.noise
         self.count += other.count
         self._overlap += other._overlap
-        self._equal += other._equal
-        self._rows += other._rows
-        self._same_top += other._same_top
+        self.has_nan |= other.has_nan
+        self.equal += other.equal
+        self.labels += other.labels
+        self.rows += other.rows
+        self.same_top += other.same_top
+        self._variation.merge(other._variation)
         self._products = self._products + other._products
         if self._slices is None:
             self._slices = other._slices
@@ -175,8 +224,12 @@ class Sqnr(Metric):
         return f"{decibels(1, error):.1f} dB"
 
     def describe(self) -> str:
-        part = f" ({self.worst:.1f} dB in its small-valued part)" if self.worst < self.overall else ""
-        return f"SQNR {self.overall:.1f} dB{part}"
+        """The ratio of the whole, and the lowest of the others if a reader would miss it."""
+        lowest = min(self.worst, self.typical)
+        if lowest > self.overall - 1:
+            return f"SQNR {lowest:.1f} dB"
+        where = {self.worst: "its small-valued part", self.varying: "what varies", self.typical: "the typical sample"}
+        return f"SQNR {self.overall:.1f} dB, {lowest:.1f} dB in {where[lowest]}"
 
     @property
     def overall(self) -> float:
@@ -184,9 +237,23 @@ class Sqnr(Metric):
         return decibels(self.signal, self.noise)
 
     @property
+    def varies(self) -> bool:
+        """Whether the float value is known to differ between the samples."""
+        return self._variation.energy > self.signal * _CONSTANT
+
+    @property
+    def _varying_signal(self) -> float:
+        return min(self._variation.energy, self.signal) if self.varies else self.signal
+
+    @property
+    def varying(self) -> float:
+        """The ratio of what varies between the samples to all of the noise, in dB. A constant has about 0."""
+        return decibels(self._varying_signal, self.noise)
+
+    @property
     def worst(self) -> float:
-        """The lowest ratio of the whole and of its small-valued parts, in dB."""
-        return min([self.overall, *(decibels(signal, noise) for _, _, signal, noise in self._parts())])
+        """The lowest ratio of the whole, of what varies, and of the small-valued parts, in dB."""
+        return min([self.varying, *(decibels(part.signal, part.noise) for part in self._parts())])
 
     @property
     def typical(self) -> float:
@@ -206,35 +273,30 @@ class Sqnr(Metric):
 
     @property
     def uncertainty_db(self) -> float:
-        """The standard error of `overall`, from how much the samples differ."""
-        if not (self.signal and self.noise):
-            return 0.0
-        slope = torch.tensor([1 / self.signal, -1 / self.noise], dtype=torch.float64)
-        return 10 / math.log(10) * math.sqrt(max(float(slope @ self._products @ slope), 0))
+        """The standard error of `overall` or of `varying`, whichever is larger, from how much the samples differ."""
+        whole = standard_error_db(torch.tensor([self.signal, self.noise], dtype=torch.float64), self._products)
+        return max(whole, self._variation.uncertainty_db) if self.varies else whole
 
     @property
     def agreement(self) -> float:
         """For integers: the share that is equal."""
-        return self._equal / self.count if self.count else 1.0
+        return self.equal / self.count if self.count else 1.0
 
     @property
     def top1_agreement(self) -> float | None:
         """For a matrix: the share of the rows whose largest value stays in its place."""
-        return self._same_top / self._rows if self._rows else None
+        return self.same_top / self.rows if self.rows else None
 
-    def _parts(self) -> list[tuple[int, Tensor, float, float]]:
-        """The small-valued parts: an axis, which of its slices, and their signal and noise."""
-        found = []
+    def _parts(self) -> Iterator[_Part]:
         for axis, (signal, noise) in (self._slices or {}).items():
-            levels = signal[signal > signal.max() * _RESIDUE].sort().values
-            for level in levels[:-1][levels[1:] > levels[:-1] * _GAP]:
-                chosen = signal <= level
-                found.append((axis, chosen, float(signal[chosen].sum()), float(noise[chosen].sum())))
-        return found
+            yield from _small_parts(axis, signal, noise, among=torch.ones_like(signal, dtype=torch.bool))
+            varying = self._variation.by_slice(axis)
+            if varying is not None and len(self.errors) >= _FEWEST_FOR_VARYING_PARTS:
+                yield from _small_parts(axis, varying, noise, among=varying > signal * _CONSTANT)
 
     def importance(self, value: Tensor) -> Tensor:
         """For each element, one over the signal of the smallest part that it belongs to."""
-        weights = value.new_full((), 1 / self.signal if self.signal else 0.0)
+        weights = value.new_full((), 1 / self._varying_signal if self.signal else 0.0)
         for axis, chosen, signal, _ in self._parts():
             shaped = chosen.reshape(-1, *[1] * (value.ndim - axis - 1)).to(value.device)
             if len(chosen) == value.shape[axis]:

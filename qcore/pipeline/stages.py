@@ -20,12 +20,12 @@ from qcore.execute.screening import screen
 from qcore.execute.splitting import set_apart
 from qcore.pipeline import checks
 from qcore.pipeline.backend import Screening, backend_entry, plan_export
-from qcore.pipeline.evaluator import FEWEST_CHECKED
 from qcore.pipeline.job import Job
 from qcore.pipeline.loading import load
 from qcore.pipeline.passes import Validating, build_pass
 from qcore.pipeline.report import make_report
 from qcore.pipeline.request import PassChoice, RecipeChoice, Request
+from qcore.pipeline.requirement import FEWEST_CHECKED
 from qcore.pipeline.resolving import Resolved, resolve
 from qcore.pipeline.result import Result
 from qcore.quant.rules import check_rules, remember_origins

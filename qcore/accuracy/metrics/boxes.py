@@ -79,16 +79,20 @@ class Boxes(Metric):
     @classmethod
     def claims(cls, example: Example) -> Iterator[Claim]:
         for name in heads(example):
-            yield Claim(name, 0.4)
+            yield Claim(name, 0.4, certain=True)
         for name, parts in separate_boxes(example).items():
             user_names_parts = name in example.asked and "scores" in example.asked[name][1]
-            yield Claim(name, 0.8, {} if user_names_parts else parts)
+            yield Claim(name, 0.8, {} if user_names_parts else parts, certain=True)
         if tail := box_decoding(example):
-            yield Claim(next(iter(tail.graph.inputs)), 1.0, decode=tail.decode)
+            yield Claim(next(iter(tail.graph.inputs)), 1.0, decode=tail.decode, certain=True)
 
     @property
     def suffices(self) -> bool:
         return sum(count.candidates for count in self._counts.values()) >= _FEWEST_BOXES
+
+    @property
+    def chance(self) -> float:
+        return 1.0
 
     def read(self, values: Mapping[str, Tensor], name: str) -> Tensor:
         """Separate outputs are joined into rows."""

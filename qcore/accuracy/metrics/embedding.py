@@ -66,4 +66,4 @@ class Embedding(Metric):
             return super().describe()
         vectors = torch.stack(self._pooled, 1)
         before, after = (vectors @ vectors.mT - 2 * torch.eye(len(self._pooled))).argmax(-1)
-        return f"{super().describe()}, {int((before == after).sum())} of {len(before)} nearest neighbours kept"
+        return f"{int((before == after).sum())} of {len(before)} nearest neighbours kept, {super().describe()}"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from qcore.accuracy.metrics.sources import source_of
@@ -18,6 +20,10 @@ _LEAST_PROBABILITY = 1e-6
 _LARGEST_LOGIT = 1e9
 #: Logits whose mean is this many times their spread would pass any floor on SQNR, whatever they said.
 _LARGE_OFFSET = 5.0
+#: A table with fewer rows may hold hours or shops, and an output that is as wide a forecast.
+_SMALL_VOCABULARY = 256
+#: Rows that differ by fewer nats than this are alike, but for rounding.
+_LEAST_INFORMATION = 1e-5
 
 
 def are_probabilities(value: Tensor, axis: int = -1) -> bool:
@@ -42,6 +48,14 @@ def is_logits(graph: Graph, name: str, sample: Tensor) -> bool:
     return before is not None and before.kind in ("GlobalAveragePool", "AveragePool", "ReduceMean")
 
 
+def _scores_tokens(example: Example, name: str, sample: Tensor) -> bool:
+    """Whether a model of tokens gives a row over its vocabulary for each. Two of three signs must say so."""
+    reads_tokens = any(isinstance(ids, Tensor) and not ids.is_floating_point() for ids in example.feed.values())
+    width = sample.shape[-1]
+    signs = "logit" in name.casefold(), width in _vocabulary_sizes(example.graph), width >= _SMALL_VOCABULARY
+    return reads_tokens and sum(signs) >= 2
+
+
 def _vocabulary_sizes(graph: Graph) -> set[int]:
     tables = (graph.constant(operation, 0) for operation in graph.walk() if operation.kind == "Gather")
     return {len(table) for table in tables if table is not None and table.ndim == 2 and len(table) > table.shape[1]}
@@ -51,7 +65,8 @@ def _vocabulary_sizes(graph: Graph) -> set[int]:
 class Logits(Metric):
     """The KL divergence from the float model's distribution, and how often the top choice agrees.
 
-    It takes logits or probabilities. An offset in a row of logits changes neither figure.
+    It takes logits or probabilities. An offset in a row of logits changes neither figure. It replaces the floor on
+    SQNR for a language model's logits, and adds to it for a classifier's.
     """
 
     #: The largest mean divergence, in nats.
@@ -60,6 +75,9 @@ class Logits(Metric):
     axis: int = -1
     _agreeing: int = field(default=0, init=False, repr=False)
     _rows: int = field(default=0, init=False, repr=False)
+    #: Over the float model's rows, by their width: the sum of the probabilities. And that of all their entropies.
+    _probabilities: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
+    _entropy: float = field(default=0.0, init=False, repr=False)
 
     title = "KL divergence"
     leniency = 6.0
@@ -68,12 +86,24 @@ class Logits(Metric):
     def claims(cls, example: Example) -> Iterator[Claim]:
         for name, sample in example.first_sample.items():
             if is_logits(example.graph, name, sample):
-                yield Claim(name, 0.6)
+                yield Claim(name, 0.6, certain=_scores_tokens(example, name, sample))
 
     @property
     def suffices(self) -> bool:
         """A classifier gives one row for each sample, and a few dozen rows rarely hold a close call."""
-        return self._rows > len(self.errors)
+        return self._rows > len(self.errors) and self.chance < math.inf
+
+    @property
+    def chance(self) -> float:
+        """The best constant is the mean distribution. Its divergence is its entropy less that of the mean row."""
+        pooled = sum(
+            float(sums.sum() * torch.special.entr(sums / sums.sum()).sum()) for sums in self._probabilities.values()
+        )
+        information = (pooled - self._entropy) / max(self._rows, 1)
+        return information if information > _LEAST_INFORMATION else math.inf
+
+    def _add_probabilities(self, sums: Tensor) -> None:
+        self._probabilities[len(sums)] = sums + self._probabilities.get(len(sums), 0)
 
     def _log_probabilities(self, reference: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
         if reference.ndim > 2 and reference.shape[2:].numel() == 1:  # scores straight from a pooled Conv
@@ -87,12 +117,18 @@ class Logits(Metric):
         expected, given = self._log_probabilities(reference, found)
         self._agreeing += int((expected.argmax(-1) == given.argmax(-1)).sum())
         self._rows += expected.shape[:-1].numel()
-        return max(float(_divergence(expected, given)), 0.0)
+        probabilities = expected.exp()
+        self._add_probabilities(probabilities.reshape(-1, expected.shape[-1]).sum(0).double())
+        self._entropy -= float((probabilities * expected).sum(-1).double().sum())
+        return max(float((probabilities * (expected - given)).sum(-1).mean()), 0.0)
 
     def merge(self, other: Self) -> None:
         super().merge(other)
         self._agreeing += other._agreeing
         self._rows += other._rows
+        self._entropy += other._entropy
+        for sums in other._probabilities.values():
+            self._add_probabilities(sums)
 
     @property
     def agreement(self) -> float:
@@ -109,7 +145,7 @@ class Logits(Metric):
         return _divergence(*self._log_probabilities(reference, found))
 
     def describe(self) -> str:
-        return f"{super().describe()}, the top choice agrees in {self.agreement:.1%}"
+        return f"top-1 agrees on {self._agreeing:,} of {self._rows:,}, {super().describe()}"
 
     def figures(self) -> dict[str, float]:
         return {"top1_agreement": round(self.agreement, 4)}

@@ -14,6 +14,8 @@ from qcore.pipeline.sqnr import decibels
 
 #: A waveform is at least this long, and an audio rate leaves neighbouring samples alike.
 _SHORTEST_WAVEFORM, _LEAST_SMOOTHNESS = 2048, 0.3
+#: A synthesizer makes at least this many samples of each frame or letter.
+_LEAST_UPSAMPLING = 8
 
 
 def _is_waveform(sample: Tensor) -> bool:
@@ -24,9 +26,19 @@ def _is_waveform(sample: Tensor) -> bool:
     return bool(centred and (wave[1:] * wave[:-1]).sum() > _LEAST_SMOOTHNESS * wave.square().sum())
 
 
+def _is_synthesized(example: Example, waveform: Tensor) -> bool:
+    """Whether the model upsamples to it from something far shorter, so that its phase is the model's own choice."""
+    upsamples = any(operation.kind == "ConvTranspose" for operation in example.graph.walk())
+    lengths = (length for given in example.feed.values() for length in getattr(given, "shape", ()))
+    return upsamples and max(lengths, default=0) * _LEAST_UPSAMPLING <= waveform.numel()
+
+
 @dataclass
 class Spectrum(Metric):
-    """The signal-to-noise ratio of a waveform's short-time magnitudes. It ignores phase, as the ear does."""
+    """The signal-to-noise ratio of a waveform's short-time magnitudes. It ignores phase, as the ear does.
+
+    It replaces the floor on SQNR for a synthesizer, and adds to it for any other waveform.
+    """
 
     #: The largest noise, as a share of the signal.
     tolerance: float = 0.01
@@ -44,7 +56,12 @@ class Spectrum(Metric):
     def claims(cls, example: Example) -> Iterator[Claim]:
         for name, sample in example.first_sample.items():
             if _is_waveform(sample):
-                yield Claim(name, 0.3)
+                yield Claim(name, 0.3, certain=_is_synthesized(example, sample))
+
+    @property
+    def chance(self) -> float:
+        """That of silence."""
+        return 1.0
 
     def _magnitudes(self, waveform: Tensor) -> Tensor:
         window, hop = torch.hann_window(self.window, device=waveform.device), max(self.window // 4, 1)

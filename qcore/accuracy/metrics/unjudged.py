@@ -38,9 +38,11 @@ class Unjudged(Metric):
         if any(example.floats[claim.name].ndim > 2 for claim in Logits.claims(example)):
             caches = [name for name, value in example.floats.items() if _is_cache(example.graph, name, value)]
             yield from (Claim(name, 0.7) for name in caches)
-        read = [parts["scores"] for parts in separate_boxes(example).values()]
-        yield from (Claim(name, 0.75) for name in read)
-        read = [options["scores"] for _, options in example.asked.values() if "scores" in options]
+        for boxes, parts in separate_boxes(example).items():
+            yield Claim(parts["scores"], 0.75, part_of=boxes)
+        for boxes, (_, options) in example.asked.items():
+            if "scores" in options:
+                yield Claim(options["scores"], 0.9, part_of=boxes)
         if tail := box_decoding(example):
-            read += list(tail.graph.inputs)[1:]
-        yield from (Claim(name, 0.9) for name in read)
+            first, *others = tail.graph.inputs
+            yield from (Claim(name, 0.9, part_of=first) for name in others)

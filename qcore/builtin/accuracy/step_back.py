@@ -10,8 +10,8 @@ from qcore.accuracy.search.steps import fallback_formats
 from qcore.accuracy.search.tradeoff import Choice
 from qcore.builtin.accuracy.remedies import refit_ranges, scale_channels, undo_harmful_passes
 from qcore.errors import check_counts
-from qcore.pipeline.evaluator import FEWEST_CHECKED
 from qcore.pipeline.job import Job
+from qcore.pipeline.requirement import FEWEST_CHECKED
 from qcore.pipeline.trial import Trial
 
 log = logging.getLogger(__name__)

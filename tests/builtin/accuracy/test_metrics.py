@@ -36,7 +36,7 @@ def test_embeddings_give_the_cosine_and_count_neighbours():
     vectors = [[torch.tensor([[math.cos(math.radians(a)), math.sin(math.radians(a))]]) for a in p] for p in angles]
     found = measured("embedding", *vectors)
     assert found.errors[3] == pytest.approx(0.5)
-    assert found.describe() == "cosine 0.8750, 3 of 4 nearest neighbours kept"
+    assert found.describe() == "3 of 4 nearest neighbours kept, cosine 0.8750"
 
 
 def test_a_waveform_that_moves_in_phase_keeps_its_spectrum():
