@@ -45,7 +45,7 @@ def test_a_decoder_is_judged_by_its_logits_and_not_by_its_cache(tmp_path):
     assert min(row["sqnr_db"] for row in result.report["outputs"]) < 3
     assert "step-back" not in result.report["details"]
     assert str(result).count("Output ") == 1
-    assert "Output logits (logits): KL divergence" in str(result)
+    assert "top-1 agrees on " in result.report["outputs"][0]["text"]
     assert qcore.verify(graph, tmp_path / "int8.onnx", [data])["passed"]
 
 
