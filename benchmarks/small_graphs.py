@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import scoring
 
+from qcore import read_samples
 from qcore.onnx import write_onnx
 from qcore.pipeline import load_recipe, stages
 
@@ -31,7 +32,7 @@ class Collector:
         def finish_and_time(job):
             original, is_default = job.graph.copy(), job.recipe.to_dict() == self.default
             result = finish(job)
-            if is_default and job.backend == "onnxruntime" and result.example:
+            if is_default and job.backend == "onnxruntime" and job.data:
                 with suppress(Exception):  # such as a custom operator, which only its test can run
                     self.time(original, result)
             return result
@@ -42,7 +43,8 @@ class Collector:
         before, after = (self.folder / f"{len(self.rows)}-{kind}.onnx" for kind in ("float", "int8"))
         write_onnx(original, before)
         result.export(after)
-        feed = {name: np.asarray(value) for name, value in result.example.read().items()}
+        single = read_samples(result.job.data[:1], original, batch_size=1)[0]
+        feed = {name: np.asarray(value) for name, value in single.items()}
         (speedup,) = scoring.speedups(before, [after], feed, rounds=300)
         modes = " and ".join(sorted({layer["mode"] for layer in result.report["layers"]}))
         self.rows.append((speedup, after.name, modes, os.environ["PYTEST_CURRENT_TEST"].partition(" (")[0]))

@@ -5,13 +5,12 @@ from qcore.accuracy.probe import Probe, tapped
 from qcore.accuracy.search.search import FormatSearch
 from qcore.accuracy.search.steps import fallback_formats
 from qcore.accuracy.sensitivity import output_noise
-from qcore.accuracy.timing import time_export
 from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.evaluator import Evaluator, compare
 from qcore.pipeline.metric import Claim, Example
-from qcore.pipeline.report import describe_outputs
 from qcore.pipeline.requirement import Requirement
 from qcore.pipeline.sqnr import Sqnr
+from qcore.pipeline.summary import describe_outputs
 from qcore.pipeline.trial import Trial
 
 __all__ = [
@@ -30,5 +29,4 @@ __all__ = [
     "fallback_formats",
     "output_noise",
     "tapped",
-    "time_export",
 ]

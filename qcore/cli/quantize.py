@@ -14,10 +14,6 @@ from qcore.cli.arguments import add_job_arguments, job_settings
 from qcore.plugin.registry import Registry
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} kB"
-
-
 def _under_torchrun() -> bool:
     """Not WORLD_SIZE, which schedulers also set for commands that have nothing to do with each other."""
     return "TORCHELASTIC_RUN_ID" in os.environ
@@ -28,7 +24,17 @@ def _is_same(first: Path, second: str) -> bool:
 
 
 class Quantize:
-    """Quantize a model, write it, and print a summary.
+    """Quantize a model, write it, run the file in its runtime, and print a verdict. "Failed" exits with 1.
+
+    A file departs from its simulation, and fails, if an output is below 30 dB and has 10 dB more noise than simulated;
+    6 dB, if it also misses its limit. Where an output is chosen by ArgMax, NMS or the like, the values that decide
+    it are taken from a second file that also gives them. Beside the recipe, layers, notes and warnings, `--json` has:
+
+    - `verdict`: "passed", "lossy" or "failed"; null with no samples. `reasons` says why it is no pass, `blamed` names
+      layers with their share of the noise, and `remedies` what to try.
+    - `measured_on`: "file" or "simulation". `runtime` ran the file, perhaps as a `stand_in`; or `not_run` says why not.
+    - `measured_samples` of all the `samples`; whether they were `untouched`; and whether they are `too_few` to tell.
+    - `outputs`, `files`, `bytes_before` and `bytes_after`; and `float_ms`, `quantized_ms` and `speedup`.
 
     A run that `--save` kept is accepted as MODEL:
 
@@ -52,11 +58,9 @@ class Quantize:
         return job_settings(arguments) | own
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
-        from qcore.accuracy.timing import time_export
         from qcore.pipeline import saved, stages
         from qcore.pipeline.backend import backend_for
         from qcore.pipeline.plan import FilePlan
-        from qcore.pipeline.report import describe_gain, summarize
 
         if _under_torchrun():  # only the first process has a plan, and all must choose alike
             arguments.backend = arguments.backend or backend_for(arguments.output, registry)
@@ -72,17 +76,5 @@ class Quantize:
             arguments.save.expanduser().parent.mkdir(parents=True, exist_ok=True)  # it may be the new output folder
             result.save(arguments.save, force=arguments.force)
         export = result.export(output, plan=plan)
-        before = result.graph.size_to_compare(export.path)
-        report = result.report | time_export(result, export) | {"notes": [*result.report["notes"], *export.notes]}
-        if arguments.json:
-            sizes = {"files": list(map(str, export.files)), "bytes_before": before, "bytes_after": export.size}
-            print(json.dumps(sizes | {"left_out": export.left_out} | report, indent=2))
-        else:
-            part = f", without {' and '.join(export.left_out)}" if export.left_out else ""
-            gain = describe_gain(before / export.size, "smaller", "larger")
-            print(f"Wrote {output}{part}: {_size(before)} -> {_size(export.size)}, {gain}")
-            if export.companions:
-                extra = _size(sum(file.stat().st_size for file in export.companions))
-                print(f"Beside it, and not deployed: {', '.join(file.name for file in export.companions)} ({extra})")
-            print("\n".join(summarize(report)))
-        return 0
+        print(json.dumps(export.report, indent=2) if arguments.json else export.summary(verbose=arguments.verbose))
+        return 1 if export.verdict == "failed" else 0

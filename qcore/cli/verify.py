@@ -20,7 +20,6 @@ from qcore.cli.arguments import (
     add_outputs_argument,
     data_settings,
 )
-from qcore.cli.quantize import _size
 from qcore.errors import InputError, listing
 from qcore.plugin.registry import Registry
 
@@ -120,19 +119,21 @@ class Verify:
         settings = {name: getattr(arguments, name) for name in plain} | data_settings(arguments)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             report = verify(arguments.model, arguments.quantized, arguments.data, registry=registry, **settings)
-        print(json.dumps(report, indent=2) if arguments.json else "\n".join(_summarize(report)))
+        print(json.dumps(report, indent=2) if arguments.json else "\n".join(_summarize(report, arguments.verbose)))
         return 0 if report["passed"] else 1
 
 
-def _summarize(report: Mapping[str, Any]) -> Iterator[str]:
+def _summarize(report: Mapping[str, Any], verbose: bool) -> Iterator[str]:
     from qcore.builtin.verify.dumps import describe_dumps
-    from qcore.pipeline.report import describe_gain, describe_outputs, describe_speed
+    from qcore.pipeline.summary import describe_outputs, describe_reasons, describe_sizes, describe_speed
 
-    yield from describe_outputs(report["outputs"])
+    where = f" on {report['samples']} samples in {report['runtime']}" if report["measured_on"] else ""
+    yield f"{report['verdict'].capitalize()}{where}."
+    yield from describe_reasons(report["failures"])
+    yield from describe_outputs(report["outputs"], verbose=verbose)
     if "labels" in report:
         yield f"Labels: {report['labels']['text']}"
-    before, after = report["bytes_before"], report["bytes_after"]
-    yield f"Size: {_size(before)} -> {_size(after)}, " + describe_gain(before / after, "smaller", "larger")
+    yield f"Size: {describe_sizes(report)}"
     if "layers" in report:
         yield describe_speed(report)
         yield from _kernels(report)
@@ -140,9 +141,6 @@ def _summarize(report: Mapping[str, Any]) -> Iterator[str]:
         yield from describe_dumps(report["dumps"])
     yield from report["notes"]
     yield from (f"Warning: {warning}" for warning in report["warnings"])
-    yield from (f"Failed: {failure}" for failure in report["failures"])
-    if report["passed"]:
-        yield f"Passed on {report['samples']} samples in {report['runtime']}"
 
 
 def _kernels(report: Mapping[str, Any]) -> Iterator[str]:

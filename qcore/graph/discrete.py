@@ -59,6 +59,16 @@ def held_values(graph: Graph) -> list[str]:
     return [*drawn, *(operation.outputs[-1] for operation in _held_selections(graph))]
 
 
+def unrepeatable_values(graph: Graph) -> list[str]:
+    """The `held_values` in which a quantized file differs from its float model, as they are drawn or follow a layer."""
+    moved: set[str] = set()
+    for operation in graph.operations:
+        follows = operation.kind not in _SHAPE_READERS and not moved.isdisjoint(operation.reads)
+        if follows or operation.kind in _LAYERS | RANDOM:
+            moved.update(filter(None, operation.outputs))
+    return [name for name in held_values(graph) if name in moved]
+
+
 def _held_selections(graph: Graph) -> list[Operation]:
     """Those that choose a layer's input, as proposals do. One that is itself a result of the model is not held."""
     if not any(operation.kind in _SELECTIONS for operation in graph.operations):

@@ -9,13 +9,22 @@ from qcore.pipeline.backend import (
     Timeable,
     WithCompanions,
     WithSideFiles,
+    backend_entry,
+    load_backend,
+    open_runner,
 )
+from qcore.pipeline.opening import with_outputs
 from qcore.pipeline.passes import Placing, Repeatable, Revocable, Validating
 from qcore.pipeline.recipe import load_recipe
 from qcore.pipeline.request import Request
 from qcore.pipeline.runner import Findings, MissingRuntime, WrittenFile
+from qcore.pipeline.verdict import Advice, Adviser, Verdict
+from qcore.plugin.entries import AdviserEntry
 
 __all__ = [
+    "Advice",
+    "Adviser",
+    "AdviserEntry",
     "Checking",
     "Findings",
     "KeepsParts",
@@ -29,8 +38,13 @@ __all__ = [
     "Screening",
     "Timeable",
     "Validating",
+    "Verdict",
     "WithCompanions",
     "WithSideFiles",
     "WrittenFile",
+    "backend_entry",
+    "load_backend",
     "load_recipe",
+    "open_runner",
+    "with_outputs",
 ]

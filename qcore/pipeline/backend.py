@@ -12,7 +12,7 @@ from qcore.execute.samples import Feed
 from qcore.graph.graph import Graph
 from qcore.pipeline.plan import FilePlan
 from qcore.pipeline.recipe import Recipe
-from qcore.pipeline.runner import Findings, Runner, WrittenFile
+from qcore.pipeline.runner import Findings, MissingRuntime, Runner, WrittenFile
 from qcore.plugin import catalog, options
 from qcore.plugin.entries import BackendEntry
 from qcore.plugin.registry import Registry, confidence
@@ -128,7 +128,10 @@ def refuse_old_verify(backend: Backend, name: str) -> None:
         )
 
 
-def open_runner(backend: Runnable, file: WrittenFile) -> Runner:
+def open_runner(backend: Backend | Runnable, file: WrittenFile) -> Runner:
+    """The file in the backend's runtime. It raises `MissingRuntime` where that is not at hand."""
+    if not isinstance(backend, Runnable):
+        raise MissingRuntime("the backend cannot run its files")
     runner = backend.open(file)
     if not isinstance(runner, Runner):
         raise InputError(f'{type(backend).__name__}.open must return a subclass of qcore.Runner with a "runtime"')

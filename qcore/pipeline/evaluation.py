@@ -79,15 +79,15 @@ class Evaluation:
     @property
     def noise(self) -> float:
         """The mean share of noise in the judged values. Unlike `headroom`, it sees all of them, and needs no floor."""
-        shares = [requirement.noise(self.unit) for requirement in self._judged_floats()]
+        shares = [requirement.noise(self.unit) for requirement in self.judged_floats()]
         return sum(shares) / max(len(shares), 1)
 
     @property
     def uncertainty_db(self) -> float:
         """The standard error of `noise`: that of the value which is known best."""
-        return min((requirement.uncertainty_db for requirement in self._judged_floats()), default=0.0)
+        return min((requirement.uncertainty_db for requirement in self.judged_floats()), default=0.0)
 
-    def _judged_floats(self) -> list[Requirement]:
+    def judged_floats(self) -> list[Requirement]:
         return [item for item in self.requirements.values() if item.judged and item.sqnr.is_float]
 
     def rows(self) -> list[dict[str, Any]]:

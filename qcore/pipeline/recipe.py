@@ -18,7 +18,7 @@ from qcore.plugin.entries import ObserverEntry, PassEntry, RecipeEntry
 from qcore.plugin.registry import Registry
 from qcore.quant.rules import FLOAT, Format, Rule
 
-_KEYS = ("extends", "description", "min_sqnr", "by_task", "judge", "weights", "activations", "rules", "passes")
+_KEYS = ("extends", "description", "min_sqnr", "by_task", "lossy", "judge", "weights", "activations", "rules", "passes")
 _ROLES = ("weights", "activations")
 
 
@@ -39,6 +39,8 @@ class Recipe:
     by_task: bool = False
     #: By glob pattern, the metric of some outputs as `NAME[:key=value,…]`. Later patterns override earlier ones.
     judge: Mapping[str, str] = field(default_factory=dict)
+    #: Whether a model that misses the usual limits is only lossy, and has not failed.
+    lossy: bool = False
     #: The files that it was read from, which no output may replace.
     sources: tuple[Path, ...] = field(default=(), compare=False, repr=False)
 
@@ -80,7 +82,7 @@ class Recipe:
             for rule in self.rules
         ]
         content: dict[str, Any] = {"extends": "none", "description": self.description, "min_sqnr": self.min_sqnr}
-        content |= {key: value for key in ("by_task", "judge") if (value := getattr(self, key))}
+        content |= {key: value for key in ("by_task", "lossy", "judge") if (value := getattr(self, key))}
         data = (
             content | {role: getattr(self, role).given() for role in _ROLES} | {"rules": rules, "passes": self.passes}
         )
@@ -167,7 +169,8 @@ class _Parser:
             with self.at(f"rule {number}"):
                 recipe = recipe.with_rules(self.rule(rule))
         with self.at("[passes]"):
-            return self.passes(recipe, data.get("passes", {}))
+            recipe = self.passes(recipe, data.get("passes", {}))
+        return replace(recipe, **options.checked(Recipe, {"lossy": data.get("lossy", recipe.lossy)}, self.owner))
 
     def passes(self, recipe: Recipe, passes: Any) -> Recipe:
         if isinstance(passes, list):
@@ -175,7 +178,10 @@ class _Parser:
         for name, value in _table("passes", passes).items():
             settings = {} if isinstance(value, bool) else _table(name, value)
             if self.registry:
-                options.checked(self.registry.get(PassEntry, name).load(), settings, f'the pass "{name}"')
+                entry = self.registry.get(PassEntry, name)
+                options.checked(entry.load(), settings, f'the pass "{name}"')
+                if entry.holds_limits:
+                    recipe = replace(recipe, lossy=value is False)
             recipe = recipe.with_pass(name, None if value is False else settings)
         return recipe
 

@@ -1,109 +1,105 @@
-"""What a run did, as JSON data and as a few lines for a person."""
+"""What a run did and what was measured, as JSON data."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qcore.errors import listing
+from qcore.execute.operators import find_weights
+from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
+from qcore.pipeline.proof import Proof
+from qcore.plugin.registry import Registry
+from qcore.quant.config import QuantConfig
 
-_MODES = {
-    "integer": "integer",
-    "dynamic": "integer with dynamic ranges",
-    "weight-only": "weight-only",
-    "float": "float",
+#: The keys of a report on a model that was not measured.
+UNMEASURED: dict[str, Any] = {
+    "verdict": None,
+    "measured_on": None,
+    "runtime": None,
+    "stand_in": False,
+    "not_run": "",
+    "measured_samples": 0,
+    "untouched": False,
+    "too_few": False,
+    "reasons": [],
+    "blamed": [],
+    "remedies": [],
+    "outputs": [],
 }
-_NO_SAMPLES = "Accuracy was not measured, as no samples were given."
-_MOST_LINES = 8
+_SPEED = ("float_ms", "quantized_ms", "speedup", "timed_batch")
 
 
-def make_report(job: Job) -> dict[str, Any]:
-    if job.data is None and job.earlier.get("passes") == job.history:
-        note = ["These figures are from when the run was made; give samples to measure it again."]
-        notes = job.earlier["notes"] + (note if job.earlier["samples"] else [])
-        return job.earlier | {"notes": list(dict.fromkeys(notes))}
-    outputs, warnings = _outputs(job) if job.data and job.recipe.quantizes else ([], [])
-    weights = job.executor(quantized=False).weights
+def make_report(job: Job, proof: Proof | None) -> dict[str, Any]:
+    figures = _figures(job, proof) if proof else UNMEASURED
     return {
+        **figures,
         "recipe": job.recipe.name,
         "backend": job.backend,
         "passes": job.history,
-        "samples": job.data.size + job.untouched.size if job.data else 0,
-        "outputs": outputs,
-        "layers": [_layer(job, op, weights(op)[0].index, weights(op)[0].data) for op in job.layers()],
+        "samples": job.given.size,
+        "layers": layer_rows(job.graph, job.config, job.registry),
         "notes": job.notes,
-        "warnings": [*job.warnings, *warnings],
+        "warnings": [*job.warnings, *figures["reasons"]],
         "details": job.details,
     }
 
 
-def _outputs(job: Job) -> tuple[list[dict[str, Any]], list[str]]:
-    """A row for each output and for each judged value that has any noise; and the failures."""
-    evaluation = job.evaluator.evaluate()
-    noisy = [name for name, requirement in evaluation.requirements.items() if requirement.sqnr.noise]
-    shown = {*job.graph.outputs, *noisy}
-    return [row for row in evaluation.rows() if row["name"] in shown], evaluation.failures()
-
-
-def _layer(job: Job, operation: Operation, weight: int, data: int | None) -> dict[str, Any]:
-    stored, read = job.config.input(operation, weight), None if data is None else job.config.input(operation, data)
-    return {
-        "name": operation.name,
-        "type": operation.kind,
-        "mode": job.config.mode(job.graph, operation),
-        "weights": str(stored.spec) if stored else "float",
-        "activations": str(read.spec) if read else "float",
-        "reason": job.config.reasons.get(operation.name, "the recipe quantizes nothing"),
+def of_another_file(report: dict[str, Any]) -> dict[str, Any]:
+    """For a file that is written with no samples at hand. Earlier figures then stand only as a simulation does."""
+    if not report["outputs"]:
+        return report
+    kept = {key: value for key, value in report.items() if key not in _SPEED}
+    note = "These figures are from when the run was made; give samples to measure this file."
+    measured_on = "simulation" if report["verdict"] else None
+    return kept | {
+        "measured_on": measured_on,
+        "runtime": None,
+        "stand_in": False,
+        "not_run": "",
+        "notes": list(dict.fromkeys([*report["notes"], note])),
     }
 
 
-def describe_outputs(outputs: Sequence[Mapping[str, Any]]) -> list[str]:
-    """A line for each output that is judged, or for the noisiest of many, and a count of the rest."""
-    judged = [output for output in outputs if output.get("metric") != "none"]
-    shown = sorted(judged, key=lambda output: ("error" not in output, output.get("worst_part_db", 0)))[:_MOST_LINES]
-    lines = []
-    for output in judged:
-        if output in shown:
-            metric = "" if output.get("metric", "sqnr") == "sqnr" else f" ({output['metric']})"
-            lines.append(f"Output {output['name']}{metric}: {output.get('text') or _plain_text(output)}")
-    if len(judged) > len(shown):
-        lines.append(f"{len(judged) - len(shown)} more outputs, none of them noisier; --json lists them")
-    if rest := [output["name"] for output in outputs if output.get("metric") == "none"]:
-        lines.append(f"Not judged by themselves: {listing(rest, 3)}")
-    return lines
+def _figures(job: Job, proof: Proof) -> dict[str, Any]:
+    return {
+        "verdict": proof.verdict.outcome,
+        "measured_on": "file" if proof.runtime else "simulation",
+        "runtime": proof.runtime,
+        "stand_in": proof.is_stand_in,
+        "not_run": proof.not_run,
+        "measured_samples": proof.samples.size,
+        "untouched": bool(job.untouched) or not job.recipe.quantizes,
+        "too_few": bool(proof.evaluation and proof.evaluation.too_few),
+        "reasons": list(proof.verdict.reasons),
+        "blamed": [{"name": name, "share": round(share, 3)} for name, share in proof.advice.blamed],
+        "remedies": list(proof.advice.remedies),
+        "outputs": _output_rows(job, proof),
+        **proof.speed,
+    }
 
 
-def _plain_text(output: Mapping[str, Any]) -> str:
-    """For a run of format 1, whose report has only figures."""
-    return f"SQNR {output['sqnr_db']:.1f} dB" if "sqnr_db" in output else f"{output['agreement']:.1%} equal to float"
+def _output_rows(job: Job, proof: Proof) -> list[dict[str, Any]]:
+    """One for each output, and for each judged value that has any noise."""
+    if proof.evaluation is None:
+        return []
+    noisy = [name for name, requirement in proof.evaluation.requirements.items() if requirement.sqnr.noise]
+    shown = {*job.graph.outputs, *noisy}
+    return [row for row in proof.evaluation.rows() if row["name"] in shown]
 
 
-def describe_gain(ratio: float, better: str, worse: str) -> str:
-    return f"{ratio:.2f}x {better}" if ratio >= 1 else f"{1 / max(ratio, 1e-3):.2f}x {worse}"
+def layer_rows(graph: Graph, config: QuantConfig, registry: Registry) -> list[dict[str, Any]]:
+    weights = {operation: find_weights(registry, graph, operation) for operation in graph.walk()}
+    return [_layer(graph, config, op, found[0].index, found[0].data) for op, found in weights.items() if found]
 
 
-def describe_speed(report: Mapping[str, Any]) -> str:
-    times = f"{report['float_ms']:.3g} ms -> {report['quantized_ms']:.3g} ms"
-    gain = describe_gain(report["speedup"], "faster", "slower")
-    return f"Speed: {times}, {gain} (batch {report['timed_batch']}, one thread)"
-
-
-def summarize(report: Mapping[str, Any]) -> list[str]:
-    lines = describe_outputs(report["outputs"])
-    if "speedup" in report:
-        lines.append(describe_speed(report))
-    lines.append(f"Samples: {report['samples']}" if report["samples"] else _NO_SAMPLES)
-    counts = Counter(layer["mode"] for layer in report["layers"])
-    lines.append(
-        "Layers: "
-        + (", ".join(f"{counts[m]} {words}" for m, words in _MODES.items() if counts[m]) or "none with weights")
-    )
-    reasons = defaultdict(list)
-    for layer in report["layers"]:
-        if layer["mode"] in ("weight-only", "float") or layer["reason"].startswith("stepped back"):
-            reasons[layer["mode"], layer["reason"]].append(layer["name"])
-    lines += [f"  {mode}, {listing(names, 3)}: {reason}" for (mode, reason), names in reasons.items()]
-    return [*lines, *report["notes"], *(f"Warning: {warning}" for warning in report["warnings"])]
+def _layer(graph: Graph, config: QuantConfig, operation: Operation, weight: int, data: int | None) -> dict[str, Any]:
+    stored, read = config.input(operation, weight), None if data is None else config.input(operation, data)
+    return {
+        "name": operation.name,
+        "type": operation.kind,
+        "mode": config.mode(graph, operation),
+        "weights": str(stored.spec) if stored else "float",
+        "activations": str(read.spec) if read else "float",
+        "reason": config.reasons.get(operation.name, "the recipe quantizes nothing"),
+    }

@@ -59,7 +59,8 @@ def resolve(request: Request) -> Resolved:
     inherited = earlier.recipe if earlier and request.recipe is None else None
     named = backend_entry(backend, registry).recipe if request.recipe is None else request.recipe
     asked = _asked_passes(request.passes, registry)
-    recipe = _with_request(_for_target(inherited or load_recipe(named, registry), target, registry), request, asked)
+    recipe = _for_target(inherited or load_recipe(named, registry), target, registry)
+    recipe = _with_request(recipe, request, asked, registry)
 
     implied = _implied_passes(request, recipe, target, registry, asked)
     at_load = [name for name in {**implied, **recipe.passes} if _stage_of(name, registry) == "load"]
@@ -114,9 +115,11 @@ def _stage_of(name: str, registry: Registry) -> str | None:
     return entry.stage if entry else None
 
 
-def _with_request(recipe: Recipe, request: Request, asked: Choices) -> Recipe:
+def _with_request(recipe: Recipe, request: Request, asked: Choices, registry: Registry) -> Recipe:
     for name, settings in asked.items():
         recipe = recipe.with_pass(name, settings)
+        if registry.get(PassEntry, name).holds_limits:
+            recipe = replace(recipe, lossy=settings is None)
     if patterns := (request.keep_float,) if isinstance(request.keep_float, str) else tuple(request.keep_float):
         recipe = recipe.with_rules(Rule(patterns, weights=FLOAT, activations=FLOAT, reason="kept float on request"))
     if request.min_sqnr is not None:

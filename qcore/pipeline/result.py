@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import logging
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from qcore.errors import InputError, listing
 from qcore.execute.executor import Executor
 from qcore.execute.operators import find_weights
 from qcore.execute.precision import full_precision
-from qcore.execute.samples import Batch
 from qcore.files import files_in
 from qcore.graph.graph import Graph
 from qcore.graph.paging import check_unchanged
@@ -29,17 +29,23 @@ from qcore.pipeline.backend import (
     load_writer,
     plan_export,
 )
+from qcore.pipeline.job import Job
 from qcore.pipeline.plan import FilePlan
+from qcore.pipeline.proof import prove_file, prove_simulation
 from qcore.pipeline.recipe import Recipe, parse_recipe
 from qcore.pipeline.records import holds_run
-from qcore.pipeline.report import summarize
+from qcore.pipeline.report import UNMEASURED, layer_rows, make_report, of_another_file
+from qcore.pipeline.states import config_state, graph_state, same_objects
+from qcore.pipeline.summary import describe_size, summarize
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Export:
-    """What an export wrote."""
+    """What an export wrote, and how that did in its runtime. Printing it gives the summary."""
 
     #: The file or folder that was asked for.
     path: Path
@@ -52,27 +58,90 @@ class Export:
     companions: tuple[Path, ...] = ()
     #: The parts of the original model that the files lack, such as a vision tower.
     left_out: tuple[str, ...] = ()
+    #: What `qcore quantize --json` prints. Empty after `export(measure=False)`.
+    report: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def size(self) -> int:
         """The bytes of every file that is deployed."""
         return sum(file.stat().st_size for file in self.files if file not in self.companions)
 
+    @property
+    def verdict(self) -> str | None:
+        """One of "passed", "lossy" and "failed"; or None if nothing was measured."""
+        return self.report.get("verdict")
+
+    def summary(self, *, verbose: bool = False) -> str:
+        """With `verbose`, it also says why each layer has its format."""
+        if not self.report:
+            return repr(self)
+        lines = summarize(self.report, self.path, verbose=verbose)
+        if self.companions:
+            extra = describe_size(sum(file.stat().st_size for file in self.companions))
+            lines.append(f"Beside it, and not deployed: {', '.join(file.name for file in self.companions)} ({extra})")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.summary()
+
 
 @dataclass(repr=False)
 class Result:
-    """The float graph and its config, either of which may still be edited, and the report from before any edit."""
+    """The float graph and its config, either of which may still be edited."""
 
     graph: Graph
     config: QuantConfig
     recipe: Recipe = field(default_factory=Recipe)
     #: As `NAME[:key=value,…]`, or empty for the default one.
     backend: str = ""
-    #: JSON data: outputs, layers, notes, warnings, and the details that passes recorded.
-    report: dict[str, Any] = field(default_factory=dict)
+    #: The report of an earlier measurement of this very model, which stands where there are no samples.
+    earlier: dict[str, Any] = field(default_factory=dict)
     registry: Registry = field(default_factory=Registry)
-    #: One sample to time the model on. It is not saved.
-    example: Batch | None = None
+    #: The finished job, with the samples to measure on. It is not saved.
+    job: Job | None = None
+
+    def __post_init__(self) -> None:
+        self._report = UNMEASURED | self.earlier if self.earlier else None
+        self._reported_state = self._state()
+
+    def _state(self) -> list[object]:
+        return [*graph_state(self.graph), *config_state(self.config)]
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """JSON data: the verdict, outputs, layers, notes, warnings, and the details that passes recorded.
+
+        The figures are those of the file that was last exported. Before that, and after an edit, they are simulated.
+        """
+        if self._report is None or not same_objects(self._state(), self._reported_state):
+            job = self._present_job()
+            with full_precision():
+                proof = prove_simulation(job) if job and job.data and job.recipe.quantizes else None
+            self._keep(make_report(job, proof) if job else self._unmeasured_report())
+        assert self._report is not None
+        return self._report
+
+    def _keep(self, report: dict[str, Any]) -> None:
+        self._report, self._reported_state = report, self._state()
+
+    def _present_job(self) -> Job | None:
+        if self.job:
+            self.job.graph, self.job.config, self.job.recipe = self.graph, self.config, self.recipe
+        return self.job
+
+    def _unmeasured_report(self) -> dict[str, Any]:
+        known = {key: self.earlier.get(key, []) for key in ("passes", "notes")}
+        return {
+            **UNMEASURED,
+            **known,
+            "not_run": "the model has been edited since" if self.earlier else "",
+            "recipe": self.recipe.name,
+            "backend": self.backend,
+            "samples": self.earlier.get("samples", 0),
+            "layers": layer_rows(self.graph, self.config, self.registry),
+            "warnings": [],
+            "details": self.earlier.get("details", {}),
+        }
 
     def run(self, feed: Mapping[str, Any], outputs: Iterable[str] | None = None) -> dict[str, Any]:
         """Simulate the quantized model: its outputs, or any other values, by name."""
@@ -88,11 +157,40 @@ class Result:
         *,
         force: bool = False,
         plan: FilePlan | None = None,
+        measure: bool = True,
     ) -> Export:
-        """Write the model for its backend, or for another that can express the same formats.
+        """Write the model for its backend, or for another that can express the same formats, and measure the file.
 
-        With `force`, it also replaces files that qcore did not write. `plan` is the one that `quantize` had.
+        A file that fails is written too, so look at the `verdict`. With `force`, it also replaces files that qcore did
+        not write. `plan` is the one that `quantize` had.
         """
+        export = self._write(path, backend, force, plan)
+        if not measure:
+            return export
+        report = self._measure_file(export)
+        if report["verdict"] == "failed":
+            log.warning('"%s" was written, but has failed: %s', export.path, report["reasons"][0])
+        about_files = {
+            "files": list(map(str, export.files)),
+            "bytes_before": self.graph.size_to_compare(export.path),
+            "bytes_after": export.size,
+            "left_out": list(export.left_out),
+            "notes": [*report["notes"], *export.notes],
+        }
+        return replace(export, report=report | about_files)
+
+    def _measure_file(self, export: Export) -> dict[str, Any]:
+        job = self._present_job()
+        if not (job and job.data):
+            return of_another_file(self.report)
+        writer = load_writer(export.backend, self.registry)
+        if export.backend != job.backend:
+            job = replace(job, backend=export.backend, target=writer.target)
+        report = make_report(job, prove_file(job, writer, export.path))
+        self._keep(report)
+        return report
+
+    def _write(self, path: str | os.PathLike[str], backend: str | None, force: bool, plan: FilePlan | None) -> Export:
         plan = plan if plan and Path(plan.model or "") == Path(path) else FilePlan(path)
         plan.force |= force
         backend, graph = choose_backend(path, backend, self.backend, self.registry), copy.copy(self.graph)
@@ -137,7 +235,7 @@ class Result:
             saved.write_run(scratch, self.graph, self.config, about)
 
     def __str__(self) -> str:
-        return "\n".join(summarize(self.report)) if self.report else repr(self)
+        return "\n".join(summarize(self.report))
 
     def __repr__(self) -> str:
         return f"<Result of {self.recipe.name} for {self.backend}: {self.graph!r}>"

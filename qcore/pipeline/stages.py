@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,6 @@ from qcore.pipeline.backend import Screening, backend_entry, plan_export
 from qcore.pipeline.job import Job
 from qcore.pipeline.loading import load
 from qcore.pipeline.passes import Validating, build_pass
-from qcore.pipeline.report import make_report
 from qcore.pipeline.request import PassChoice, RecipeChoice, Request
 from qcore.pipeline.requirement import FEWEST_CHECKED
 from qcore.pipeline.resolving import Resolved, resolve
@@ -56,10 +56,12 @@ def start(model: Any, data: Any = None, **settings: Any) -> Job:
 
 @full_precision()
 def finish(job: Job) -> Result:
-    """Run the passes that are pending, and measure the outcome."""
+    """Run the passes that are pending."""
     job.run_through("finalize")
-    singles = _singly(job, job.given[:1] or job.data[:1]).batches if job.data else [None]
-    return Result(job.graph, job.config, job.recipe, job.backend, make_report(job), job.registry, singles[0])
+    if job.data is None and job.earlier.get("passes") == job.history:
+        return Result(job.graph, job.config, job.recipe, job.backend, job.earlier, job.registry)
+    alone = replace(job, team=ProcessGroup())  # only one process exports, so it measures by itself
+    return Result(job.graph, job.config, job.recipe, job.backend, registry=job.registry, job=alone)
 
 
 def _refuse_early(request: Request, resolved: Resolved) -> None:

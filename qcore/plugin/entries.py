@@ -54,6 +54,8 @@ class PassEntry(Entry):
     The stage "load" runs before the samples are read, and its passes are not listed in the report. With `implied`, a
     pass joins each run for which `implied(request, recipe, target)` gives its options and not None. That holds only for
     built-in entries and those of a script, as installing a plugin changes no recipe.
+
+    A pass that `holds_limits` brings the outputs within their limits. To skip it is to accept a lossy model.
     """
 
     stage: str = "transform"
@@ -61,6 +63,7 @@ class PassEntry(Entry):
     after: Sequence[str] = ()
     before: Sequence[str] = ()
     implied: Callable[[Request, Recipe, Target], Mapping[str, Any] | None] | None = None
+    holds_limits: bool = False
 
     kind = "pass"
 
@@ -134,6 +137,13 @@ class MetricEntry(Entry):
     """A dataclass whose fields are its options, which extends `qcore.Metric`."""
 
     kind = "metric"
+
+
+@dataclass(frozen=True)
+class AdviserEntry(Entry):
+    """A class that implements `qcore.pipeline.Adviser`."""
+
+    kind = "adviser"
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,12 @@ def qcore_operators() -> Sequence[entries.OperatorEntry]:
 
 
 @hookspec
+def qcore_advisers() -> Sequence[entries.AdviserEntry]:
+    """What says which layers to blame, and what to try next, when a model misses a limit."""
+    return ()
+
+
+@hookspec
 def qcore_recipes() -> Sequence[entries.RecipeEntry]:
     """Named recipes."""
     return ()
@@ -81,6 +87,7 @@ HOOKS: dict[str, type[entries.Entry]] = {
     "qcore_backends": entries.BackendEntry,
     "qcore_observers": entries.ObserverEntry,
     "qcore_operators": entries.OperatorEntry,
+    "qcore_advisers": entries.AdviserEntry,
     "qcore_recipes": entries.RecipeEntry,
     "qcore_commands": entries.CommandEntry,
 }

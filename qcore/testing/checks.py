@@ -72,7 +72,7 @@ def assert_matches_runtime(result: Result, feeds: Feeds, *, min_sqnr: float = 35
     """
     simulated = [result.run(feed) for feed in feeds]
     with scratch_folder() as folder:
-        result.export(path := folder / "model.onnx")
+        result.export(path := folder / "model.onnx", measure=False)
         onnx.checker.check_model(path, full_check=True)
         for optimize in (False, True):
             found = [run_in_runtime(path, feed, optimize=optimize) for feed in feeds]

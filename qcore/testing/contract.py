@@ -191,13 +191,13 @@ def _check_writing(result: Result, scratch: Path, suffix: str) -> Path:
     first, second = (scratch / folder / f"model{suffix}" for folder in ("first", "second"))
     first.parent.mkdir()
     second.parent.mkdir()
-    export = result.export(first)
+    export = result.export(first, measure=False)
     written = any(file.is_relative_to(first) for file in export.files)
     assert written, f"{name} does not write the file or folder that it is asked for"
     assert all(isinstance(note, str) and len(note) > 1 for note in export.notes), f"{name} must return sentences"
     assert _state(result) == before, f"{name} changes the graph or the config as it writes"
     result.save(run := scratch / "run.qcore")
-    again = load_result(run, registry=result.registry).export(second)
+    again = load_result(run, registry=result.registry).export(second, measure=False)
     assert [f.name for f in export.files] == [f.name for f in again.files], f"{name} writes other files from a run"
     if suffix == ".onnx":  # a vendor's own serializer may number its nodes anew each time
         same = all(one.read_bytes() == other.read_bytes() for one, other in zip(export.files, again.files, strict=True))

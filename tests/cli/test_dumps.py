@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 import qcore
-from qcore.accuracy import timing
 from qcore.cli import main
 from qcore.onnx import Session, from_onnx, write_onnx
+from qcore.pipeline import timing
 from qcore.testing import GraphBuilder
 
 LAYERS = ["/block/first", "second", "third"]

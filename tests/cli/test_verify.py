@@ -9,13 +9,12 @@ import pytest
 import torch
 
 import qcore
-from qcore.accuracy import timing
 from qcore.builtin.onnxruntime.verify import inspection
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
 from qcore.builtin.verify.report import verify
 from qcore.cli import main
 from qcore.onnx import from_onnx, to_onnx
-from qcore.pipeline import Findings
+from qcore.pipeline import Findings, timing
 from qcore.testing import GraphBuilder, run_in_runtime
 
 

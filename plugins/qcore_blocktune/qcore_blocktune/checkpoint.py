@@ -102,7 +102,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[Any, Any]]:
 
 def _settings(job: qcore.Job, options: Mapping[str, Any]) -> str:
     """What shaped the config so far. Later passes may differ: a finished `gptq` serves any `blocktune`."""
-    recipe = {key: value for key, value in job.recipe.to_dict().items() if key != "by_task"}
+    recipe = {key: value for key, value in job.recipe.to_dict().items() if key not in ("by_task", "lossy")}
     earlier = [name for name in job.history if name not in _RANGE_PASSES]
     passes = [(name, recipe["passes"].get(name, {})) for name in earlier] + [("", options)]
     recipe["passes"] = [(name, {k: v for k, v in own.items() if k not in _CIRCUMSTANCES}) for name, own in passes]

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import qcore
-from qcore.accuracy import Evaluation
-from qcore.execute import Store
 from qcore_search.exported import Exported, exported
 
 UserMetric = Callable[[Callable[[Any], dict[str, Any]]], Any]
@@ -38,8 +36,6 @@ class Measurement:
     #: By how many dB the noise could grow; infinite, of either sign, where only a pass or a failure can be told.
     headroom: float
     simulated: bool
-    #: The figures of each output, unless the user's own metric is the bound.
-    evaluation: Evaluation | None = None
 
     @property
     def met(self) -> bool:
@@ -49,36 +45,32 @@ class Measurement:
 Measure = Callable[[qcore.Result], Measurement]
 
 
-def by_requirements(job: qcore.Job, reference: qcore.Result, samples: qcore.Samples, store: Store) -> Measure:
-    """Against what the recipe requires of the outputs. The float model's values are computed once, into `store`.
+def by_requirements(job: qcore.Job, float_model: Exported, samples: qcore.Samples) -> Measure:
+    """Against what the recipe requires of the outputs.
 
     The figure is the least SQNR under a floor on that, and else the headroom.
     """
-    if not job.judged():
-        raise qcore.InputError("the model has no float output to take an SQNR of; give a metric instead")
     required = job.evaluator.requirements()
     values = list(required.requirements)
-    with exported(reference, values) as float_model:
-        for index, outputs in enumerate(map(float_model, samples)):
-            store.update({(index, name): outputs[name] for name in values})
 
     def measure(model: Exported) -> Measurement:
-        stored = ({name: store[index, name] for name in values} for index in range(len(samples)))
-        evaluation = job.evaluator.measure(model, lambda feed: next(stored), samples, copy.deepcopy(required))
-        headroom, without_margin = evaluation.headroom(_LARGEST_MARGIN), evaluation.headroom(0)
+        evaluation = job.evaluator.measure(model, float_model, model.accepted(samples), copy.deepcopy(required))
+        without_margin = evaluation.headroom(0)
+        # The verdict is taken on the untouched samples, which are fewer, and so differ more.
+        widening = math.sqrt(1 + samples.size / job.untouched.size) if job.untouched else 1.0
+        headroom = without_margin - min((without_margin - evaluation.headroom()) * widening, _LARGEST_MARGIN)
         if job.recipe.by_task:
-            return Measurement("headroom", " dB", without_margin, 0, headroom, model.simulated, evaluation)
+            return Measurement("headroom", " dB", without_margin, 0, headroom, model.simulated)
         ratios = [item.sqnr.worst for item in evaluation.requirements.values() if item.least_sqnr is not None]
         figure, least = min(ratios, default=without_margin), job.recipe.min_sqnr or 0
-        return Measurement("SQNR", " dB", figure, least, headroom, model.simulated, evaluation)
+        return Measurement("SQNR", " dB", figure, least, headroom, model.simulated)
 
     return _once_for_each_file(measure, values)
 
 
-def by_user_metric(metric: UserMetric, max_drop: float, reference: qcore.Result) -> Measure:
+def by_user_metric(metric: UserMetric, max_drop: float, float_model: Exported) -> Measure:
     """Against a largest drop of the user's metric from the float model's."""
-    with exported(reference) as float_model:
-        baseline = _call(metric, float_model)
+    baseline = _call(metric, float_model)
     if not math.isfinite(baseline):
         raise qcore.InputError("the metric of the float model is not a finite number")
     least = baseline - max_drop

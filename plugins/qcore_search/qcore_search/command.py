@@ -28,8 +28,8 @@ class Search:
     """Write the best mix of formats that meets a bound, and a recipe that gives the same bytes again.
 
     If no choice meets the bound, it writes nothing, says the best figure that it reached, and exits with 1. A model in
-    which every layer is float counts as meeting a bound; the summary shows how many layers are. `--json` gives the
-    report of `quantize`, with `met`, `bound`, `figure`, `changed` (layer to format), `trials` and `recipe_file`.
+    which every layer is float counts as meeting a bound. The file gets a verdict on untouched samples, as in
+    `quantize`, and `--json` adds `met`, `bound`, `figure`, `changed` (layer to format), `trials` and `recipe_file`.
 
     `--min-sqnr` holds for every output and its small-valued parts. `--max-drop` is in the metric's own units. With
     `--judge` and no other bound, each output must meet its metric's tolerance. In `--max-size`, MB is 10⁶ bytes and MiB
@@ -59,12 +59,11 @@ class Search:
     6. The winning recipe runs from the start, and its file is measured. If it fails, the search goes on.
 
     An SQNR is measured on up to 128 samples that step 2 did not use, and must clear the bound by two standard errors, 1
-    dB at most. Ranges are calibrated on all the samples, as in `quantize`. The limits are:
+    dB at most. The limits are:
 
-    - The result is the best by estimates. Time is not measured on your machine; `qcore verify` does that.
+    - The result is the best by estimates. No choice depends on the times of your machine.
     - Choices can lie far apart, as when one layer holds most of the noise. The result then exceeds the bound.
-    - Another backend's ONNX file runs in ONNX Runtime with optimization off. Where a file cannot be loaded there, takes
-      integer codes, or keeps its scales in a table, the simulation stands in. The summary and `simulated` say so.
+    - Where the backend's runtime is not installed, the simulation stands in. The summary and `simulated` say so.
     - A weight that two layers share is counted once for each, and stored twice if they get different formats.
     """
 
@@ -91,7 +90,6 @@ class Search:
             raise qcore.InputError(f'the recipe "{recipe}" needs a name that ends in .toml')
         plan.add_output(recipe)
 
-        from qcore.accuracy import time_export
         from qcore_search import BoundNotMet, search, write_recipe
 
         try:
@@ -116,17 +114,13 @@ class Search:
             return 1
         # A model records its recipe's name, so with this one the recipe file gives the same bytes.
         result.recipe = replace(result.recipe, name=recipe.stem)
-        export, found = result.export(arguments.output, plan=plan), result.report["details"]["search"]
+        export = result.export(arguments.output, plan=plan)
         write_recipe(result.recipe, recipe, force=arguments.force)
-        result.report["notes"] += export.notes
-        result.report |= time_export(result, export)
+        found = export.report["details"]["search"]
         if arguments.json:
-            files = {"files": list(map(str, export.files)), "recipe_file": str(recipe), "bytes_after": export.size}
-            print(json.dumps(files | {"left_out": export.left_out} | found | result.report, indent=2))
-            return 0
-        changes = ", ".join(f"{count} to {name}" for name, count in Counter(found["changed"].values()).items())
-        part = f", without {' and '.join(export.left_out)}," if export.left_out else ""
-        print(f"Wrote {output} ({export.size / 1e6:,.2f} MB){part} and its recipe {recipe}")
-        print(f"Layers changed: {changes or 'none'}")
-        print(result)
-        return 0
+            print(json.dumps(found | export.report | {"recipe_file": str(recipe)}, indent=2))
+        else:
+            changes = ", ".join(f"{count} to {name}" for name, count in Counter(found["changed"].values()).items())
+            print(export.summary(verbose=arguments.verbose))
+            print(f"Layers changed: {changes or 'none'}. The recipe is {recipe}")
+        return 1 if export.verdict == "failed" else 0

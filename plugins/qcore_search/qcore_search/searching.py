@@ -13,9 +13,10 @@ from typing import Any
 import qcore
 from qcore.accuracy import FormatSearch, fallback_formats
 from qcore.errors import suggest
-from qcore.execute import Store, full_precision
+from qcore.execute import full_precision
 from qcore.quant import Rule
 from qcore_search.bounds import BoundNotMet, Measure, Measurement, UserMetric, by_requirements, by_user_metric
+from qcore_search.exported import exported
 from qcore_search.sizes import fit_size, parse_size, reason
 from qcore_search.variants import Variants
 
@@ -63,16 +64,20 @@ def search(
     steps = fallback_formats(loaded.target, formats, narrower=minimize == "size" or most is not None)
     by_outputs = metric is None and most is None
     ranking, confirming = _split(loaded, needs_rest=by_outputs)
-    variants = Variants(loaded, _starting_recipe(loaded.recipe, by_outputs and min_sqnr is None))
+    recipe = _starting_recipe(loaded.recipe, by_outputs=by_outputs, by_task=by_outputs and min_sqnr is None)
+    variants = Variants(loaded, recipe)
     if most is not None:
         variants, found = _ranked(loaded, variants, steps, ranking, "bytes")
         return _within_size(variants, found, most, ending, ranking.size)
-    with Store() as store:
+    if by_outputs and not variants.job.judged():
+        raise qcore.InputError("the model has no float output to take an SQNR of; give a metric instead")
+    values = variants.job.evaluator.requirements().requirements if by_outputs else {}
+    with exported(variants.reference, values) as float_model:
         if metric is not None:
-            measure = by_user_metric(metric, float(max_drop or 0), variants.reference)
+            measure = by_user_metric(metric, float(max_drop or 0), float_model)
         else:
-            measure = by_requirements(variants.job, variants.reference, confirming, store)
-        record = _Record(measure, minimize, ranking.size, 0 if metric else confirming.size, variants.job.warnings)
+            measure = by_requirements(variants.job, float_model, confirming)
+        record = _Record(measure, minimize, ranking.size, 0 if metric else confirming.size)
         if minimize == "time" and record.measure(variants.exact([]), {}).met:
             return record.conclude()
         return _climb(*_ranked(loaded, variants, steps, ranking, minimize), record)
@@ -97,10 +102,10 @@ def _within_size(variants: Variants, found: FormatSearch, most: int, ending: str
     try:
         result, changes, size = fit_size(variants, found, most, ending)
     except BoundNotMet as miss:
-        miss.result.report["details"]["search"] = about | {"met": False, "figure": miss.best}
+        _details(miss.result)["search"] = about | {"met": False, "figure": miss.best}
         raise
     changed = _layer_changes(variants.job, changes)
-    result.report["details"]["search"] = about | {"met": True, "figure": size, "changed": changed}
+    _details(result)["search"] = about | {"met": True, "figure": size, "changed": changed}
     return result
 
 
@@ -128,8 +133,8 @@ class _Record:
 
     _last_result: qcore.Result
 
-    def __init__(self, measure: Measure, minimize: str, ranked: int, confirmed: int, warnings: list[str]) -> None:
-        self._measure, self._confirmed, self._warnings = measure, confirmed, warnings
+    def __init__(self, measure: Measure, minimize: str, ranked: int, confirmed: int) -> None:
+        self._measure, self._confirmed = measure, confirmed
         self._about = {"minimize": minimize, "ranking_samples": ranked, "confirming_samples": confirmed}
         self._trials: list[tuple[Measurement, Mapping[str, str]]] = []
 
@@ -143,7 +148,7 @@ class _Record:
         """Give the result that was measured last its account, and return it if it meets the bound."""
         result, (last, changed) = self._last_result, self._trials[-1]
         trials = [{"changed": len(names), "figure": _finite(m.figure), "met": m.met} for m, names in self._trials]
-        result.report["details"]["search"] = self._about | {
+        _details(result)["search"] = self._about | {
             "met": last.met,
             "measure": last.name,
             "bound": last.least,
@@ -152,19 +157,21 @@ class _Record:
             "changed": dict(changed),
             "trials": trials,
         }
-        # The report's own figures, and its warnings, are of the simulation and of fewer samples.
-        measured = {row["name"]: row for row in last.evaluation.rows()} if last.evaluation else {}
-        result.report["outputs"] = [measured.get(row["name"], row) for row in result.report["outputs"]]
-        result.report["warnings"] = list(self._warnings)
         figure, least = (f"{number:.{4 if last.unit else 6}g}{last.unit}" for number in (last.figure, last.least))
         if not last.met:
             close = ", too close to hold on other samples" if last.figure >= last.least else ""
             message = f"the bound of {least} cannot be met: the best {last.name} reached is {figure}{close}"
             raise BoundNotMet(message, result, last.figure)
-        where = "in simulation, as the file cannot be run on float samples here" if last.simulated else "on the file"
-        samples = f", with {self._confirmed} samples that the ranking did not use" if self._confirmed else ""
-        result.report["notes"].append(f"Confirmed {where}{samples}: {last.name} {figure}, for a bound of {least}.")
+        where = "in simulation" if last.simulated else "on the file"
+        samples = f" with {self._confirmed} samples" if self._confirmed else ""
+        assert result.job is not None
+        result.job.notes.append(f"Chosen {where}{samples}: {last.name} {figure}, for a bound of {least}.")
         return result
+
+
+def _details(result: qcore.Result) -> dict[str, Any]:
+    assert result.job is not None
+    return result.job.details
 
 
 def _finite(number: float) -> float | None:
@@ -180,8 +187,8 @@ def _check_values(bound: object, metric: object, minimize: str) -> None:
         raise qcore.InputError(f'"{minimize}" cannot be minimized{suggest(str(minimize), _OBJECTIVES)}')
 
 
-def _starting_recipe(recipe: qcore.Recipe, by_task: bool) -> qcore.Recipe:
-    """The search takes the place of the recipe's own `step-back`."""
+def _starting_recipe(recipe: qcore.Recipe, *, by_outputs: bool, by_task: bool) -> qcore.Recipe:
+    """The search takes the place of the recipe's own `step-back`. Another bound takes that of the usual limits."""
     activations = recipe.activations
     if not (recipe.weights.quantize and activations.kind in (None, "int") and activations.bits in (None, 8)):
         raise qcore.InputError(
@@ -189,7 +196,8 @@ def _starting_recipe(recipe: qcore.Recipe, by_task: bool) -> qcore.Recipe:
             "or float activations, as int8 has"
         )
     about = f"{recipe.name}, with formats chosen by qcore search"
-    return replace(recipe.with_pass("step-back", None), description=about, by_task=recipe.by_task or by_task)
+    recipe = replace(recipe.with_pass("step-back", None), description=about)
+    return replace(recipe, by_task=recipe.by_task or by_task, lossy=recipe.lossy or not by_outputs)
 
 
 def _split(job: qcore.Job, needs_rest: bool) -> tuple[qcore.Samples, qcore.Samples]:

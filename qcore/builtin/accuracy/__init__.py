@@ -1,6 +1,6 @@
 """Metrics, the sensitivity of each quantizer, and the search for formats."""
 
-from qcore.plugin.entries import MetricEntry, PassEntry
+from qcore.plugin.entries import AdviserEntry, MetricEntry, PassEntry
 from qcore.plugin.hookspecs import hookimpl
 
 
@@ -8,8 +8,13 @@ from qcore.plugin.hookspecs import hookimpl
 def qcore_passes() -> list[PassEntry]:
     return [
         PassEntry("ranges-by-effect", f"{__name__}.ranges:RangesByEffect", "calibrate", after=["calibrate"]),
-        PassEntry("step-back", f"{__name__}.step_back:StepBack", "finalize"),
+        PassEntry("step-back", f"{__name__}.step_back:StepBack", "finalize", holds_limits=True),
     ]
+
+
+@hookimpl
+def qcore_advisers() -> list[AdviserEntry]:
+    return [AdviserEntry("noise", f"{__name__}.advice:ByNoise")]
 
 
 @hookimpl

@@ -6,6 +6,8 @@ value any letter case. A misspelt key is an error that gives its place and the n
 - `extends`: a recipe's name, or a file beside this one. Without it, `float` is extended.
 - `min_sqnr`: the floor in dB, for outputs that no task's metric judges.
 - `by_task`: true, as in `int8`, holds each output to the metric of its task.
+- `lossy`: true makes the verdict on a model that misses the usual limits "lossy", and not "failed". To leave out
+  `step-back` sets it.
 - `[judge]`: the metric for each glob of outputs, as in `"logits" = "logits:tolerance=0.02"`.
 - `[passes]`: for each pass a table of options, true, or false to leave it out. `widen-float16`, `place` and `calibrate`
   run in every recipe that quantizes.

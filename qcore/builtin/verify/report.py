@@ -77,7 +77,7 @@ def verify(
 
     The report, which `qcore verify --json` prints, has these keys:
 
-    - `passed`, and the lists of sentences `failures`, `broken_rules`, `warnings` and `notes`.
+    - `verdict`, `passed` and `measured_on`; the sentences in `failures`, `broken_rules`, `warnings` and `notes`.
     - `runtime` and `samples`: where accuracy was measured, and on how many samples.
     - `outputs`: each has a `name`, with `sqnr_db`, `worst_part_db` and perhaps `top1_agreement`; or with `agreement`.
     - `bytes_before` and `bytes_after`, which count external weights.
@@ -152,7 +152,7 @@ class _Checks:
             parsed = QuantizedFile(self.file.path, job.graph.custom_ops, job.registry)
             parsed.check_interface(job.graph)
             runner = OnnxRunner(self.file)
-            source = source or stages.finish(job).export(scratch / "float.onnx").path
+            source = source or stages.finish(job).export(scratch / "float.onnx", measure=False).path
             reference = OnnxRunner(replace(self.file, path=source))
             singles = read_samples(job.samples, job.graph, batch_size=1, registry=job.registry)
             self.inspection = inspect_file(parsed, reference, runner, singles.subset(_TIMED_SAMPLES))
@@ -213,6 +213,8 @@ def _report(checks: _Checks, backend: Backend, device: dict[str, Any] | None) ->
         "failures": failures,
         **({"dumps": device} if device else {}),
         "passed": not failures,
+        "verdict": "failed" if failures else "passed",
+        "measured_on": "file" if measurement else None,
     }
 
 

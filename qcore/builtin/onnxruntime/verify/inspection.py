@@ -6,7 +6,6 @@ from collections import Counter
 from functools import partial
 from typing import Any, get_args
 
-from qcore.accuracy.timing import Call, measure
 from qcore.builtin.onnxruntime.verify import hazards
 from qcore.builtin.onnxruntime.verify.kernels import Mode, find_layers
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
@@ -16,6 +15,7 @@ from qcore.execute.samples import Feed, Samples
 from qcore.onnx.runner import OnnxRunner
 from qcore.onnx.session import as_arrays
 from qcore.pipeline.runner import Findings
+from qcore.pipeline.timing import Call, measure
 
 #: A ratio this close to 1 is within the noise of the measurement.
 _SLOWER = 0.95

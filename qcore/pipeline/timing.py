@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 from qcore.errors import InputError
+from qcore.execute.samples import Batch
 from qcore.graph.writing import write_onnx
-from qcore.pipeline.backend import Timeable, load_backend, open_runner
-from qcore.pipeline.result import Export, Result
+from qcore.pipeline.backend import Backend, Timeable, open_runner
+from qcore.pipeline.job import Job
 from qcore.pipeline.runner import WrittenFile
 from qcore.scratch import scratch_folder
 
@@ -28,28 +30,28 @@ _MOST_BYTES = 1 << 30
 Call = Callable[[], object]
 
 
-def time_export(result: Result, export: Export) -> dict[str, float]:
+def time_export(job: Job, backend: Backend, path: Path, example: Batch) -> dict[str, float]:
     """The report's figures on speed, on one sample. Empty unless the backend's runtime is here and runs the file."""
-    graph, backend = result.graph, load_backend(export.backend, result.registry)
-    if not (isinstance(backend, Timeable) and result.example and result.recipe.quantizes):
+    graph = job.graph
+    if not isinstance(backend, Timeable):
         return {}
     if sum(tensor.nbytes for tensor in graph.constants.values()) > _MOST_BYTES or graph.custom_ops:
         return {}
-    feed = result.example.read()
+    feed = example.read()
     with scratch_folder() as scratch:
         original = next((file for file in graph.sources[:1] if file.suffix.casefold() == ".onnx"), None)
         if original is None or graph.annotations.was_cut:
             write_onnx(graph, original := scratch / "float.onnx")
         try:
             with (
-                closing(backend.open_float(WrittenFile(original, graph, result.registry))) as before,
-                closing(open_runner(backend, WrittenFile(export.path, graph, result.registry))) as after,
+                closing(backend.open_float(WrittenFile(original, graph, job.registry))) as before,
+                closing(open_runner(backend, WrittenFile(path, graph, job.registry))) as after,
             ):
                 figures = measure([(partial(before.run, feed), partial(after.run, feed))], _GLANCE_SECONDS)
         except InputError as error:
             log.info("speed was not measured: %s", error)
             return {}
-    return figures | {"timed_batch": result.example.size}
+    return figures | {"timed_batch": example.size}
 
 
 def measure(pairs: Sequence[tuple[Call, Call]], seconds: float = 1.5) -> dict[str, float]:
