@@ -12,7 +12,7 @@ from importlib import metadata
 from typing import Any, NoReturn
 
 from qcore.cli.allocator import collect_seldom, keep_freed_memory
-from qcore.cli.heartbeat import heartbeat
+from qcore.cli.heartbeat import beating
 from qcore.errors import InputError, suggest
 from qcore.plugin.entries import CommandEntry
 from qcore.plugin.registry import CORE, Registry
@@ -95,5 +95,5 @@ def _dispatch(words: list[str]) -> int:
     logging.basicConfig(format="%(message)s", level=logging.INFO if arguments.verbose else logging.WARNING)
     keep_freed_memory()
     collect_seldom()
-    with heartbeat():
+    with beating():
         return int(command.run(arguments, registry) or 0)

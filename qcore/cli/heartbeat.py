@@ -1,53 +1,53 @@
-"""Signs of life from a long run whose progress bars are off."""
+"""Signs of life from a long run: running clocks on a terminal, and a few lines in a log."""
 
 from __future__ import annotations
 
-import logging
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-#: A run that ends sooner says nothing.
-QUIET_SECONDS = 30.0
+from qcore import progress
+
+#: A run that ends sooner says nothing off a terminal. It is also the least time between two lines.
+QUIET_SECONDS = 10.0
+#: Lines come more seldom as a run goes on, but never further apart than this.
+_LONGEST_SILENCE = 300.0
+_BEAT_SECONDS = 1.0
 
 
-class _Stages(logging.Handler):
-    """Keeps the line of each pass, and writes them all once the run has become a long one."""
+class Log:
+    """Decides when a line is due."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._start, self._waiting, self._is_long = time.monotonic(), list[str](), False
+        self._due, self._has_spoken = QUIET_SECONDS, False
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self._waiting.append(f"[{time.monotonic() - self._start:4.0f} s] {record.getMessage()}")
-        if self._is_long:
-            self.speak()
-
-    def speak(self) -> None:
-        self._is_long = True
-        while self._waiting:
-            print(self._waiting.pop(0), file=sys.stderr, flush=True)
+    def line(self, elapsed: float, status: progress.Status) -> str | None:
+        will_be_long = not self._has_spoken and (status.left or 0) > 2 * QUIET_SECONDS
+        if elapsed < self._due and not will_be_long:
+            return None
+        self._due, self._has_spoken = elapsed + min(max(QUIET_SECONDS, elapsed / 3), _LONGEST_SILENCE), True
+        return f"[{elapsed:4.0f} s] {status.text}"
 
 
 @contextmanager
-def heartbeat() -> Iterator[None]:
-    """Off a terminal, log a line for each pass of a run that takes long."""
-    log = logging.getLogger("qcore.pipeline.job")
-    if sys.stderr.isatty() or log.isEnabledFor(logging.INFO):
-        yield
-        return
-    stages = _Stages()
-    timer = threading.Timer(QUIET_SECONDS, stages.speak)
-    log.addHandler(stages)
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
-        log.removeHandler(stages)
-        log.setLevel(logging.NOTSET)
-        log.propagate = True
+def beating() -> Iterator[None]:
+    """Show the progress of all that runs inside."""
+    start, log, stream, ended = time.monotonic(), Log(), sys.stderr, threading.Event()
+
+    def beat() -> None:
+        while not ended.wait(_BEAT_SECONDS):
+            if stream.isatty():
+                progress.redraw()
+            elif (status := progress.status()) and (line := log.line(time.monotonic() - start, status)):
+                print(line, file=stream, flush=True)
+
+    thread = threading.Thread(target=beat, daemon=True)
+    with progress.counting():
+        thread.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join()

@@ -130,11 +130,3 @@ def test_the_summary_gives_the_speed_beside_float(capsys):
     assert min(report["float_ms"], report["quantized_ms"], report["speedup"]) > 0
     assert main(COMMAND) == 0
     assert "Speed: " in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(("quiet_seconds", "speaks"), [(0, True), (3600, False)])
-def test_only_a_long_run_logs_its_stages_off_a_terminal(quiet_seconds, speaks, monkeypatch, capsys):
-    monkeypatch.setattr(sys.modules["qcore.cli.heartbeat"], "QUIET_SECONDS", quiet_seconds)
-    assert main(COMMAND) == 0
-    log = capsys.readouterr().err
-    assert [f"running {name}" in log for name in ("place", "calibrate", "step-back")] == [speaks] * 3
