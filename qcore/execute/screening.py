@@ -15,7 +15,7 @@ from qcore.execute.samples import Batch, Divisible, Feed, Samples
 from qcore.graph.tensors import raw_bytes
 
 #: A sample is odd if its peak is this many times the one that nine in ten stay under.
-_ODD_RATIO = 20.0
+_ODD_RATIO = 10.0
 #: From this ratio on it is unusual, and calibration must not pass it over.
 _UNUSUAL_RATIO = 1.25
 #: Fewer samples than this say nothing about what is usual.
@@ -24,7 +24,7 @@ _FEWEST_TO_COMPARE = 10
 _MASK = 1e18
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Piece:
     """One sample, or a feed that cannot be divided."""
 
@@ -37,6 +37,8 @@ class Piece:
     #: Pieces of one kin can share a feed, `room` of them at most.
     kin: Hashable = None
     room: int = 1
+    #: Whether it is many times larger than the rest.
+    is_odd: bool = False
 
     @property
     def peak(self) -> float:
@@ -82,8 +84,10 @@ def screen(samples: Samples, *, divide: bool = True) -> Screening:
             found.odd.update(odd)
             found.warnings.append(
                 f'sample {listing(map(str, odd))} reaches {max(sizes):.3g} in "{name}", where the others stay '
-                f"near {usual:.3g}; it may not be preprocessed as they are"
+                f"near {usual:.3g}; the ranges must hold it too, so remove it if it is not preprocessed as they are"
             )
+    for piece in found.pieces:
+        piece.is_odd = not found.odd.isdisjoint(piece.numbers)
     return found
 
 

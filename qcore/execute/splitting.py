@@ -5,9 +5,10 @@ Both go by what the samples hold and never by where they stand, so their order c
 
 from __future__ import annotations
 
+import math
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from qcore.execute.samples import Batch, Divisible, Samples, spread
 from qcore.execute.screening import Piece
@@ -18,6 +19,8 @@ _FEWEST_TO_SPARE = 16
 _USUAL_UNTOUCHED, _MOST_UNTOUCHED = 32, 128
 #: Samples share a feed only within a stretch of about this many, so that the first feeds are a fair choice.
 _STRETCH = 32
+#: The most odd samples that are held out on purpose.
+_ODD_HELD_OUT = 4
 
 
 def count_to_spare(distinct: int) -> int:
@@ -27,32 +30,38 @@ def count_to_spare(distinct: int) -> int:
     return min(distinct // 4, max(_USUAL_UNTOUCHED, distinct // 8), _MOST_UNTOUCHED)
 
 
-def set_apart(
-    samples: Samples, pieces: Sequence[Piece], odd: Collection[int], enough: Callable[[int], int]
-) -> tuple[Samples, Samples]:
-    """The samples to work with, mixed, and the untouched ones, in their order. `enough` may lower their number."""
-    copies: dict[bytes, list[Piece]] = defaultdict(list)
-    for piece in sorted(pieces, key=lambda piece: (piece.peak, piece.digest)):
-        copies[piece.digest].append(piece)
-    distinct = sum(group[0].batch.size for group in copies.values())
-    count = enough(count_to_spare(distinct)) * len(copies) // distinct
-    chosen = _choose(list(copies.values()), odd, count)
-
-    untouched = [piece for piece in pieces if piece.digest in chosen]
-    rest = sorted((piece for piece in pieces if piece.digest not in chosen), key=lambda piece: piece.digest)
-    return _in_feeds(samples, _stretches(rest)), _in_feeds(samples, _stretches(untouched))
-
-
-def _choose(groups: list[list[Piece]], odd: Collection[int], count: int) -> set[bytes]:
-    """The digests of `count` samples, spread from small to large. Each group holds the copies of one, in that order.
+def choose_untouched(pieces: Sequence[Piece], enough: Callable[[int], int]) -> set[bytes]:
+    """The digests of the samples to set apart, spread from small to large. `enough` may lower their number.
 
     The largest stays, as the ranges must hold it. So does one with many copies, which would crowd out the others.
     """
+    copies = Counter(piece.digest for piece in pieces)
+    by_size = sorted({piece.digest: piece for piece in pieces}.values(), key=lambda piece: (piece.peak, piece.digest))
+    distinct = sum(piece.batch.size for piece in by_size)
+    count = enough(count_to_spare(distinct)) * len(by_size) // distinct
     if not count:
         return set()
-    most_copies = 2 * statistics.median(map(len, groups))
-    candidates = [group[0] for group in groups[:-1] if len(group) <= most_copies]
-    return {candidates[index].digest for index in spread(len(candidates), count)}
+    most_copies = 2 * statistics.median(copies.values())
+    candidates = [piece for piece in by_size[:-1] if copies[piece.digest] <= most_copies]
+    odd, usual = [piece for piece in candidates if piece.is_odd], [piece for piece in candidates if not piece.is_odd]
+    odd_count = min(math.ceil(count * len(odd) / max(len(candidates), 1)), count - 1)  # they are judged, however few
+    chosen = [odd[index] for index in spread(len(odd), odd_count)] if odd_count else []
+    chosen += [usual[index] for index in spread(len(usual), count - odd_count)]
+    return {piece.digest for piece in chosen}
+
+
+def in_order(samples: Samples, pieces: list[Piece]) -> Samples:
+    """Some pieces of the samples, in new feeds."""
+    return _in_feeds(samples, _stretches(pieces))
+
+
+def mixed(samples: Samples, pieces: Iterable[Piece]) -> Samples:
+    """Likewise, but shuffled by their digests. The largest odd ones follow the first feed, to be held out."""
+    shuffled = sorted(pieces, key=lambda piece: piece.digest)
+    odd = sorted((piece for piece in shuffled if piece.is_odd), key=lambda piece: -piece.peak)[:_ODD_HELD_OUT]
+    rest = [piece for piece in shuffled if piece not in odd]
+    lead = rest[0].room if odd and rest else 0
+    return _in_feeds(samples, [rest[:lead], odd, *_stretches(rest[lead:])])
 
 
 def _stretches(pieces: list[Piece]) -> list[list[Piece]]:
@@ -62,12 +71,15 @@ def _stretches(pieces: list[Piece]) -> list[list[Piece]]:
 
 
 def _in_feeds(samples: Samples, stretches: Iterable[list[Piece]]) -> Samples:
-    """The pieces of each stretch, joined as far as their shapes allow."""
+    """The pieces of each stretch, joined as far as their shapes allow.
+
+    An odd one has a feed to itself, or it would set the dynamic ranges of its neighbours.
+    """
     batches, numbers = [], []
     for stretch in stretches:
         families: dict[Hashable, list[Piece]] = defaultdict(list)
         for piece in stretch:
-            families[piece.kin].append(piece)
+            families[piece if piece.is_odd or piece.kin is None else piece.kin].append(piece)
         for family in families.values():
             room = max(piece.room for piece in family)
             for start in range(0, len(family), room):

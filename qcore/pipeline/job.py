@@ -29,6 +29,7 @@ from qcore.pipeline.states import graph_state, same_objects
 from qcore.pipeline.trial import Trial
 from qcore.plugin.entries import STAGES, ObserverEntry, PassEntry
 from qcore.plugin.registry import Registry
+from qcore.progress import bar, working_on
 from qcore.quant import rules
 from qcore.quant.config import QuantConfig
 from qcore.quant.costs import Work, measure_work
@@ -87,6 +88,8 @@ class Job:
     untouched: Samples = field(default_factory=Samples)
     #: The numbers of the samples whose inputs stand out.
     unusual: set[int] = field(default_factory=set)
+    #: The numbers of those that are many times larger than the rest. Some are always held out.
+    odd: set[int] = field(default_factory=set)
     #: For each `Revocable` pass that has run, the config before it and after it.
     revocable: dict[str, tuple[QuantConfig, QuantConfig]] = field(default_factory=dict, init=False, repr=False)
     _running: str = field(default="", init=False, repr=False)
@@ -118,8 +121,8 @@ class Job:
         return Executor(self.graph, self.config if quantized else None, registry=self.registry, device=self.device)
 
     def progress(self, items: Iterable[T], description: str) -> tqdm[T]:
-        """Iterate behind a progress bar, which stays quiet unless stderr is a terminal."""
-        return tqdm(items, desc=description, disable=None if self.team.leads else True, leave=False)
+        """Iterate behind a progress bar on a terminal. Off one, a long command logs the share done and time left."""
+        return bar(items, description, quiet=not self.team.leads)
 
     def layers(self, patterns: Sequence[str] = ()) -> list[Operation]:
         """The operations with weights, at any depth, that match the patterns if any. Each pattern must match."""
@@ -183,10 +186,11 @@ class Job:
         step, outer = self.build_pass(name, **settings), self._running
         log.info("running %s", name)
         self._running = name
+        place = f"pass {len(self.history) + 1} of {len(self.history) + 1 + len(self.pending)}"
         try:
             check_unchanged(self.graph.constants.values())
             before = self.config.copy() if isinstance(step, Revocable) and step.revocable else None
-            with full_precision():
+            with full_precision(), working_on(name if outer else f"{name} ({place})", quiet=not self.team.leads):
                 step.run(self)
             if before:
                 self.revocable[name] = before, self.config.copy()

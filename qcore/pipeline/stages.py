@@ -18,7 +18,7 @@ from qcore.execute.processes import ProcessGroup
 from qcore.execute.reading import read_samples
 from qcore.execute.samples import Divisible, Samples
 from qcore.execute.screening import screen
-from qcore.execute.splitting import set_apart
+from qcore.execute.splitting import choose_untouched, in_order, mixed
 from qcore.pipeline import checks
 from qcore.pipeline.backend import Screening, backend_entry, plan_export
 from qcore.pipeline.job import Job
@@ -28,6 +28,7 @@ from qcore.pipeline.request import PassChoice, RecipeChoice, Request
 from qcore.pipeline.requirement import FEWEST_CHECKED
 from qcore.pipeline.resolving import Resolved, resolve
 from qcore.pipeline.result import Result
+from qcore.progress import working_on
 from qcore.quant.rules import check_rules, remember_origins
 
 
@@ -49,8 +50,9 @@ def start(model: Any, data: Any = None, **settings: Any) -> Job:
     request = Request.of(model, data, settings)
     resolved = resolve(request)
     _refuse_early(request, resolved)
-    job = _load(request, resolved)
-    _set_up(job, request, resolved)
+    with working_on("reading the model and the samples"):
+        job = _load(request, resolved)
+        _set_up(job, request, resolved)
     return job
 
 
@@ -136,9 +138,13 @@ def _split_samples(job: Job) -> None:
     """Warn of samples that would mislead, and set some apart for the final measurement."""
     screening = screen(job.given, divide=_takes_smaller_feeds(job))
     job.warnings += screening.warnings
-    job.graph.annotations.always_zero, job.unusual = screening.always_zero, screening.unusual
+    job.graph.annotations.always_zero = screening.always_zero
+    job.unusual, job.odd = screening.unusual, screening.odd
+    job.data = mixed(job.given, screening.pieces)  # the length of texts is told from the first feed
     enough = partial(job.evaluator.enough_samples, fewest=FEWEST_CHECKED)
-    job.data, job.untouched = set_apart(job.given, screening.pieces, screening.odd, enough)
+    apart = choose_untouched(screening.pieces, enough)
+    job.data = mixed(job.given, [piece for piece in screening.pieces if piece.digest not in apart])
+    job.untouched = in_order(job.given, [piece for piece in screening.pieces if piece.digest in apart])
     job.check_samples = enough(job.check_samples)
 
 

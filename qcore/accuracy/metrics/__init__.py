@@ -13,7 +13,7 @@ call; for embeddings, whose length the cosine does not see; and for samples with
 - Padding counts in no figure, range, mean, Hessian or loss. It is told from an input of shape `[batch, length]` with
   `mask` in its name. Only channel scaling allows for the padding's peaks, since a range that is taken at run time
   covers them.
-- A sample that peaks 20 times above nine in ten of the others is named, and left out.
+- A sample that peaks 10 times above nine in ten of the others is named, and is served and judged with them.
 - Samples that are all the same, all zero, or just one get a warning.
 - An input that is zero in every sample is named, and nothing computed from it gets a static range.
 - "Float" is the model after the passes that rewrite it. If these alone take an output below 40 dB, the summary warns.

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from itertools import chain
+
 from qcore.accuracy.search.reformat import drop_stale_corrections, reformat, repeat_passes
 from qcore.builtin.accuracy.ranges import RangesByEffect
+from qcore.execute.samples import Samples
 from qcore.pipeline.job import Job
 from qcore.quant.config import QuantConfig
 
@@ -13,9 +16,16 @@ _TRIAL_SAMPLES, _HARM = 8, 1.0
 _LEAST_GAIN = 0.3
 
 
+def few_held_out(job: Job, count: int) -> Samples:
+    """About `count` of the held-out samples, or fewer long texts, and the odd ones among them."""
+    held = job.held_out()
+    odd = job.odd.intersection(chain.from_iterable(held.numbers))
+    return held.first(job.evaluator.enough_samples(count) + len(odd))
+
+
 def undo_harmful_passes(job: Job) -> None:
     """Take back the work of any `Revocable` pass without which the model is clearly better."""
-    samples = job.held_out().subset(job.evaluator.enough_samples(_TRIAL_SAMPLES))
+    samples = few_held_out(job, _TRIAL_SAMPLES)
     for name, (before, after) in reversed(list(job.revocable.items())):
         config = _without(job.config, before, after)
         if config is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from qcore.accuracy.search.search import FormatSearch
 from qcore.accuracy.search.steps import fallback_formats
 from qcore.accuracy.search.tradeoff import Choice
-from qcore.builtin.accuracy.remedies import refit_ranges, scale_channels, undo_harmful_passes
+from qcore.builtin.accuracy.remedies import few_held_out, refit_ranges, scale_channels, undo_harmful_passes
 from qcore.errors import check_counts
 from qcore.pipeline.job import Job
 from qcore.pipeline.requirement import FEWEST_CHECKED
@@ -112,6 +112,6 @@ def _search(job: Job) -> FormatSearch | None:
     pinned = {op for op, requested in requests.items() if requested.weights.pinned or requested.activations.pinned}
     if pinned.issuperset(job.layers()):
         return None
-    samples = job.held_out().subset(job.evaluator.enough_samples(_RANKING_SAMPLES))
+    samples = few_held_out(job, _RANKING_SAMPLES)
     steps = fallback_formats(job.target)
     return FormatSearch(job, steps, samples, job.evaluator.evaluate(), objective="both", fixed=pinned)

@@ -59,22 +59,6 @@ def against_float(graph, result, feed):
     return sqnr(run_in_runtime(graph, feed)[name], result.run(feed)[name])
 
 
-@pytest.mark.parametrize("odd", ["image", "pixel"])
-def test_one_odd_sample_is_named_and_sets_no_range(odd):
-    net, graph = convolutions()
-    images = net.random(48, 32, 8, 8).sigmoid()
-    spoilt = images.clone()
-    if odd == "image":
-        spoilt[17] *= 255
-    else:
-        spoilt[17, 0, 0, 0] = 1e6
-    result, clean = (qcore.quantize(graph, data, STATIC) for data in (spoilt, images))
-    assert "sample 17" in result.report["warnings"][0]
-    real = against_float(graph, result, {"x": images})
-    assert real > against_float(graph, clean, {"x": images}) - 1
-    assert result.report["outputs"][0]["sqnr_db"] == pytest.approx(real, abs=1)
-
-
 def test_one_loud_sample_cannot_carry_a_file_through_verify(tmp_path):
     net, graph = convolutions()
     images = net.random(48, 32, 8, 8).sigmoid()
@@ -128,7 +112,7 @@ def test_long_texts_are_checked_on_fewer_samples_but_padding_is_no_length(length
     ids = net.input("batch", "length", name="input_ids", dtype=torch.int64)
     net.input("batch", "length", name="attention_mask", dtype=torch.int64)
     graph = net.build(net.linear(net.op("Gather", net.random(200, 16), ids), 16))
-    tokens = torch.randint(1, 200, (64, length), generator=torch.Generator().manual_seed(0))
-    mask = (torch.arange(length) < real).long().expand(64, -1)
+    tokens = torch.randint(1, 200, (96, length), generator=torch.Generator().manual_seed(0))
+    mask = (torch.arange(length) < real).long().expand(96, -1)
     job = qcore.start(graph, [{"input_ids": tokens, "attention_mask": mask}], batch_size=4)
     assert job.held_out().size == checked

@@ -1,0 +1,125 @@
+"""Which samples are set apart, and that neither their order nor an odd one misleads a run."""
+
+from itertools import chain
+
+import pytest
+import torch
+
+import qcore
+from qcore.testing import GraphBuilder, run_in_runtime, sqnr
+
+STATIC = {"extends": "int8", "activations": {"bits": 8}}
+
+
+def model(*shape):
+    net = GraphBuilder()
+    return net.build(net.linear(net.op("Relu", net.linear(net.input(*shape), 32)), 8))
+
+
+def convolutions():
+    net = GraphBuilder()
+    return net.build(net.conv(net.op("Relu", net.conv(net.input("batch", 32, 8, 8), 32)), 32))
+
+
+def noise(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def numbers(samples):
+    return list(chain.from_iterable(samples.numbers))
+
+
+def rows(samples):
+    return torch.cat([feed["x"][:size] for feed, size in zip(samples, samples.sizes, strict=True)])
+
+
+@pytest.mark.parametrize(("count", "apart"), [(1, 0), (15, 0), (16, 4), (64, 16), (256, 32), (512, 64), (2000, 128)])
+def test_each_sample_is_either_worked_with_or_untouched_and_keeps_its_number(count, apart):
+    data = noise(count, 16)
+    job = qcore.start(model("batch", 16), data)
+    assert job.untouched.size == apart
+    assert numbers(job.untouched) == sorted(numbers(job.untouched))
+    assert sorted(numbers(job.samples) + numbers(job.untouched)) == list(range(count))
+    for part in filter(None, [job.samples, job.untouched]):
+        assert rows(part).equal(data[numbers(part)])
+
+
+def test_a_recipe_that_quantizes_nothing_sets_nothing_apart():
+    job = qcore.start(model("batch", 16), noise(64, 16), recipe="float")
+    assert (numbers(job.samples), job.untouched.size) == (list(range(64)), 0)
+
+
+@pytest.mark.parametrize("form", ["array", "loader"])
+def test_samples_are_picked_one_by_one_across_sorted_classes(form):
+    data = noise(256, 16)
+    job = qcore.start(model("batch", 16), data if form == "array" else list(data.split(32)))
+    for part in (job.untouched, job.held_out()):
+        assert part.size == 32
+        assert len({number // 32 for number in numbers(part)}) >= 7
+
+
+def test_a_fixed_batch_is_filled_only_once_in_each_part():
+    job = qcore.start(model(6, 16), noise(100, 16))
+    assert job.untouched.size == 25
+    for part in (job.samples, job.untouched):
+        assert {len(feed["x"]) for feed in part} == {6}
+        assert len(part) == -(-part.size // 6)
+
+
+def test_a_batch_size_that_is_baked_into_the_model_is_kept():
+    net = GraphBuilder()
+    graph = net.build(net.op("Reshape", net.linear(net.input("batch", 16), 8), torch.tensor([4, 8])))
+    job = qcore.start(graph, list(noise(64, 16).split(4)))
+    assert (job.untouched.sizes, job.samples.sizes) == ([4] * 4, [4] * 12)
+
+
+def test_samples_of_a_model_without_a_batch_axis_stay_whole():
+    job = qcore.start(model(16), list(noise(32, 16)))
+    assert [feed["x"].shape for feed in job.untouched] == [(16,)] * 8
+
+
+def test_no_copy_of_an_untouched_sample_is_worked_with():
+    job = qcore.start(model("batch", 16), noise(64, 16).repeat(3, 1))
+    assert job.untouched.size == 3 * 16
+    assert set(rows(job.untouched)[:, 0].tolist()).isdisjoint(rows(job.samples)[:, 0].tolist())
+
+
+def test_a_text_is_the_same_sample_however_it_is_padded():
+    net = GraphBuilder()
+    ids = net.input("batch", "length", name="input_ids", dtype=torch.int64)
+    net.input("batch", "length", name="attention_mask", dtype=torch.int64)
+    graph = net.build(net.linear(net.op("Gather", net.random(200, 16), ids), 16))
+    texts = torch.randint(1, 200, (32, 6), generator=torch.Generator().manual_seed(0))
+    feeds = [{"input_ids": x, "attention_mask": x.sign()} for x in (texts, torch.nn.functional.pad(texts, (0, 4)))]
+    apart = numbers(qcore.start(graph, feeds).untouched)
+    assert len(apart) == 16
+    assert apart[8:] == [number + 32 for number in apart[:8]]
+
+
+def test_the_order_of_the_samples_does_not_change_the_file(tmp_path):
+    data = noise(96, 32, 8, 8) * torch.linspace(0.5, 2, 96)[:, None, None, None]
+    shuffled = data[torch.randperm(96, generator=torch.Generator().manual_seed(0))]
+    for name, samples in {"sorted": data, "shuffled": shuffled}.items():
+        qcore.quantize(convolutions(), samples, STATIC).export(tmp_path / f"{name}.onnx")
+    assert (tmp_path / "sorted.onnx").read_bytes() == (tmp_path / "shuffled.onnx").read_bytes()
+
+
+def test_a_continued_run_sets_the_same_samples_apart():
+    data = noise(64, 16)
+    job = qcore.start(model("batch", 16), data)
+    continued = qcore.start(qcore.finish(job), data)
+    assert numbers(continued.untouched) == numbers(job.untouched)
+
+
+@pytest.mark.parametrize(("count", "factor"), [(5, 20), (2, 20), (1, 255)])
+def test_odd_samples_are_named_and_the_file_serves_them_and_the_rest(count, factor, tmp_path):
+    graph, data, fresh = convolutions(), noise(256, 32, 8, 8), noise(8, 32, 8, 8, seed=1)
+    data[17 : 17 + count] *= factor
+    job = qcore.start(graph, data)
+    assert "sample 17" in job.warnings[0]
+    assert job.odd.intersection(numbers(job.held_out()))
+    assert bool(job.odd.intersection(numbers(job.untouched))) == (count > 1)
+    qcore.finish(job).export(tmp_path / "q.onnx")
+    (name,) = graph.outputs
+    for feed in ({"x": fresh}, {"x": fresh * factor}):
+        assert sqnr(run_in_runtime(graph, feed)[name], run_in_runtime(tmp_path / "q.onnx", feed)[name]) > 20
