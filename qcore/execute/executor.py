@@ -34,7 +34,7 @@ Plan = list[tuple[Operation, list[str]]]
 
 _FROZEN_BYTES = 256 << 20
 #: What torch and the kernels raise for inputs that do not fit an operator. Anything else is a fault of the kernel.
-_REFUSALS = (InputError, RuntimeError, IndexError, ValueError)
+_REFUSALS = (RuntimeError, IndexError, ValueError)
 
 
 class Executor:
@@ -133,7 +133,7 @@ class Executor:
             where = f'the {operation.kind} "{operation.name}" failed on inputs of shape {shapes}'
             if is_out_of_memory(error):
                 raise MemoryError(f"{where}, as memory ran out; try a smaller --batch-size") from error
-            if type(error) in _REFUSALS:
+            if isinstance(error, InputError) or type(error) in _REFUSALS:
                 raise InputError(f"{where}: {first_line(error)}") from error
             error.add_note(where)
             raise

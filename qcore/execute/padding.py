@@ -36,6 +36,11 @@ def has_mask(inputs: Iterable[str]) -> bool:
     return any(map(_MASK_NAME.search, inputs))
 
 
+def padding_value(name: str) -> int:
+    """What an input of this name holds where it is padded."""
+    return int(bool(_MASK_NAME.search(name) and _INVERTED_NAME.search(name)))
+
+
 def _masks(feed: Mapping[str, Any]) -> list[Tensor]:
     """The masks of shape [batch, length] that hide something."""
     masks = []

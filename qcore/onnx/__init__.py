@@ -2,16 +2,18 @@
 
 from qcore.graph.reading import from_onnx
 from qcore.graph.writing import onnx_side_files, to_onnx, write_onnx
+from qcore.onnx.fixed_feeds import FixedSizes
 from qcore.onnx.fixed_shapes import with_fixed_shapes
 from qcore.onnx.formulas import find_formula
 from qcore.onnx.opset import convert_opset
 from qcore.onnx.qdq import QdqWriter
 from qcore.onnx.quantized import Lifted, QdqReader
-from qcore.onnx.runner import OnnxRunner
+from qcore.onnx.runner import OnnxRunner, float_file
 from qcore.onnx.session import Session
 from qcore.onnx.shapes import Shapes
 
 __all__ = [
+    "FixedSizes",
     "Lifted",
     "OnnxRunner",
     "QdqReader",
@@ -20,6 +22,7 @@ __all__ = [
     "Shapes",
     "convert_opset",
     "find_formula",
+    "float_file",
     "from_onnx",
     "onnx_side_files",
     "to_onnx",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from qcore.errors import InputError
 from qcore.graph.tensors import TORCH_TYPES, to_torch
-from qcore.onnx.session import Session
-from qcore.pipeline.runner import Runner, WrittenFile
+from qcore.graph.writing import write_onnx
+from qcore.onnx.session import Session, as_arrays
+from qcore.pipeline.runner import Runner, Timer, WrittenFile, stopwatch
 
 #: By ONNX Runtime's name for the type of an input.
 _TYPES = {f"tensor({TensorProto.DataType.Name(number).lower()})": dtype for number, dtype in TORCH_TYPES.items()}
@@ -79,5 +80,17 @@ class OnnxRunner(Runner):
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         return self.interface.decode(self.session.run(self.interface.encode(feed)))
 
+    def timer(self, feed: Mapping[str, Any]) -> Timer:
+        return stopwatch(self.session.call, as_arrays(self.interface.encode(feed)))
+
     def close(self) -> None:
         del self.session  # Windows cannot remove weights that are still mapped
+
+
+def float_file(file: WrittenFile, scratch: Path) -> WrittenFile:
+    """The float model as ONNX: the user's own file if it is one, or else one that is written to `scratch`."""
+    graph = file.graph
+    original = next((source for source in graph.sources[:1] if source.suffix.casefold() == ".onnx"), None)
+    if original is None or graph.annotations.was_cut or not original.is_file():
+        write_onnx(graph, original := scratch / "float.onnx")
+    return replace(file, path=original)

@@ -20,6 +20,14 @@ from qcore.pipeline.runner import MissingRuntime
 Model = Graph | ModelProto | str | os.PathLike[str]
 Libraries = Iterable[str | os.PathLike[str]]
 
+#: What the runtime says of a model that needs a kernel, an operator, an opset or a format that this build lacks.
+_LACKING = (
+    "NOT_IMPLEMENTED",
+    "is not a registered function/op",
+    "*guarantees* support",
+    "Unsupported model IR",
+)
+
 
 def has_runtime() -> bool:
     return find_spec("onnxruntime") is not None
@@ -28,7 +36,7 @@ def has_runtime() -> bool:
 def import_runtime() -> Any:
     """The onnxruntime module, which is an extra, with its usage reports off."""
     if not has_runtime():
-        raise MissingRuntime('this needs ONNX Runtime; install it with "pip install onnxruntime"')
+        raise MissingRuntime('ONNX Runtime is missing: "pip install onnxruntime"')
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -75,9 +83,16 @@ class Session:
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name."""
-        with _failures(f"ONNX Runtime cannot run {self._name}"):
-            values = self.native.run(None, as_arrays(feed))
+        values = self.call(as_arrays(feed))
         return {output.name: to_torch(value) for output, value in zip(self.native.get_outputs(), values, strict=True)}
+
+    def call(self, arrays: Mapping[str, Any]) -> list[Any]:
+        """As `run`, on the runtime's own arrays."""
+        try:
+            values: list[Any] = self.native.run(None, arrays)
+        except Exception as error:
+            raise _failure(f"ONNX Runtime cannot run {self._name}", error) from error
+        return values
 
 
 def as_arrays(feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -89,4 +104,11 @@ def _failures(problem: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the runtime's exceptions share no base class
-        raise (MemoryError if is_out_of_memory(error) else InputError)(f"{problem}: {first_line(error)}") from error
+        raise _failure(problem, error) from error
+
+
+def _failure(problem: str, error: Exception) -> Exception:
+    message = f"{problem}: {first_line(error)}"
+    if is_out_of_memory(error):
+        return MemoryError(message)
+    return MissingRuntime(message) if any(sign in str(error) for sign in _LACKING) else InputError(message)

@@ -17,7 +17,7 @@ from qcore.pipeline.opening import with_outputs
 from qcore.pipeline.passes import Placing, Repeatable, Revocable, Validating
 from qcore.pipeline.recipe import load_recipe
 from qcore.pipeline.request import Request
-from qcore.pipeline.runner import Findings, MissingRuntime, WrittenFile
+from qcore.pipeline.runner import Findings, MissingRuntime, WrittenFile, stopwatch
 from qcore.pipeline.verdict import Advice, Adviser, Verdict
 from qcore.plugin.entries import AdviserEntry
 
@@ -46,5 +46,6 @@ __all__ = [
     "load_backend",
     "load_recipe",
     "open_runner",
+    "stopwatch",
     "with_outputs",
 ]

@@ -59,10 +59,13 @@ class Runnable(Protocol):
 
 @runtime_checkable
 class Timeable(Runnable, Protocol):
-    """A backend whose runtime also runs the float model, so that the summary can compare their speed."""
+    """A backend whose runtime also runs the float model, so that the summary can compare their speed.
 
-    def open_float(self, file: WrittenFile) -> Runner:
-        """The float model, which is given as an ONNX file. Raise an `InputError` if the two cannot be compared."""
+    A model with over 1 GiB of float weights is not timed, unless the backend's `most_timed_bytes` allows it.
+    """
+
+    def open_float(self, file: WrittenFile, scratch: Path) -> Runner:
+        """The float model that a file was made from. `scratch` is an empty folder, which outlasts the runner."""
 
 
 @runtime_checkable

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Collection, Mapping
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,13 @@ from torch import Tensor
 from qcore.errors import InputError
 from qcore.execute.samples import Feed
 from qcore.graph.graph import Graph
-from qcore.graph.operation import Operation, ValueType
-from qcore.pipeline.backend import Backend, Locating, Runnable, open_runner
+from qcore.graph.operation import Operation
+from qcore.pipeline.backend import Backend, Locating, Runnable
 from qcore.pipeline.job import Job
-from qcore.pipeline.runner import WrittenFile
+from qcore.pipeline.opening import open_twin
 from qcore.pipeline.sqnr import Sqnr
 from qcore.quant.config import ACTIVATIONS, QuantConfig
 from qcore.quant.quantizer import Quantizer
-from qcore.scratch import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +43,8 @@ def first_wrong_layer(job: Job, backend: Backend, path: Path, feed: Feed) -> str
             return backend.first_wrong_layer(job, path, feed)
         if job.target.fixed_graph or not isinstance(backend, Runnable):
             return None
-        found = _run_exposed(job, backend, path, feed)
+        with open_twin(job, backend, path, _stored_values(job)) as runner:
+            found = runner.run(feed)
     except InputError as error:
         log.info("the layers were not compared: %s", error)
         return None
@@ -56,22 +55,6 @@ def first_wrong_layer(job: Job, backend: Backend, path: Path, feed: Feed) -> str
     return None if value is None else _blamed(job, value, errors).name
 
 
-def _run_exposed(job: Job, backend: Backend, path: Path, feed: Feed) -> Mapping[str, Any]:
-    """The outputs and the inner values, as the runtime computes them."""
-    assert isinstance(backend, Runnable)
-    graph, info = job.graph.copy(), job.value_info()
-    for name in _stored_values(job):
-        if name in info and info[name].dtype.is_floating_point and info[name].shape:
-            graph.outputs.setdefault(name, ValueType(info[name].dtype, (None,) * len(info[name].shape)))
-    with scratch_folder() as scratch:
-        file = WrittenFile(scratch / path.name, graph, job.registry)
-        if path.is_dir():
-            file.path.mkdir()
-        backend.write(graph, job.config, file.path, job.registry)
-        with closing(open_runner(backend, file)) as runner:
-            return runner.run(feed)
-
-
 def _stored_values(job: Job) -> list[str]:
     """The values that a runtime has in memory anyway, so that asking for them takes no fused kernel apart."""
     graph, config, executor = job.graph, job.config, job.executor()
@@ -80,7 +63,9 @@ def _stored_values(job: Job) -> list[str]:
         names += [name for name in operation.outputs if name and config.source(graph, name)]
         if executor.weights(operation) and not job.target.integer_io:  # which gives no floats
             names += [*filter(graph.producer, operation.inputs), _end_of_kernel(graph, config, operation)]
-    return list(dict.fromkeys(names))
+    info = job.value_info()
+    floats = {name for name, seen in info.items() if seen.dtype == torch.float32 and seen.shape}
+    return [name for name in dict.fromkeys(names) if name in floats]
 
 
 def _end_of_kernel(graph: Graph, config: QuantConfig, layer: Operation) -> str:

@@ -38,6 +38,8 @@ def open_showing(job: Job, backend: Backend, path: Path, values: Iterable[str]) 
     file = WrittenFile(path, job.graph, job.registry, torch.get_num_threads())
     with ExitStack() as stack:
         runner = stack.enter_context(closing(open_runner(backend, file)))
+        if runner.missing:
+            raise MissingRuntime(runner.missing)
         if hidden := [name for name in values if name not in job.graph.outputs]:
             try:
                 runner = _Joined(runner, stack.enter_context(open_twin(job, backend, path, hidden)))

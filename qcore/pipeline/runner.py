@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -12,9 +13,23 @@ from qcore.execute.samples import Feed, Samples
 from qcore.graph.graph import Graph
 from qcore.plugin.registry import Registry
 
+#: It runs a model once, and gives the milliseconds that this took.
+Timer = Callable[[], float]
+
 
 class MissingRuntime(InputError):
-    """A runtime or a vendor's converter is not installed. The message says what to install."""
+    """A runtime or a converter is not installed, or cannot run a valid file here. The message says what is needed."""
+
+
+def stopwatch(call: Callable[..., object], *arguments: object) -> Timer:
+    """A function that makes this call, and gives its milliseconds."""
+
+    def timer() -> float:
+        start = time.perf_counter()
+        call(*arguments)
+        return (time.perf_counter() - start) * 1e3
+
+    return timer
 
 
 @dataclass(frozen=True)
@@ -64,6 +79,10 @@ class Runner(Protocol):
     runtime: str
     #: Whether that only stands in for the runtime or the chip that the file is for.
     is_stand_in: bool = False
+    #: For a stand-in whose runtime could be had: how to get that. `quantize` then says that it only simulated.
+    missing: str = ""
+    #: What `timer` times, if that is not the feed.
+    timed_work: str = ""
 
     def run(self, feed: Feed) -> Mapping[str, Any]:
         """The float model's outputs for one of its feeds: tensors with its names and layout, and codes as floats.
@@ -75,6 +94,10 @@ class Runner(Protocol):
     def accepted(self, samples: Samples) -> Samples:
         """The samples to measure on: these, or the nearest that the runtime can take."""
         return samples
+
+    def timer(self, feed: Feed) -> Timer:
+        """A function that runs one sample and gives the milliseconds. Leave out all that an app would not do."""
+        return stopwatch(self.run, feed)
 
     def inspect(self, feed: Feed) -> Findings:
         """What the runtime made of the file, such as its kernels. It comes after the last `run`, with one feed."""

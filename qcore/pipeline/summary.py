@@ -114,9 +114,10 @@ def describe_gain(ratio: float, better: str, worse: str) -> str:
 
 
 def describe_speed(report: Report) -> str:
-    times = f"{report['float_ms']:.3g} ms -> {report['quantized_ms']:.3g} ms"
+    times = f"{report['float_ms']:g} ms -> {report['quantized_ms']:g} ms"
     gain = describe_gain(report["speedup"], "faster", "slower")
-    return f"Speed: {times}, {gain} (batch {report['timed_batch']}, one thread)"
+    work = report.get("timed_work") or f"batch {report['timed_batch']}"
+    return f"Speed: {times}, {gain} ({work}, one thread)"
 
 
 def describe_size(count: int) -> str:

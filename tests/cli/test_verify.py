@@ -150,9 +150,8 @@ def test_a_fallback_is_named_and_explains_a_slow_file(files, monkeypatch, capsys
 
 def test_the_speed_up_is_the_median_of_paired_ratios(monkeypatch):
     monkeypatch.setattr(timing, "_MOST_PAIRS", 3)
-    monkeypatch.setattr(timing, "_milliseconds", lambda call: call())
     before, after = iter([0, 4, 40, 6]), iter([0, 2, 20, 60])
-    assert timing.measure([(before.__next__, after.__next__)])["speedup"] == 2
+    assert timing.measure([(before.__next__, after.__next__)]) == {"float_ms": 6, "quantized_ms": 3, "speedup": 2}
 
 
 @pytest.mark.parametrize("storage", ["cast", "dequantize", "four bits"])

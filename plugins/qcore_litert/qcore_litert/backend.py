@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import torch
@@ -56,6 +56,13 @@ class LiteRt:
 
     def open(self, file: WrittenFile) -> qcore.Runner:
         return LiteRunner(file)
+
+    def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
+        """The graph is prepared again, as float kernels are fastest on other operators than integer ones."""
+        plain, path = LiteRt(channels_last=self.channels_last), scratch / "float.tflite"
+        prepared = qcore.quantize(file.graph, recipe="float", backend="litert", registry=file.registry).graph
+        plain.write(prepared, qcore.QuantConfig(), path, file.registry)
+        return LiteRunner(replace(file, path=path))
 
 
 def _describe(tensor: Tensor, interface: Interface) -> str:

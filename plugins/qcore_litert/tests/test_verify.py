@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
@@ -79,3 +80,18 @@ def test_a_damaged_file_is_refused(made, tmp_path, length, words):
     (tmp_path / "cut.tflite").write_bytes(made[2].read_bytes()[:length])
     with pytest.raises(qcore.InputError, match=words):
         qcore.verify(made[0], tmp_path / "cut.tflite", made[1])
+
+
+def test_texts_of_any_length_are_padded_to_the_files_and_timed_beside_float(tmp_path):
+    net = GraphBuilder()
+    ids, mask = (net.input("batch", "length", name=name, dtype=torch.int64) for name in ("ids", "attention_mask"))
+    hidden = net.linear(net.op("Gather", net.random(50, 16), ids), 16)
+    shown = net.op("Unsqueeze", net.op("Cast", mask, to=1), torch.tensor([2]))
+    graph = net.build(net.op("ReduceSum", net.op("Mul", hidden, shown), torch.tensor([1]), keepdims=0))
+    texts = [torch.arange(start, start + 3 + start % 5)[None] for start in range(24)]
+    feeds = [{"ids": text, "attention_mask": torch.ones_like(text)} for text in texts]
+    export = qcore.quantize(graph, feeds, "w8", "litert").export(tmp_path / "m.tflite")
+    assert (export.verdict, export.report["runtime"]) == ("passed", "LiteRT")
+    assert export.report["speedup"] == pytest.approx(export.report["float_ms"] / export.report["quantized_ms"], 1e-4)
+    report = qcore.verify(graph, export.path, feeds)
+    assert (report["passed"], report["samples"]) == (True, 24)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ import qcore
 from qcore.onnx import Shapes, write_onnx
 from qcore.pipeline import WrittenFile
 from qcore_targets.baking import bake
-from qcore_targets.running import Worker, WorkerRunner, check_installed
+from qcore_targets.running import Feed, Worker, WorkerRunner, check_installed
 from qcore_targets.table import built_in
 from qcore_targets.target import ChipTarget, Requests, naming
 
@@ -25,6 +25,7 @@ _FROM_GEMM = "__matmul_converted"
 #: The opset from which a ReduceMean takes its axes as an input.
 _AXES_AS_INPUT = 18
 _WORKER = Worker("MNN", "with_mnn", sys.executable)
+_FROM_ONNX = ["-f", "ONNX", "--modelFile", "float.onnx", "--MNNModel", "float.mnn", "--bizCode", "qcore"]
 #: Codes from 0 to 127.
 _UPPER_HALF = qcore.QuantSpec(bits=7, signed=False, symmetric=False, rounding="half_away")
 
@@ -68,7 +69,7 @@ class Mnn:
             # In two steps: on its way from ONNX the converter parks large weights in a file, and then quantizes none.
             # It also renames tensors, so a copy without weights tells what each convolution's are called.
             commands = [
-                ["-f", "ONNX", "--modelFile", "float.onnx", "--MNNModel", "float.mnn", "--bizCode", "qcore"],
+                _FROM_ONNX,
                 _from_float("outline.mnn", "--benchmarkModel"),
                 ["-f", "MNN", "--modelFile", "outline.mnn", "--JsonFile", "outline.json"],
             ]
@@ -85,10 +86,29 @@ class Mnn:
         return [f"MNN's converter rewrote {naming(lost)}, which will run in float and not as simulated."] * bool(lost)
 
     def open(self, file: WrittenFile) -> qcore.Runner:
+        return _InMnn(file)
+
+    def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
+        write_onnx(file.graph, scratch / "float.onnx")
+        _convert(scratch, [_FROM_ONNX], "float.mnn")
+        return _InMnn(replace(file, path=scratch / "float.mnn"))
+
+
+class _InMnn(WorkerRunner):
+    def __init__(self, file: WrittenFile) -> None:
         check_installed("MNN", "running a .mnn file")
         graph = file.graph
         request = {"model": str(file.path.absolute()), "inputs": list(graph.inputs), "outputs": list(graph.outputs)}
-        return WorkerRunner(_WORKER, request, graph)
+        super().__init__(_WORKER, request, graph)
+
+    def timer(self, feed: Feed) -> Callable[[], float]:
+        """The script takes the time itself, as passing arrays to it takes longer than a small model."""
+
+        def milliseconds() -> float:
+            self.run(feed)
+            return float((self.folder / "milliseconds").read_bytes())
+
+        return milliseconds
 
 
 def _with_float_means(graph: qcore.Graph) -> qcore.Graph:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 
 import qcore
 from qcore.files import read_text
-from qcore.onnx import OnnxRunner, QdqReader, onnx_side_files, with_fixed_shapes, write_onnx
+from qcore.onnx import FixedSizes, OnnxRunner, QdqReader, onnx_side_files, with_fixed_shapes, write_onnx
 from qcore.pipeline import Findings, WrittenFile
 from qcore_targets import limits, ncnn_model
 from qcore_targets.baking import bake
@@ -64,7 +65,7 @@ class Ncnn:
             write_onnx(baked, path)
             write_table(table, {names[name]: multipliers for name, multipliers in wanted.items()})
             return [f"{path.name} is float. Its int8 scales are in {table.name}, under the names of its nodes."]
-        source = path.with_name(f"{path.stem}.float.param")
+        source = _float_param(path)
         ncnn_model.convert(baked, self.shapes or _shapes(baked), source)
         stored = ncnn_model.store_as_int8(source, weights, path)
         write_table(table, {name: weight.multipliers for name, weight in stored.items() if weight.multipliers})
@@ -88,11 +89,21 @@ class Ncnn:
 
     def open(self, file: WrittenFile) -> qcore.Runner:
         if _is_param(file.path):
-            return _InNcnn(file)
+            return _InNcnn(file, self._sizes(file.graph))
         graph = QdqReader(file.path).graph
         if _decoders(graph):  # it breaks a rule, and has no table
             return OnnxRunner(file)
         return _Simulated(qcore.Executor(graph, self._read_table(graph, file.path)[0], registry=file.registry))
+
+    def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
+        return self.open(replace(file, path=_float_param(file.path)))
+
+    def _sizes(self, graph: qcore.Graph) -> FixedSizes:
+        """pnnx builds the sizes that it is given into some layers."""
+        if not self.shapes:
+            return FixedSizes(graph, graph.annotations.fixed_shapes)
+        shapes = [list(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\[(.*?)\]", self.shapes)]
+        return FixedSizes(graph, dict(zip(graph.inputs, shapes, strict=False)))
 
     def _read_table(self, graph: qcore.Graph, model: Path) -> tuple[qcore.QuantConfig, list[tuple[str, str]]]:
         """The quantizers that the table beside a model stands for, and its faults by layer."""
@@ -124,6 +135,10 @@ class Ncnn:
 
 def _is_param(path: Path) -> bool:
     return path.suffix.casefold() == ".param"
+
+
+def _float_param(path: Path) -> Path:
+    return path.with_name(f"{path.stem}.float.param")
 
 
 def _decoders(graph: qcore.Graph) -> list[str]:
@@ -176,6 +191,7 @@ class _Simulated(qcore.Runner):
     executor: qcore.Executor
     runtime: str = "qcore's simulator"
     is_stand_in: bool = True
+    missing: str = 'ncnn runs only a .param file: write that, after "pip install ncnn pnnx"'
 
     @torch.no_grad()
     def run(self, feed: Feed) -> dict[str, Any]:
@@ -191,15 +207,21 @@ class _InNcnn(qcore.Runner):
 
     runtime = "ncnn"
 
-    def __init__(self, file: WrittenFile) -> None:
-        self._file, self._net = file, ncnn_model.Net(file.path)
+    def __init__(self, file: WrittenFile, sizes: FixedSizes) -> None:
+        self._file, self._sizes, self._net = file, sizes, ncnn_model.Net(file.path, file.threads)
         self._executor = qcore.Executor(file.graph, registry=file.registry)
+        self._shapes: dict[object, dict[str, torch.Size]] = {}
 
-    @torch.no_grad()
+    def accepted(self, samples: qcore.Samples) -> qcore.Samples:
+        return self._sizes.fit(samples)
+
     def run(self, feed: Feed) -> dict[str, Any]:
-        expected = self._executor.run(feed)
+        inputs = [torch.as_tensor(feed[name]).cpu() for name in self._file.graph.inputs]
+        if (key := tuple(value.shape for value in inputs)) not in self._shapes:
+            with torch.no_grad():
+                self._shapes[key] = {name: value.shape for name, value in self._executor.run(feed).items()}
+        shapes = self._shapes[key]
         with failures_of("ncnn", self._file.path):
-            samples = zip(*(torch.as_tensor(feed[name]) for name in self._file.graph.inputs), strict=True)
-            columns = zip(*(self._net.run(sample, len(expected)) for sample in samples), strict=True)
-            pairs = zip(expected.items(), columns, strict=True)
-            return {name: torch.stack(column).reshape(like.shape) for (name, like), column in pairs}
+            columns = zip(*(self._net.run(sample, len(shapes)) for sample in zip(*inputs, strict=True)), strict=True)
+            pairs = zip(shapes.items(), columns, strict=True)
+            return {name: torch.stack(column).reshape(shape) for (name, shape), column in pairs}

@@ -127,9 +127,10 @@ def store_as_int8(source: Path, weights: Sequence[Weight], param: Path) -> dict[
 class Net:
     """A model in ncnn, computing in float32 between its int8 layers."""
 
-    def __init__(self, param: Path) -> None:
+    def __init__(self, param: Path, threads: int = 1) -> None:
         self._ncnn = require("ncnn", "running a .param file")
         self._net = self._ncnn.Net()
+        self._net.opt.num_threads = threads
         for option in ("vulkan_compute", "fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
             setattr(self._net.opt, f"use_{option}", False)
         if self._net.load_param(str(param)) or self._net.load_model(str(param.with_suffix(".bin"))):

@@ -10,20 +10,27 @@ from typing import Any
 import torch
 
 import qcore
+from qcore.onnx import FixedSizes, float_file
 from qcore.pipeline import Findings, WrittenFile
 from qcore_targets.backend import QdqBackend
 from qcore_targets.limits import grouping
-from qcore_targets.running import Feed, as_arrays, as_tensor, failures_of, is_installed, require
+from qcore_targets.running import (
+    Feed,
+    StandIn,
+    as_arrays,
+    as_tensor,
+    failures_of,
+    how_to_install,
+    is_installed,
+    require,
+)
 from qcore_targets.target import ChipTarget, Requests, naming
 
 _LAYERS = ("Convolution", "Deconvolution", "FullyConnected")
 #: By default the plugin rounds the input of a weight-only product to int8, in groups of this many.
 _DYNAMIC_GROUP = 32
-#: No file can set the precision, and the summary must not depend on the CPU at hand.
-_BFLOAT16 = (
-    "On a CPU with bfloat16, OpenVINO computes the float parts in that, which this summary leaves out. "
-    "qcore verify measures it, and INFERENCE_PRECISION_HINT=f32 turns it off."
-)
+#: No file can set the precision.
+_BFLOAT16 = "On a CPU with bfloat16, OpenVINO computes float parts in that, unless INFERENCE_PRECISION_HINT is f32."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,10 +109,12 @@ class OpenVino(QdqBackend):
         return Findings() if _is_ir(file.path) else super().check(file)
 
     def open(self, file: WrittenFile) -> qcore.Runner:
-        return _Compiled(file) if _is_ir(file.path) or is_installed("openvino") else super().open(file)
+        if _is_ir(file.path) or is_installed("openvino"):
+            return _Compiled(file)
+        return StandIn(file, self.chip.name, missing=how_to_install("openvino", "running the file"))
 
-    def open_float(self, file: WrittenFile) -> qcore.Runner:
-        return _Compiled(file)
+    def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
+        return _Compiled(float_file(file, scratch))
 
 
 def _is_ir(path: Path) -> bool:
@@ -116,14 +125,22 @@ class _Compiled(qcore.Runner):
     runtime = "openvino"
 
     def __init__(self, file: WrittenFile) -> None:
-        self._path, core = file.path, require("openvino", "running IR").Core()
+        self._path, core = file.path, require("openvino", "running the file").Core()
         with failures_of("OpenVINO", self._path):
             self._model = core.compile_model(
                 core.read_model(self._path), "CPU", {"INFERENCE_NUM_THREADS": file.threads}
             )
         self._outputs = {name: port for port in self._model.outputs for name in port.get_names()}
+        shapes = {name: _sizes(port) for port in self._model.inputs for name in port.get_names()}
+        self._sizes = FixedSizes(file.graph, shapes)
+
+    def accepted(self, samples: qcore.Samples) -> qcore.Samples:
+        return self._sizes.fit(samples)
 
     def run(self, feed: Feed) -> dict[str, Any]:
+        return self._sizes.run(self._run_batch, feed)
+
+    def _run_batch(self, feed: Feed) -> dict[str, Any]:
         with failures_of("OpenVINO", self._path):
             results = self._model(as_arrays(feed), share_outputs=True)
         return {name: as_tensor(results[port]) for name, port in self._outputs.items()}
@@ -133,6 +150,11 @@ class _Compiled(qcore.Runner):
         floats = [name for name, precision in kernels.items() if precision not in ("u8", "i8")]
         note = f"OpenVINO runs {len(kernels) - len(floats)} of {len(kernels)} layers on int8 kernels"
         return Findings(notes=[f"{note}, but not {naming(floats)}." if floats else f"{note}."])
+
+
+def _sizes(port: Any) -> list[int | None] | None:
+    shape = port.get_partial_shape()
+    return [size.get_length() if size.is_static else None for size in shape] if shape.rank.is_static else None
 
 
 def _kernel_precisions(compiled: Any) -> dict[str, str]:

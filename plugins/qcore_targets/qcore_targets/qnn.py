@@ -17,7 +17,7 @@ from qcore.onnx import QdqReader, Session, with_fixed_shapes, write_onnx
 from qcore.pipeline import Findings, WrittenFile
 from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
-from qcore_targets.running import Feed, failures_of, is_installed, require, sample_by_sample
+from qcore_targets.running import Feed, failures_of, is_installed, require, sizes_of
 
 #: What a graph keeps on the CPU without any harm.
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
@@ -56,7 +56,7 @@ class Qnn(QdqBackend):
         return [*notes, f"For the QNN and SNPE converters, use {model.name} with {table.name}."]
 
     def open(self, file: WrittenFile) -> qcore.Runner:
-        return _Htp(file.path) if is_installed("onnxruntime_qnn") else super().open(file)
+        return _Htp(file) if is_installed("onnxruntime_qnn") else super().open(file)
 
 
 class _Htp(qcore.Runner):
@@ -64,14 +64,16 @@ class _Htp(qcore.Runner):
 
     runtime = "QNN's HTP backend"
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._declared = {name: kind.shape for name, kind in QdqReader(path).graph.inputs.items()}
+    def __init__(self, file: WrittenFile) -> None:
+        self._path, self._sizes = file.path, sizes_of(QdqReader(file.path).graph, file)
         self._sessions: dict[tuple[Any, ...], Session] = {}
+
+    def accepted(self, samples: qcore.Samples) -> qcore.Samples:
+        return self._sizes.fit(samples)
 
     def run(self, feed: Feed) -> dict[str, Any]:
         with failures_of("QNN", self._path):
-            return sample_by_sample(self._run_sample, self._declared, feed)
+            return self._sizes.run(self._run_sample, feed)
 
     def _run_sample(self, feed: Feed) -> dict[str, Any]:
         shapes = {name: tuple(value.shape) for name, value in feed.items()}

@@ -14,7 +14,7 @@ import qcore
 from qcore.onnx import QdqReader
 from qcore.pipeline import Findings, MissingRuntime, WrittenFile
 from qcore_targets.backend import QdqBackend
-from qcore_targets.running import Feed, Worker, WorkerRunner, is_installed, sample_by_sample
+from qcore_targets.running import Feed, Worker, WorkerRunner, is_installed, sizes_of
 from qcore_targets.target import ChipTarget
 from qcore_targets.writer import ChipWriter
 
@@ -80,7 +80,7 @@ class Rknn(QdqBackend):
             file = replace(file, path=_source(file.path))
         if self.python is None and not is_installed("rknn"):
             return super().open(file)
-        return _Simulator(self._toolkit(), file.path, self.platform)
+        return _Simulator(self._toolkit(), file, self.platform)
 
     def _toolkit(self) -> Worker:
         if self.python is None and not is_installed("rknn"):
@@ -95,14 +95,19 @@ class Rknn(QdqBackend):
 
 
 class _Simulator(WorkerRunner):
-    def __init__(self, toolkit: Worker, path: Path, platform: str) -> None:
-        graph = QdqReader(path).graph
-        super().__init__(toolkit, {"model": str(path.absolute()), "platform": platform}, graph)
+    is_stand_in = True
+
+    def __init__(self, toolkit: Worker, file: WrittenFile, platform: str) -> None:
+        graph = QdqReader(file.path).graph
+        super().__init__(toolkit, {"model": str(file.path.absolute()), "platform": platform}, graph)
         self.runtime, self._platform = "rknn-toolkit2's simulator", platform
-        self._shapes = {name: kind.shape for name, kind in graph.inputs.items()}
+        self._sizes = sizes_of(graph, file)
+
+    def accepted(self, samples: qcore.Samples) -> qcore.Samples:
+        return self._sizes.fit(samples)
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        return sample_by_sample(super().run, self._shapes, feed)
+        return self._sizes.run(super().run, feed)
 
     def inspect(self, feed: Feed) -> Findings:
         return Findings(notes=[_assignment(self.stop(), self._platform)])

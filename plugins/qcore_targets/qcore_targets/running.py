@@ -6,7 +6,7 @@ import json
 import os
 import re
 import subprocess
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
@@ -18,12 +18,12 @@ import numpy as np
 import torch
 
 import qcore
-from qcore.onnx import OnnxRunner
+from qcore.errors import first_line
+from qcore.onnx import FixedSizes, OnnxRunner, QdqReader
 from qcore.pipeline import Findings, MissingRuntime, WrittenFile
 from qcore.scratch import scratch_folder
 
 Feed = Mapping[str, Any]
-Shapes = Mapping[str, Sequence[int | str | None] | None]
 
 #: ONNX Runtime and OpenVINO report their use when they are imported, unless these are set.
 _NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "CI": "true"}
@@ -38,7 +38,11 @@ def is_installed(module: str) -> bool:
 
 def check_installed(module: str, purpose: str) -> None:
     if not is_installed(module):
-        raise MissingRuntime(f'{purpose} needs a package that is missing: "pip install {module.replace("_", "-")}"')
+        raise MissingRuntime(how_to_install(module, purpose))
+
+
+def how_to_install(module: str, purpose: str) -> str:
+    return f'{purpose} needs a package that is missing: "pip install {module.replace("_", "-")}"'
 
 
 def require(module: str, purpose: str) -> Any:
@@ -48,6 +52,8 @@ def require(module: str, purpose: str) -> Any:
     os.environ.update(added)
     try:
         return import_module(module)
+    except (ImportError, OSError) as error:
+        raise MissingRuntime(f"{purpose} needs {module}, which cannot be imported: {first_line(error)}") from error
     finally:
         if "CI" in added:  # it means more than this to other tools
             del os.environ["CI"]
@@ -81,39 +87,29 @@ def as_tensor(value: Any) -> Any:
 class StandIn(OnnxRunner):
     """ONNX Runtime, in place of a chip that is not at hand."""
 
-    def __init__(self, file: WrittenFile, chip: str) -> None:
-        super().__init__(file, stand_in=True)
-        self._chip = chip
-        self._shapes = {given.name: given.shape for given in self.session.native.get_inputs()}
+    def __init__(self, file: WrittenFile, chip: str, missing: str = "") -> None:
+        try:
+            super().__init__(file, stand_in=True)
+        except qcore.InputError as error:
+            QdqReader(file.path)  # which refuses a damaged file
+            raise MissingRuntime(missing or f"it needs {chip} itself, as {error}") from error
+        self._chip, self.missing = chip, missing
+        self._sizes = FixedSizes(file.graph, {given.name: given.shape for given in self.session.native.get_inputs()})
+
+    def accepted(self, samples: qcore.Samples) -> qcore.Samples:
+        return self._sizes.fit(samples)
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        return sample_by_sample(super().run, self._shapes, feed)
+        return self._sizes.run(super().run, feed)
 
     def inspect(self, feed: Feed) -> Findings:
         note = f"The rules of {self._chip} were checked by reading the file; it was not run on {self._chip}."
         return Findings(notes=[note])
 
 
-def sample_by_sample(run: Callable[[Feed], dict[str, Any]], shapes: Shapes, feed: Feed) -> dict[str, Any]:
-    """The outputs of a feed, from a file whose inputs have these shapes, which may fix the batch at 1."""
-    return _joined([run(sample) for sample in _single_samples(feed, shapes)])
-
-
-def _single_samples(feed: Mapping[str, Any], shapes: Shapes) -> list[Mapping[str, Any]]:
-    parts = {}
-    for name, value in feed.items():
-        sizes = zip(shapes.get(name) or (), value.shape, strict=False)
-        if axes := [axis for axis, (fixed, given) in enumerate(sizes) if fixed == 1 != given]:
-            parts[name] = torch.as_tensor(value).split(1, axes[0])
-    samples = zip(*parts.values(), strict=True)
-    return [{**feed, **dict(zip(parts, sample, strict=True))} for sample in samples] or [feed]
-
-
-def _joined(outputs: list[dict[str, Any]]) -> dict[str, Any]:
-    if len(outputs) == 1:
-        return outputs[0]
-    axes = {name: value.shape.index(1) if 1 in value.shape else 0 for name, value in outputs[0].items()}
-    return {name: torch.cat([torch.atleast_1d(one[name]) for one in outputs], axis) for name, axis in axes.items()}
+def sizes_of(onnx_graph: qcore.Graph, file: WrittenFile) -> FixedSizes:
+    """The sizes that the graph of a written ONNX file fixes."""
+    return FixedSizes(file.graph, {name: kind.shape for name, kind in onnx_graph.inputs.items()})
 
 
 @dataclass(frozen=True)
@@ -156,14 +152,14 @@ class WorkerRunner(qcore.Runner):
         self.runtime, self._worker, self._graph = worker.runtime, worker, graph
         self._log: list[str] = []
         self._resources = ExitStack()
-        self._folder = self._resources.enter_context(scratch_folder())
-        self._process = self._resources.enter_context(worker.start(request, self._folder))
+        self.folder = self._resources.enter_context(scratch_folder())
+        self._process = self._resources.enter_context(worker.start(request, self.folder))
 
     def run(self, feed: Feed) -> dict[str, Any]:
         arrays = as_arrays(feed)
-        np.savez(self._folder / "in.npz", *(arrays[name] for name in self._graph.inputs))
+        np.savez(self.folder / "in.npz", *(arrays[name] for name in self._graph.inputs))
         self._wait_for_outputs()
-        with np.load(self._folder / "out.npz") as found:
+        with np.load(self.folder / "out.npz") as found:
             if len(found) != len(self._graph.outputs):
                 raise self._failure("did not give every output")
             return dict(zip(self._graph.outputs, map(as_tensor, found.values()), strict=True))

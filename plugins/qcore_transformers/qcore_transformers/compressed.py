@@ -8,7 +8,6 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,11 +19,11 @@ import qcore
 from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, QuantSpec, Recipe, Registry
 from qcore.errors import first_line, listing
 from qcore.graph import release
-from qcore.pipeline import MissingRuntime, WrittenFile
+from qcore.pipeline import WrittenFile
 from qcore.quant import Format, RequestedFormat, Rule
 from qcore_transformers import attachments, origin, weights
 from qcore_transformers.bits import interleave
-from qcore_transformers.capture import first_call
+from qcore_transformers.running import InTransformers
 
 _USER = "the backend compressed-tensors"
 #: The sizes of a group that vLLM's kernels take.
@@ -153,20 +152,11 @@ class CompressedTensors:
         return [part for part in parts if not fnmatch.filter(kept, f"{part.split()[0]}.*")]
 
     def open(self, file: WrittenFile) -> qcore.Runner:
-        if find_spec("compressed_tensors") is None:
-            raise MissingRuntime('running the folder needs a package that is missing: "pip install compressed-tensors"')
-        return _Loaded(origin.model_of(file.graph, _USER).load_like(file.path))
+        return InTransformers(file)
 
-
-@dataclass
-class _Loaded(qcore.Runner):
-    """The folder as transformers loads it."""
-
-    module: torch.nn.Module
-    runtime: str = "transformers"
-
-    def run(self, feed: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        return first_call(self.module, feed)
+    def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
+        self.write(file.graph, QuantConfig(), scratch, file.registry)
+        return InTransformers(replace(file, path=scratch))
 
 
 def _arguments(spec: QuantSpec) -> dict[str, Any]:

@@ -122,6 +122,10 @@ class FirstStep(Runner):
         inputs = {name: values.get(name, empty) for name in self.decoder.interface.inputs}
         return self.decoder.run(inputs) | {ENCODED: encoded}
 
+    def close(self) -> None:
+        self.encoder.close()
+        self.decoder.close()
+
 
 def restricted(config: QuantConfig, graph: Graph) -> QuantConfig:
     """The part of a config that is about the operations of a graph."""

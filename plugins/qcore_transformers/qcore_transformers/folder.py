@@ -59,10 +59,9 @@ class OnnxFolder:
         runners = [OnnxRunner(replace(file, path=file.path / name)) for name in names]
         return runners[0] if len(runners) == 1 else FirstStep(runners[0], runners[1])
 
-    def open_float(self, file: WrittenFile) -> qcore.Runner:
-        if _is_in_two(file.graph):
-            raise InputError("the model is in two files")
-        return OnnxRunner(file)
+    def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
+        self.write(file.graph, QuantConfig(), scratch, file.registry)
+        return self.open(replace(file, path=scratch))
 
 
 def _is_in_two(graph: Graph) -> bool:

@@ -12,7 +12,7 @@ from qcore.graph import paging
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.writing import onnx_side_files, write_onnx
-from qcore.onnx.runner import OnnxRunner
+from qcore.onnx.runner import OnnxRunner, float_file
 from qcore.pipeline.runner import Runner, WrittenFile
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
@@ -147,10 +147,8 @@ class OnnxRuntime:
     def open(self, file: WrittenFile) -> Runner:
         return OnnxRunner(file)
 
-    def open_float(self, file: WrittenFile) -> Runner:
-        if self.integer_io:
-            raise InputError("the file takes codes, and the float model does not")
-        return OnnxRunner(file)
+    def open_float(self, file: WrittenFile, scratch: Path) -> Runner:
+        return OnnxRunner(float_file(file, scratch))
 
     def _saturates(self, graph: Graph, config: QuantConfig, operation: Operation) -> bool:
         """Whether a layer lacks the pair bound that this backend would have given it, or a pass has broken that."""

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ai_edge_litert import schema_py_generated as schema
 
 import qcore
-from qcore.pipeline import Findings, WrittenFile
+from qcore.pipeline import Findings, WrittenFile, stopwatch
 from qcore_litert.lowering.interface import INNER
 from qcore_litert.verify.drift import first_lost
 from qcore_litert.verify.exactness import gaps, inner_values
-from qcore_litert.verify.reading import LiteFile, has_scales
+from qcore_litert.verify.reading import LiteFile, has_scales, invoke
 from qcore_litert.verify.running import Adapter, Feed
 
 #: Each operator with weights, and which of its inputs is the data.
@@ -33,15 +32,26 @@ class LiteRunner(qcore.Runner):
         with self._file.failures():
             self._adapter = Adapter(qcore.Executor(written.graph, registry=written.registry), self._file)
 
+    def accepted(self, samples: qcore.Samples) -> qcore.Samples:
+        return self._adapter.fixed_sizes().fit(samples)
+
     def run(self, feed: Feed) -> Mapping[str, Any]:
         with self._file.failures():
             return self._adapter.run(feed)
+
+    def timer(self, feed: Feed) -> Callable[[], float]:
+        adapter = self._adapter
+        with self._file.failures():
+            invoke(adapter.interpreter, adapter.encode(next(adapter.pieces(feed))))
+        return stopwatch(adapter.interpreter.invoke)
 
     def inspect(self, feed: Feed) -> Findings:
         file, adapter = self._file, self._adapter
         with file.failures():
             piece = next(adapter.pieces(feed))
-            notes = [_kernels(file), f"One run takes {_milliseconds(adapter):.3g} ms on one thread of this CPU."]
+            timer = self.timer(feed)
+            milliseconds = statistics.median(timer() for _ in range(_TIMED_RUNS))
+            notes = [_kernels(file), f"One run takes {milliseconds:.3g} ms on one thread of this CPU."]
             values = inner_values(file, adapter.encode(piece))
         found, warnings = list(gaps(file, values)), []
         if departing := next(((operator, steps) for operator, steps in found if steps > _TOLERATED_STEPS), None):
@@ -71,15 +81,6 @@ def _kernels(file: LiteFile) -> str:
                 counts["weight-only" if weight in decoded else "not quantized"] += 1
     layers = ", ".join(f"{count} {mode}" for mode, count in counts.most_common()) or "none with weights"
     return f"Layers: {layers}; {transposes or 'no'} Transpose{'s' * (transposes > 1)}"
-
-
-def _milliseconds(adapter: Adapter) -> float:
-    times = []
-    for _ in range(_TIMED_RUNS):
-        start = time.perf_counter()
-        adapter.interpreter.invoke()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
 
 
 def _layer(adapter: Adapter, index: int) -> str:

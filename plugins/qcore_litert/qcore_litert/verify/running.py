@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import qcore
+from qcore.onnx import FixedSizes
 from qcore_litert.lowering.layout import channels_last
 from qcore_litert.verify.reading import Array, LiteFile, invoke, open_interpreter
 
@@ -85,6 +86,16 @@ class Adapter:
             f'"{self.file.path}" takes "{name}" as {wanted}, but the samples have {list(shape)}; '
             "give samples of its size"
         )
+
+    def fixed_sizes(self) -> FixedSizes:
+        """Another tool's layout is known only by sizes that fit, so only qcore's own files tell theirs."""
+        shapes: dict[str, list[int]] = {}
+        for name, port in zip(self._inputs, self._ports, strict=True):
+            sizes = [int(size) for size in port["shape_signature"]]
+            orders = self._orders(name, len(sizes))
+            if len(orders) == 1:
+                shapes[name] = [sizes[orders[0].index(axis)] for axis in range(len(sizes))]
+        return FixedSizes(self.graph, shapes)
 
     def _orders(self, name: str, rank: int) -> list[tuple[int, ...]]:
         """The layouts that an input or output may have. Another tool's file shows its own only by its sizes."""

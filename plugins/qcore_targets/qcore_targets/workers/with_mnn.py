@@ -2,7 +2,9 @@
 
 import json
 import sys
+import time
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 
@@ -22,8 +24,11 @@ def run(model: str, inputs: list[str], outputs: list[str]) -> None:
         given = [
             expr.const(x, list(x.shape), expr.NCHW, expr.float if x.dtype.kind == "f" else expr.int) for x in arrays
         ]
+        start = time.perf_counter()
         results = [expr.convert(result, expr.NCHW) for result in module.forward(given)]
-        np.savez("out.npz", *(np.array(result.read()) for result in results))
+        found = [np.array(result.read()) for result in results]
+        Path("milliseconds").write_text(str(1000 * (time.perf_counter() - start)), encoding="ascii")
+        np.savez("out.npz", *found)
         print(line, end="", flush=True)  # noqa: T201
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from qcore_transformers.llama.families import Architecture
 from qcore_transformers.llama.placement import USER, GgufTarget, spec_of
 from qcore_transformers.llama.types import TYPES
 from qcore_transformers.llama.vocabulary import Vocabulary
-from qcore_transformers.llama.writer import write_gguf
+from qcore_transformers.llama.writer import first_wrong_tensor, write_gguf
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Gguf:
 
     #: A type or a mix of types, as `llama-quantize` spells it: Q8_0, Q4_0, IQ4_NL, Q4_K_M, Q2_K, F16 and so on.
     type: str = "Q4_K_M"
+
+    #: The float file has half as many, and is mapped by a process of its own.
+    most_timed_bytes = 8 << 30
 
     def __post_init__(self) -> None:
         if self._mix not in mixes.NAMES:
@@ -64,3 +68,10 @@ class Gguf:
 
     def open(self, file: WrittenFile) -> qcore.Runner:
         return running.LlamaCpp(file)
+
+    def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
+        write_gguf(file.graph, QuantConfig(), path := scratch / "float.gguf", "F16")
+        return running.LlamaCpp(replace(file, path=path))
+
+    def first_wrong_layer(self, job: qcore.Job, path: Path, feed: Mapping[str, Any]) -> str | None:
+        return first_wrong_tensor(job.graph, job.config, path)

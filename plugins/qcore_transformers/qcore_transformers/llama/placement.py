@@ -11,6 +11,7 @@ from qcore.quant import RequestedFormat
 from qcore_transformers import origin
 from qcore_transformers.llama import mixes
 from qcore_transformers.llama.families import HEAD, TABLE, Architecture, block_of, role
+from qcore_transformers.llama.halves import fits_float16
 from qcore_transformers.llama.types import TYPES
 
 USER = "the backend gguf"
@@ -50,6 +51,8 @@ class GgufTarget(qcore.Target):
                 chosen, reason = None, "llama.cpp adds positions in float"
             elif not all(asked[other].quantize for other in names):
                 chosen, reason = None, "it is tied to a weight that stays float"
+            elif not fits_float16(tensor.value(graph)):
+                chosen, reason = None, "float32, as its weights lie outside the range of float16"
             elif chosen != wanted and wanted not in mixes.FLOATS:
                 reason = f"{chosen or 'float16'}, as the blocks of {wanted} do not divide rows of {length}"
             else:

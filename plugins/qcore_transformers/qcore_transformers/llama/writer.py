@@ -13,12 +13,17 @@ import torch
 from torch import Tensor
 
 from qcore import Graph, InputError, QuantConfig, Quantizer
+from qcore.accuracy import compare_layer
 from qcore.graph import release
 from qcore_transformers import origin
 from qcore_transformers.llama.families import HEAD, TABLE, Architecture, role
 from qcore_transformers.llama.formats import BlockFormat
+from qcore_transformers.llama.halves import fits_float16
 from qcore_transformers.llama.placement import USER, tensors_of
 from qcore_transformers.llama.vocabulary import Vocabulary
+
+#: Rounding scales to float16 leaves a tensor above this SQNR.
+_SAME_DB = 30.0
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ def write_gguf(graph: Graph, config: QuantConfig, path: Path, mix: str) -> None:
             entries[name] = _Entry(shape, quantizer.spec.format.name, content)
         else:
             is_wide = mix == "F32" or len(shape) == 1 or role(name) == "position_embd"
+            is_wide = is_wide or not fits_float16(tensor.value(graph))
             type_name, dtype = ("F32", torch.float32) if is_wide else ("F16", torch.half)
             entries[name] = _Entry(shape, type_name, partial(_floats, architecture, name, tensor.value(graph), dtype))
 
@@ -68,6 +74,23 @@ def write_gguf(graph: Graph, config: QuantConfig, path: Path, mix: str) -> None:
                 release(tensors[name].value(graph))
     finally:
         file.close()
+
+
+def first_wrong_tensor(graph: Graph, config: QuantConfig, path: Path) -> str | None:
+    """The first tensor that gguf's own decoder reads otherwise than it was simulated."""
+    architecture, tensors = tensors_of(graph)
+    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for name, tensor in tensors.items():
+        if name not in stored:  # a tied head
+            continue
+        weight, quantizer = graph.constants[tensor.operation.inputs[tensor.index]], tensor.quantizer(config)
+        simulated = quantizer(weight) if quantizer else weight
+        expected = _floats(architecture, name, simulated.t() if tensor.transposed else simulated, torch.float32)
+        found = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
+        if found.shape != expected.shape or compare_layer(expected, found).decibels < _SAME_DB:
+            return name
+        release(weight)
+    return None
 
 
 def _floats(architecture: Architecture, name: str, value: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from functools import partial
 from typing import Any, get_args
 
 from qcore.builtin.onnxruntime.verify import hazards
@@ -11,11 +10,10 @@ from qcore.builtin.onnxruntime.verify.kernels import Mode, find_layers
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.onnxruntime.verify.steps import compare_layers
 from qcore.errors import InputError, listing
-from qcore.execute.samples import Feed, Samples
+from qcore.execute.samples import Samples
 from qcore.onnx.runner import OnnxRunner
-from qcore.onnx.session import as_arrays
 from qcore.pipeline.runner import Findings
-from qcore.pipeline.timing import Call, measure
+from qcore.pipeline.timing import measure
 
 #: A ratio this close to 1 is within the noise of the measurement.
 _SLOWER = 0.95
@@ -25,9 +23,8 @@ _TINY_MS = 0.5
 
 def inspect_file(file: QuantizedFile, reference: OnnxRunner, runner: OnnxRunner, singles: Samples) -> Findings:
     """Everything but fidelity: size, speed, kernels, and the ways in which a kernel can be wrong."""
-    runner.run(singles[0])  # a failure is reported here, as the timed calls are bare
-    calls = [(_bare_call(reference, feed), _bare_call(runner, feed)) for feed in singles]
-    timing, layers = measure(calls), find_layers(file)
+    timing = measure([(reference.timer(feed), runner.timer(feed)) for feed in singles])
+    layers = find_layers(file)
     counts = Counter(layer.mode for layer in layers)
     saturating, mistakes = hazards.saturating(file, layers), hazards.mistakes(file, layers)
     warnings = list(mistakes)
@@ -64,11 +61,6 @@ def inspect_file(file: QuantizedFile, reference: OnnxRunner, runner: OnnxRunner,
         "exactness": exactness,
     }
     return Findings(warnings=warnings, details=details, files=file.graph.sources)
-
-
-def _bare_call(runner: OnnxRunner, feed: Feed) -> Call:
-    """The runtime's own work, without the conversions around it."""
-    return partial(runner.session.native.run, None, as_arrays(runner.interface.encode(feed)))
 
 
 def _why_slower(counts: Counter[Mode], float_ms: float) -> str:
