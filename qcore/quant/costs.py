@@ -31,6 +31,15 @@ class Work:
     def products(self) -> float:
         return self.outputs * self.depth
 
+    @property
+    def is_depthwise(self) -> bool:
+        return self.kind == "Conv" and self.groups == self.channels > 1
+
+    def padding(self, lanes: int) -> float:
+        """How much work is done for each that is needed, when a layer's channels are filled up to whole vectors."""
+        width = self.channels if self.is_depthwise else self.channels // self.groups
+        return math.ceil(width / lanes) * lanes / width
+
 
 def measure_work(operation: Operation, layouts: list[WeightInput], value_info: Mapping[str, ValueInfo]) -> Work:
     """An operation that no sample reached counts as one row of a layer, or as nothing."""
@@ -63,6 +72,14 @@ class Costs:
             return work.products + (work.inputs + work.outputs) * self.element
         ranging = 2 * self.conversion(work.inputs) if mode == "dynamic" else 0
         return work.products * self.integer_product + (work.inputs + work.outputs) * self.element / 2 + ranging
+
+    def wide_time(self, work: Work) -> float:
+        """With 16-bit activations. A runtime without such kernels converts them, and computes in float."""
+        return self.time(work, "float") + self.conversion(work.inputs) + self.conversion(work.outputs)
+
+    def row_time(self, work: Work) -> float:
+        """With a dynamic range for each row. A runtime without such a kernel scales the rows before and after."""
+        return self.time(work, "dynamic") + 2 * self.conversion(work.inputs) + self.conversion(work.outputs)
 
     def conversion(self, elements: float) -> float:
         """Quantizing or dequantizing a value."""

@@ -42,7 +42,6 @@ class Prepare:
         graph.prune()
         for operation in graph.walk():
             _simplify(graph, operation, shapes)
-        _spell_out_hard_swish(job)
         graph.prune()
         lower(graph, qcore.QuantConfig(), replace(target, integer_io=False), job.registry)
         if target.split_outputs and not any(joining(graph, name) for name in graph.outputs):
@@ -62,20 +61,6 @@ def _simplify(graph: qcore.Graph, operation: qcore.Operation, shapes: Shapes) ->
         graph.replace(operation, "Mul", [operation.inputs[0], torch.tensor(-1.0)])
     elif operation.kind == "MatMul" and second is not None and shapes.rank(operation.inputs[0]) == second.ndim == 2:
         graph.replace(operation, "Gemm", operation.inputs)
-
-
-def _spell_out_hard_swish(job: qcore.Job) -> None:
-    """Its integer kernel suits only int8 on an NPU or a microcontroller.
-
-    There is none for int16. XNNPACK has none at all, and LiteRT's own made a MobileNetV3 slower than float.
-    """
-    graph, wanted = job.graph, job.recipe.activations
-    if not wanted.quantize or wanted.dynamic or (job.target.integer_io and wanted.bits != 16):
-        return
-    for operation in graph.walk():
-        if operation.kind == "HardSwish":
-            gate = graph.add("HardSigmoid", operation.inputs, before=operation, alpha=1 / 6, beta=0.5)
-            graph.replace(operation, "Mul", [*operation.inputs, *gate.outputs])
 
 
 def _join_activation(job: qcore.Job, gate: qcore.Operation, shapes: Shapes) -> None:

@@ -10,6 +10,7 @@ import torch
 
 import qcore
 from qcore.quant import Format, RequestedFormat, Rule
+from qcore_litert.costs import LiteRtCosts
 from qcore_litert.file.program import Grid
 from qcore_litert.fusion import CLAMPS, bias_add, joining, output_quantizer
 
@@ -37,7 +38,7 @@ _SAME_GRID = frozenset(
     | {"DepthToSpace", "SpaceToDepth", "GatherElements", "GatherND"}
 )
 #: Operators with an int8 kernel and none for int16.
-_ONLY_INT8 = ("LogSoftmax", "HardSwish", "PRelu", "DepthToSpace", "SpaceToDepth")
+_ONLY_INT8 = ("LogSoftmax", "PRelu", "DepthToSpace", "SpaceToDepth")
 #: XNNPACK's kernels for 4-bit blocks read this many weights at a time.
 _BLOCK_UNIT = 32
 #: XNNPACK refuses a layer that scales its sums by 256 or more, which only an output that never changes leads to.
@@ -84,6 +85,7 @@ class LiteRtTarget(qcore.Target):
             same_grid=_SAME_GRID,
             whole_graph=integer_io,
             integer_io=integer_io,
+            costs=LiteRtCosts.of(integer_io=integer_io),
             formats=frozenset({"int"}),
             fallbacks=_INTEGER_FALLBACKS if integer_io else _FALLBACKS,
             passes=("fix-shapes", "prepare-litert"),

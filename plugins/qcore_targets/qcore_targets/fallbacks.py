@@ -41,5 +41,9 @@ class ChipCosts(Costs):
     def time(self, work: Work, mode: Literal["integer", "dynamic", "weight-only", "float"]) -> float:
         return super().time(work, mode) * (1.0 if mode == "integer" else self.float_slowdown)
 
+    def wide_time(self, work: Work) -> float:
+        """An NPU takes two passes over 16-bit codes."""
+        return 2 * self.time(work, "integer") if self.float_slowdown > 1 else super().wide_time(work)
+
     def conversion(self, elements: float) -> float:
         return super().conversion(elements) + self.call

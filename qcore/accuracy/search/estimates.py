@@ -103,15 +103,12 @@ class Estimates:
         return time * self._per_time + self._size(unit, config) * self._per_byte
 
     def _time(self, operation: Operation, config: QuantConfig) -> float:
-        target, work, data = self._job.target, self._work[operation], config.input(operation)
-        costs, mode = target.costs, config.mode(self._job.graph, operation)
+        costs, work, data = self._job.target.costs, self._work[operation], config.input(operation)
+        mode = config.mode(self._job.graph, operation)
         if data and mode == "integer" and data.spec.bits > 8:
-            if target.whole_graph:
-                return 2 * costs.time(work, mode)
-            # A CPU runtime has no 16-bit kernels: it converts, and computes in float.
-            return costs.time(work, "float") + costs.conversion(work.inputs) + costs.conversion(work.outputs)
+            return costs.wide_time(work)
         if data and data.spec.granularity == "row":
-            return costs.time(work, mode) + 2 * costs.conversion(work.inputs) + costs.conversion(work.outputs)
+            return costs.row_time(work)
         return costs.time(work, mode)
 
     def _size(self, unit: list[Operation], config: QuantConfig) -> float:

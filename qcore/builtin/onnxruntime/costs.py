@@ -6,7 +6,6 @@ layer that is judged to pay does so on any x86 CPU.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from qcore.quant.config import Mode
@@ -24,11 +23,6 @@ _FLOAT_WEIGHT, _INTEGER_WEIGHT = 6.0, 2.5
 _VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze"})
 
 
-def _padding(channels: int, lanes: int) -> float:
-    """How much work is done for each that is needed, when channels are filled up to whole vectors."""
-    return math.ceil(channels / lanes) * lanes / channels
-
-
 @dataclass(frozen=True)
 class RuntimeCosts(Costs):
     integer_product: float = 0.52
@@ -37,13 +31,13 @@ class RuntimeCosts(Costs):
         integer = mode in ("integer", "dynamic")
         if not work.channels:
             return 0.0 if work.kind in _VIEWS else super().time(work, mode)
-        if work.kind == "Conv" and work.groups == work.channels > 1:
-            slow = (3 + 42 / work.channels) * _padding(work.channels, 16)
+        if work.is_depthwise:
+            slow = (3 + 42 / work.channels) * work.padding(16)
             return work.products * (slow if integer else 2.2)
         width = work.channels // work.groups
         if not integer:
-            return work.products * _padding(width, 8) + work.outputs * self.element + work.weights * _FLOAT_WEIGHT
-        time = work.products * self.integer_product * _padding(width, 16) + work.weights * _INTEGER_WEIGHT
+            return work.products * work.padding(8) + work.outputs * self.element + work.weights * _FLOAT_WEIGHT
+        time = work.products * self.integer_product * work.padding(16) + work.weights * _INTEGER_WEIGHT
         time += work.outputs * 8
         if work.taps > 1 and (work.groups > 1 or work.depth // work.taps % 4 or width % 16):
             time += work.outputs / width * work.taps * _PATCH

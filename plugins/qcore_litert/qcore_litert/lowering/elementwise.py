@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -18,6 +19,8 @@ Lowering = Callable[[Node], Value]
 #: Abramowitz and Stegun, formula 7.1.26, which is within 1.5e-7 of erf. The highest power comes first.
 _ERF_P, _ERF_TERMS = 0.3275911, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _CLAMPS = {(0.0, math.inf): "RELU", (0.0, 6.0): "RELU6", (-1.0, 1.0): "RELU_N1_TO_1"}
+#: The finest grids that end at 1.
+_UNIT_GRIDS = {torch.int8: Grid(torch.int8, 1 / 255, -128), torch.int16: Grid(torch.int16, 1 / 32767)}
 
 
 def pointwise(function: Callable[[Node, Tensor], Tensor]) -> Lowering:
@@ -161,12 +164,38 @@ def exact_number(value: float, like: Grid | None) -> Tensor:
 
 @pointwise
 def hard_sigmoid(node: Node, x: Tensor) -> Tensor:
-    alpha, beta, program = node.attribute("alpha", 0.2), node.attribute("beta", 0.5), node.program
-    # The product keeps its input's codes, and so loses nothing.
-    scaled = x.grid and Grid(x.dtype, x.grid.scale * alpha, x.grid.zero_point)
-    product = program.compute("MUL", x, exact_number(alpha, x.grid), like=scaled)
-    total = program.compute("ADD", product, exact_number(beta, x.grid), like=node.grid)
-    return clamped(program, total, 0, 1, node.grid)
+    return _ramp(node.program, x, node.attribute("alpha", 0.2), node.attribute("beta", 0.5), node.grid)
+
+
+@pointwise
+def hard_swish(node: Node, x: Tensor) -> Tensor:
+    """HARD_SWISH in float, and in int8 for an NPU or a microcontroller.
+
+    There is no kernel for int16. XNNPACK has none for int8, where it makes one table of the parts instead.
+    """
+    program = node.program
+    if x.grid is None or (x.dtype == torch.int8 and node.integer_io):
+        return program.compute("HARD_SWISH", x, like=node.grid)
+    gate = _ramp(program, x, 1 / 6, 0.5, _UNIT_GRIDS[x.dtype])
+    return program.compute("MUL", x, gate, like=node.grid)
+
+
+def _ramp(program: Program, x: Tensor, alpha: float, beta: float, grid: Grid | None) -> Tensor:
+    total = program.compute("ADD", _scaled(program, x, alpha), exact_number(beta, x.grid), like=grid)
+    return clamped(program, total, 0, 1, grid)
+
+
+def _scaled(program: Program, x: Tensor, factor: float) -> Tensor:
+    """The product keeps its input's codes, and so loses nothing. A MUL by a constant before it takes the factor in."""
+    if x.grid is None:
+        return program.compute("MUL", x, factor)
+    grid = replace(x.grid, scale=x.grid.scale * factor)
+    if factor > 0 and x.producer and x.producer.code == "MUL":
+        source, other = x.producer.inputs
+        if other.data is not None and other.grid:
+            other = constant(other.data, replace(other.grid, scale=other.grid.scale * factor))
+            return program.compute("MUL", source, other, like=grid)
+    return program.compute("MUL", x, exact_number(factor, x.grid), like=grid)
 
 
 @pointwise

@@ -57,7 +57,7 @@ def lower(
     sources = _output_sources(graph, config, target, interface)
     graph.outputs = {value: qcore.ValueType() for value, _ in sources.values()}
     graph.prune()
-    walk = Walk(graph, config, registry)
+    walk = Walk(graph, config, registry, integer_io=target.integer_io)
     with torch.no_grad():
         for name in graph.inputs:
             _add_input(walk, name, target, interface)

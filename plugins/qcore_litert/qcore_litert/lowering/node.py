@@ -38,6 +38,8 @@ class Node:
     known: set[str]
     #: The grid of the output, if it computes in integers.
     grid: Grid | None
+    #: Whether the file is for an NPU or a microcontroller, and not for XNNPACK.
+    integer_io: bool
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.operation.attributes.get(name, default)

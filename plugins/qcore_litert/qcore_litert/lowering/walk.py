@@ -27,8 +27,10 @@ _ANY_RANK = ("Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Identit
 
 
 class Walk:
-    def __init__(self, graph: qcore.Graph, config: qcore.QuantConfig, registry: qcore.Registry) -> None:
-        self.graph, self.config = graph, config
+    def __init__(
+        self, graph: qcore.Graph, config: qcore.QuantConfig, registry: qcore.Registry, *, integer_io: bool
+    ) -> None:
+        self.graph, self.config, self.integer_io = graph, config, integer_io
         self.executor = qcore.Executor(graph, config, registry=registry)
         self.program = Program()
         self.values: dict[str, Value] = {}
@@ -98,7 +100,17 @@ class Walk:
             raise Unsupported("its kernel takes no 4-bit weights")
         add = bias_add(self.graph, operation)
         grid, first = self._grid(operation, add or operation), len(self.program.operators)
-        node = Node(operation, self.program, self.config, self.executor, self.values, self.examples, self.known, grid)
+        node = Node(
+            operation,
+            self.program,
+            self.config,
+            self.executor,
+            self.values,
+            self.examples,
+            self.known,
+            grid,
+            self.integer_io,
+        )
         results = LOWERINGS[operation.kind](node)
         made = {tensor for operator in self.program.operators[first:] for tensor in operator.outputs}
         results = [results] if isinstance(results, Value) else results
