@@ -70,7 +70,7 @@ def test_only_the_faulty_layer_is_blamed(folder, tmp_path, capsys):
     assert rows[2]["total_db"] < 10
     model, quantized, data = (str(folder / name) for name in ("model.onnx", "int8.onnx", "data.npz"))
     assert main(["verify", model, quantized, "--data", data, "--dumps", str(tmp_path)]) == 1
-    assert 'Failed: "second" is the first layer that the device gets wrong' in capsys.readouterr().out
+    assert '  "second" is the first layer that the device gets wrong' in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -37,6 +37,7 @@ def test_the_core_lists_its_version_and_every_kind(capsys):
         "backends",
         "observers",
         "operators",
+        "advisers",
         "recipes",
         "commands",
     ]

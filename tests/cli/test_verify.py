@@ -119,7 +119,7 @@ def test_below_the_floor_it_exits_1_and_names_the_output(files, capsys):
     files.write(*convolutions())
     assert files.command() == 0
     assert files.command("--min-sqnr", "90") == 1
-    assert re.search(r'Failed: "y" has [\d.]+ dB, below the floor of 90 dB', capsys.readouterr().out)
+    assert re.search(r'Failed on .*\n  "y" has [\d.]+ dB, below the floor of 90 dB', capsys.readouterr().out)
 
 
 def test_top_1_agreement_counts_samples(files):

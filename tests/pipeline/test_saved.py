@@ -30,7 +30,7 @@ def run(tmp_path):
 def test_a_new_process_exports_the_same_bytes(run, tmp_path):
     net, result, path = run
     assert result.config.corrections["Conv"].any()
-    result.export(tmp_path / "here.onnx")
+    result.export(tmp_path / "here.onnx", measure=False)
     subprocess.run([sys.executable, "-m", "qcore", "quantize", path, "-o", tmp_path / "there.onnx"], check=True)
     assert (tmp_path / "here.onnx").read_bytes() == (tmp_path / "there.onnx").read_bytes()
     loaded, (feed,) = qcore.load_result(path), net.samples(1)
@@ -86,4 +86,4 @@ def test_a_run_is_exported_again_without_its_passes(tmp_path):
     result.save(tmp_path / "run.qcore")
     again = qcore.quantize(tmp_path / "run.qcore")
     assert again.report["details"]["idle"]
-    assert "from when the run was made" in str(again)
+    assert "from when the run was made" in str(again.export(tmp_path / "model.onnx"))

@@ -22,7 +22,8 @@ def files(deep, tmp_path, monkeypatch):
 def test_quantize_reproduces_the_file_from_the_recipe_beside_it(files, tmp_path, capsys):
     assert main(["search", *files, "-o", "mixed.onnx", "--min-sqnr", "25", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["outputs"][0]["sqnr_db"] == round(report["figure"], 2) >= 25
+    assert min(report["outputs"][0]["sqnr_db"], report["figure"]) >= 25
+    assert (report["verdict"], report["measured_on"]) == ("passed", "file")
     assert "layer1" in report["changed"]
     assert main(["quantize", *files, "-o", "again.onnx", "--recipe", report["recipe_file"]]) == 0
     assert (tmp_path / "again.onnx").read_bytes() == (tmp_path / "mixed.onnx").read_bytes()
