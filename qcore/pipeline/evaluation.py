@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -30,6 +30,8 @@ class Evaluation:
     unit: float
     #: Whether the model has a batch axis.
     batched: bool
+    #: For each output that is a streaming model's state, the input that takes it at the next step.
+    states: dict[str, str] = field(default_factory=dict)
 
     def add(self, feed: Values, reference: Values, found: Values, samples: Sequence[int]) -> None:
         """One batch's float and quantized values. `samples` numbers its samples; any beyond them only fill it."""
@@ -122,6 +124,7 @@ def choose_requirements(
         if lenient and "tolerance" not in asked_settings:
             metric.tolerance *= metric.leniency
         sqnr = metric if isinstance(metric, Sqnr) else Sqnr()
+        sqnr.centred = name not in example.states  # the next step needs a state's offset as much as the rest
         binding = metric is not sqnr and (recipe.by_task or is_asked)
         if claim.part_of in example.values and not is_asked:
             wholes[name] = claim.part_of

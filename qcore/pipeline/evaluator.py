@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -18,9 +19,10 @@ from qcore.graph.operation import Operation
 from qcore.graph.tensors import to_torch
 from qcore.pipeline.evaluation import Evaluation, asked_metrics, choose_requirements
 from qcore.pipeline.metric import Example, Values
-from qcore.pipeline.requirement import allowed_noise
+from qcore.pipeline.requirement import FEWEST_CHECKED, allowed_noise
 from qcore.pipeline.sqnr import Sqnr
 from qcore.pipeline.states import config_state, graph_state, same_objects
+from qcore.pipeline.streams import STREAM_STEPS, Step, add_stream
 
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job
@@ -82,7 +84,7 @@ class Evaluator:
         asked = asked_metrics(recipe, values, job.registry)
         example = Example(job.graph, feed, values, asked, recipe.by_task, are_batched(samples))
         requirements = choose_requirements(example, recipe, job.registry, judged, lenient=self._lenient)
-        return Evaluation(requirements, allowed_noise(recipe.min_sqnr), example.batched)
+        return Evaluation(requirements, allowed_noise(recipe.min_sqnr), example.batched, example.states)
 
     def _require_of_file(self, samples: Samples, feed: Feed, outputs: Values) -> Evaluation:
         """A file shows no inner values, and holds none at the float run's. So labels are judged as they are."""
@@ -119,24 +121,44 @@ class Evaluator:
             for batch, numbers in zip(job.progress(own.batches, "checking"), own.numbers, strict=True):
                 feed, expected = batch.read(), self._in_float(exact, batch, wanted)
                 evaluation.add(feed, expected, _run_beside(quantized, feed, expected, names), numbers)
-        evaluation, *others = job.team.gather(evaluation)
-        for other in others:
-            evaluation.merge(other)
+            evaluation, *others = job.team.gather(evaluation)
+            for other in others:
+                evaluation.merge(other)
+
+            def step(float_feed: Feed, feed: Feed) -> tuple[Values, Values]:
+                expected = exact.run(float_feed, wanted)
+                return expected, _run_beside(quantized, feed, expected, names)
+
+            if evaluation.states:
+                self._add_stream(evaluation, self.requirements(), step, samples)
         return evaluation
 
     def measure(self, run: Run, reference: Run, samples: Samples, into: Evaluation | None = None) -> Evaluation:
         """The figures of any model against any float one. Each is called once for each feed, in order.
 
         They are added `into` some `requirements()`. Without those, every tensor that `reference` gives is judged.
+        A streaming model is then run over a stream: against `reference`, or with `into` against the job's float model.
         """
+        evaluation, blank = into, copy.deepcopy(into) if into and into.states else None
         with torch.no_grad():
             for feed, numbers in zip(self._job.progress(samples, "measuring"), samples.numbers, strict=True):
                 found, expected = run(feed), reference(feed)
-                if into is None:
-                    into = self._require_of_file(samples, feed, expected)
-                into.add(feed, expected, found, numbers)
-        assert into is not None, "there are no samples"
-        return into
+                if evaluation is None:
+                    evaluation = self._require_of_file(samples, feed, expected)
+                    blank = copy.deepcopy(evaluation) if evaluation.states else None
+                evaluation.add(feed, expected, found, numbers)
+            assert evaluation is not None, "there are no samples"
+            if blank:
+                exact = self._float_run(list(blank.requirements)) if into else reference
+                self._add_stream(evaluation, blank, lambda float_feed, feed: (exact(float_feed), run(feed)), samples)
+        return evaluation
+
+    def _float_run(self, names: list[str]) -> Run:
+        executor = self._job.executor(quantized=False)
+        return lambda feed: executor.run(feed, names)
+
+    def _add_stream(self, evaluation: Evaluation, blank: Evaluation, step: Step, samples: Samples) -> None:
+        add_stream(evaluation, blank, step, samples, self.enough_samples(STREAM_STEPS, FEWEST_CHECKED))
 
     def sweep(self, values: Sequence[str], watch: Callable[[int], Watch], feeds: Iterable[int]) -> None:
         """Run some feeds in float as far as `values`. Held-out ones run to the end, which saves `evaluate` a sweep."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qcore.errors import InputError
 from qcore.execute.padding import by_sample
+from qcore.graph.feedback import recurrent_states
 from qcore.graph.graph import Graph
 
 #: A model's values by name.
@@ -40,6 +41,11 @@ class Example:
         """The values that are float tensors."""
         tensors = {name: value for name, value in self.values.items() if isinstance(value, Tensor)}
         return {name: value.float() for name, value in tensors.items() if value.is_floating_point()}
+
+    @cached_property
+    def states(self) -> dict[str, str]:
+        """For each output that is a streaming model's state, the input that takes it at the next step."""
+        return recurrent_states(self.graph, self.feed, self.values)
 
     @cached_property
     def first_sample(self) -> dict[str, Tensor]:

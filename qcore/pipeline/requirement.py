@@ -183,13 +183,13 @@ class Requirement:
 
     @property
     def ruined(self) -> bool:
-        """Whether it is of no use under any recipe: NaN, negated, or hardly better than a constant."""
+        """Whether it is of no use under any recipe: NaN, negated, a constant, or hardly better than one."""
         sqnr, metric = self.sqnr, self.metric
         if not self.judged:
             return False
         if not sqnr.is_float:
             return self._labels_miss(_RUIN)
-        if sqnr.has_nan or (self.aligned and (sqnr.cosine or 0) < _NEGATED):
+        if sqnr.has_nan or sqnr.is_stuck or (self.aligned and (sqnr.cosine or 0) < _NEGATED):
             return True
         if self._metric_tells:
             return metric.mean > metric.chance * _RUIN
@@ -225,6 +225,8 @@ class Requirement:
         return None
 
     def _ruin(self) -> str:
+        if self.sqnr.is_stuck:
+            return f'"{self.name}" is the same for every sample'
         if (self.sqnr.cosine or 0) < _NEGATED:
             return f'"{self.name}" has the opposite sign of the float model\'s'
         figure = self._task_figure() if self._metric_tells else f"{self.sqnr.varying:.1f} dB"

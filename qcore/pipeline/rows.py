@@ -29,7 +29,7 @@ def make_row(requirement: Requirement) -> dict[str, Any]:
         row |= {"error": _finite(metric.mean), "tolerance": requirement.limit or metric.tolerance, **metric.figures()}
     if requirement.stream_steps:
         row["stream_steps"] = requirement.stream_steps
-    row |= _by_sample(metric if requirement.has_task else sqnr)
+    row |= _by_sample(metric if requirement.has_task and metric.errors else sqnr)
     stands_alone = requirement.part_of is not None and requirement.judged
     return row | {"metric": "sqnr" if stands_alone else requirement.metric_name, "text": _text(requirement)}
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qcore.pipeline.metric import Claim, Example, Metric
-from qcore.pipeline.variation import Variation, standard_error_db
+from qcore.pipeline.variation import CONSTANT, Variation, standard_error_db
 
 #: Reported for equal values, so that every figure is finite.
 EXACT_DB = 200.0
@@ -21,10 +21,10 @@ EXACT_DB = 200.0
 _GAP = 400.0
 #: Anything this far below the rest is rounding residue.
 _RESIDUE = 1e-12
-#: A value whose variation is this far below its energy is a constant, but for the rounding of float32.
-_CONSTANT = 1e-11
 #: With fewer samples, a slice may vary far less than the others by chance.
 _FEWEST_FOR_VARYING_PARTS = 8
+#: Fewer samples may round to the same value by chance.
+_FEWEST_FOR_STUCK = 4
 #: Values from this size up are a mask's, if a gap parts them from all the others.
 _MASK = 5000.0
 #: The squares of many errors of this size still sum to a float32.
@@ -55,6 +55,11 @@ def _signal_and_error(reference: Tensor, found: Tensor) -> tuple[Tensor, Tensor]
         real = _unmasked(reference, found)
         reference, found = reference.where(real, 0), found.where(real, 0)
     return reference, (found - reference).nan_to_num_(_LARGEST_ERROR).clamp_(-_LARGEST_ERROR, _LARGEST_ERROR)
+
+
+def _are_alike(one: Tensor, other: Tensor) -> bool:
+    """But for the rounding that another place in a batch may bring."""
+    return one.shape == other.shape and torch.allclose(one, other, rtol=1e-6, atol=0)
 
 
 def _share(signal: float, noise: float) -> float:
@@ -113,7 +118,11 @@ class Sqnr(Metric):
         self.has_nan = False
         #: For integers: how often the float model gives each.
         self.labels: Counter[int] = Counter()
+        #: False where its offset counts as signal.
+        self.centred = True
         self._variation = Variation()
+        #: What the other model has given, for as long as that is the same for every sample.
+        self._constant: Tensor | None = None
         #: Of what may be scores over classes: all rows, and those whose largest value stays in its place.
         self.rows = self.same_top = 0
         #: Over the samples, the sums of products of their signal and noise.
@@ -139,9 +148,18 @@ class Sqnr(Metric):
             self.labels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
             return
         share = _share(signal, noise)
+        self._compare_with_earlier(found)
         self.errors[sample] = math.inf if math.isnan(share) else share
-        self._variation.add(unmasked, noise)
+        if self.centred:
+            self._variation.add(unmasked, noise)
         self._count_top_choices(reference, found)
+
+    def _compare_with_earlier(self, found: Tensor | None) -> None:
+        earlier = self._constant
+        if not self.errors:
+            self._constant = None if found is None else found.detach().clone()
+        elif earlier is not None and (found is None or not _are_alike(earlier, found)):
+            self._constant = None
 
     def error(self, reference: Tensor, found: Tensor) -> float:
         return self.whole().accumulate(reference, found)
@@ -201,6 +219,8 @@ class Sqnr(Metric):
                 self.same_top += int((reference.argmax(1) == found.argmax(1)).sum())
 
     def merge(self, other: Self) -> None:
+        if other.errors:
+            self._compare_with_earlier(other._constant)
         super().merge(other)
         self.is_float &= other.is_float
         self.signal += other.signal
@@ -239,7 +259,12 @@ class Sqnr(Metric):
     @property
     def varies(self) -> bool:
         """Whether the float value is known to differ between the samples."""
-        return self._variation.energy > self.signal * _CONSTANT
+        return self._variation.energy > self.signal * CONSTANT
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the other model gives the same for all samples, though the float model does not."""
+        return self._constant is not None and len(self.errors) >= _FEWEST_FOR_STUCK and self.varies
 
     @property
     def _varying_signal(self) -> float:
@@ -292,7 +317,7 @@ class Sqnr(Metric):
             yield from _small_parts(axis, signal, noise, among=torch.ones_like(signal, dtype=torch.bool))
             varying = self._variation.by_slice(axis)
             if varying is not None and len(self.errors) >= _FEWEST_FOR_VARYING_PARTS:
-                yield from _small_parts(axis, varying, noise, among=varying > signal * _CONSTANT)
+                yield from _small_parts(axis, varying, noise, among=varying > signal * CONSTANT)
 
     def importance(self, value: Tensor) -> Tensor:
         """For each element, one over the signal of the smallest part that it belongs to."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+#: A value whose variation is this far below its energy is a constant, but for the rounding of float32.
+CONSTANT = 1e-11
 #: A larger sample gets a mean for each channel in place of one for each element, to bound the memory.
 _MOST_MEANS = 1 << 21
 #: A single sample with this many elements shows its offset as their mean.
@@ -98,9 +100,11 @@ class Variation:
 
     def by_slice(self, axis: int) -> Tensor | None:
         """The energy of each slice along an axis, or None if that is pooled."""
-        if self._moments is None or axis >= self._moments.mean.ndim or self._moments.mean.shape[axis] == 1:
+        moments = self._moments
+        if moments is None or moments.values == 1 or axis >= moments.mean.ndim or moments.mean.shape[axis] == 1:
             return None
-        return self._moments.squares.movedim(axis, 0)[..., None].flatten(1).sum(1).double()
+        squares = moments.squares.movedim(axis, 0)[..., None].flatten(1).sum(1).double()
+        return squares * moments.values / (moments.values - 1)
 
     @property
     def uncertainty_db(self) -> float:

@@ -10,7 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from qcore.accuracy.metrics.sources import source_of
+from qcore.accuracy.metrics.sources import has_offset, source_of
 from qcore.graph.graph import Graph
 from qcore.pipeline.metric import Claim, Example, Metric
 
@@ -18,8 +18,8 @@ from qcore.pipeline.metric import Claim, Example, Metric
 _LEAST_PROBABILITY = 1e-6
 #: Logits beyond this are a mask's.
 _LARGEST_LOGIT = 1e9
-#: Logits whose mean is this many times their spread would pass any floor on SQNR, whatever they said.
-_LARGE_OFFSET = 5.0
+#: Rows with a wider spread are quantities in some unit: as logits they would leave all but one class impossible.
+_WIDEST_SPREAD = 20.0
 #: A table with fewer rows may hold hours or shops, and an output that is as wide a forecast.
 _SMALL_VOCABULARY = 256
 #: Rows that differ by fewer nats than this are alike, but for rounding.
@@ -41,8 +41,11 @@ def is_logits(graph: Graph, name: str, sample: Tensor) -> bool:
         return sample.ndim == 2 and are_probabilities(probabilities)
     if not source or source.kind not in ("Gemm", "MatMul"):
         return False
-    has_offset = sample.mean(-1).abs().median() > _LARGE_OFFSET * sample.std(-1).median()
-    if sample.shape[-1] in _vocabulary_sizes(graph) or (has_offset and sample.shape[-1] > 8):
+    if sample.shape[-1] in _vocabulary_sizes(graph):
+        return True
+    if sample.std(-1).median() > _WIDEST_SPREAD:
+        return False
+    if has_offset(sample) and sample.shape[-1] > 8:  # an offset that differs from row to row would hide their noise
         return True
     before = source_of(graph, source.inputs[0])  # an image classifier's last layer follows a pooling
     return before is not None and before.kind in ("GlobalAveragePool", "AveragePool", "ReduceMean")

@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
+from torch import Tensor
+
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 
 #: What may stand between an output and the operation that says what it is.
 _PASSING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+#: Rows whose mean is this many times their spread are mostly offset.
+_LARGE_OFFSET = 5.0
+
+
+def has_offset(sample: Tensor) -> bool:
+    """Whether the rows of a sample, of at least two values each, lie far from zero."""
+    return bool(sample.mean(-1).abs().median() > _LARGE_OFFSET * sample.std(-1).median())
 
 
 def source_of(graph: Graph, name: str) -> Operation | None:

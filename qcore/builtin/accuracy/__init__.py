@@ -26,5 +26,7 @@ def qcore_metrics() -> list[MetricEntry]:
         MetricEntry("boxes", f"{package}.boxes:Boxes"),
         MetricEntry("embedding", f"{package}.embedding:Embedding"),
         MetricEntry("spectrum", f"{package}.spectrum:Spectrum"),
+        MetricEntry("regression", f"{package}.regression:Regression"),
+        MetricEntry("multilabel", f"{package}.multilabel:MultiLabel"),
         MetricEntry("none", f"{package}.unjudged:Unjudged"),
     ]
