@@ -12,7 +12,6 @@ from difflib import SequenceMatcher
 from torch import Tensor
 
 from qcore.graph.graph import Graph
-from qcore.graph.operation import Operation
 
 _STATE = re.compile(
     r"state(?!s$)|^states$|cache|past|prev|memory|carry|context|hidden(?!_states)"
@@ -25,8 +24,8 @@ _PAST = re.compile("past|cache", re.IGNORECASE)
 #: As transformers names a decoder's cache. The past may be an input of another file.
 _PRESENT = re.compile(r"presents?($|[._\d])", re.IGNORECASE)
 _RECURRENT = ("LSTM", "GRU", "RNN")
-#: The inputs of these from this one on are their initial state.
-_INITIAL_STATE = slice(5, 7)
+#: For each output of these, the input that takes it at the next step. The first holds the hidden state of all steps.
+_INITIAL_STATE = (5, 5, 6)
 _OTHER_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Shape")
 
 
@@ -58,6 +57,8 @@ def is_cache(graph: Graph, name: str, feed: Mapping[str, object], value: Tensor)
     if _KEYS_OR_VALUES.search(name) or _PAST.search(name):
         return any(map(_PAST.search, pasts))
     joining = graph.producer(name)
+    while joining and joining.kind == "Identity":
+        joining = graph.producer(joining.inputs[0])
     if joining is None or joining.kind != "Concat" or joining.inputs[0] not in pasts:
         return False
     shape = graph.inputs[joining.inputs[0]].shape
@@ -80,20 +81,23 @@ def _letters(name: str) -> str:
 def _is_state(graph: Graph, output: str, given: str) -> bool:
     if (_STATE.search(output) and _STATE.search(given)) or (output != given and _letters(output) == given.casefold()):
         return True
-    layers = [operation for operation in _origins(graph, output)[0] if operation.kind in _RECURRENT]
-    return any(given in _origins(graph, state)[1] for layer in layers for state in layer.inputs[_INITIAL_STATE])
+    for value in _origins(graph, output):
+        layer = graph.producer(value)
+        if layer and layer.kind in _RECURRENT:
+            initial = layer.input(_INITIAL_STATE[layer.outputs.index(value)])
+            if given in _origins(graph, initial):
+                return True
+    return False
 
 
-def _origins(graph: Graph, name: str) -> tuple[set[Operation], set[str]]:
-    """Going back from a value as far as the first layers: those layers, and the values on the way."""
-    layers, seen, pending = set(), set(), [name]
+def _origins(graph: Graph, name: str) -> set[str]:
+    """A value and all that it is computed from, as far back as the outputs of layers."""
+    seen: set[str] = set()
+    pending = [name]
     while pending:
-        if (value := pending.pop()) in seen:
-            continue
+        value = pending.pop()
+        operation = graph.producer(value)
+        if value not in seen and operation and operation.kind not in (*_RECURRENT, *_OTHER_LAYERS):
+            pending += operation.reads
         seen.add(value)
-        if operation := graph.producer(value):
-            if operation.kind in (*_RECURRENT, *_OTHER_LAYERS):
-                layers.add(operation)
-            else:
-                pending += operation.reads
-    return layers, seen
+    return seen

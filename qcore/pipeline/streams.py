@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import random
 from collections.abc import Callable, Mapping
 
 from qcore.execute.samples import Feed, Samples
@@ -10,7 +10,7 @@ from qcore.graph.tensors import to_torch
 from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.metric import Values
 
-#: The length of a stream. The samples are its frames, and are repeated if they are fewer.
+#: The length of a stream. The samples are its frames, and are drawn again if they are fewer.
 STREAM_STEPS = 128
 
 #: Maps a feed for the float model and one for the other model to the values of both.
@@ -35,7 +35,8 @@ def _measure(evaluation: Evaluation, step: Step, samples: Samples, length: int) 
     exact = own = {given: first[given] for given in states.values()}
     # Each row of a batch is a stream, so all feeds must have as many.
     frames = [index for index, feed in enumerate(samples[:length]) if _fits(exact, feed)]
-    for done, index in enumerate(itertools.islice(itertools.cycle(frames), length)):
+    frames += random.Random(0).choices(frames, k=length - len(frames))  # in a cycle they would be a single tone
+    for done, index in enumerate(frames):
         feed = samples[index]
         expected, found = step(feed | exact, feed | own)
         if not states.keys() <= found.keys():  # a runtime may keep the state to itself

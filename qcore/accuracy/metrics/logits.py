@@ -89,7 +89,9 @@ class Logits(Metric):
     def claims(cls, example: Example) -> Iterator[Claim]:
         for name, sample in example.first_sample.items():
             if is_logits(example.graph, name, sample):
-                yield Claim(name, 0.6, certain=_scores_tokens(example, name, sample))
+                certain = _scores_tokens(example, name, sample)
+                # Another metric's name says more than the shape of the last layer.
+                yield Claim(name, 0.6 if certain or "logit" in name.casefold() else 0.45, certain=certain)
 
     @property
     def suffices(self) -> bool:

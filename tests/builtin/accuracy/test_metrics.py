@@ -47,6 +47,26 @@ def test_a_waveform_that_moves_in_phase_keeps_its_spectrum():
     assert measured("spectrum", (wave, wave / 2)).mean == pytest.approx(0.25)
 
 
+def test_r_squared_counts_each_target_alike_and_leaves_out_a_constant_one():
+    reference, noise = GraphBuilder().random(2, 20, 1, 3)
+    reference = reference * torch.tensor([100.0, 1.0, 0.0]) + 30
+    found = measured("regression", *zip(reference, reference + noise / 2, strict=True))
+    lost = (noise / 2).square().mean(0)[0, :2] / reference.var(0)[0, :2]
+    assert found.figures()["r2"] == pytest.approx(1 - float(lost.mean()), abs=1e-4)
+    assert found.figures()["rms_error"] == pytest.approx(float((noise / 2).square().mean().sqrt()), rel=1e-4)
+    assert not found.suffices
+
+
+@pytest.mark.parametrize("form", [torch.clone, torch.logit])
+def test_labels_are_counted_and_absent_ones_do_not_dilute_their_divergence(form):
+    reference, other = torch.full((2, 1, 500), 0.001)
+    reference[0, :3], other[0, :3] = torch.tensor([0.9, 0.8, 0.3]), torch.tensor([0.9, 0.4, 0.6])
+    found = measured("multilabel", (form(reference), form(other)))
+    sides = (torch.distributions.Bernoulli(side[0, :3]) for side in (reference, other))
+    assert found.mean == pytest.approx(float(torch.distributions.kl_divergence(*sides).mean()), rel=1e-4)
+    assert found.describe().startswith("1 of 2 labels kept, 1 new")
+
+
 def head(layout, objects):
     """A raw head of 100 anchors and 3 classes, of which the first hold (centre, class, score)."""
     rows = torch.zeros(100, 7)
