@@ -26,11 +26,6 @@ def downstream(graph: Graph, is_source: Callable[[Operation], bool]) -> set[str]
     return reached
 
 
-def drawn_values(graph: Graph) -> set[str]:
-    """All that is computed from random numbers."""
-    return downstream(graph, lambda operation: operation.kind in RANDOM)
-
-
 def label_outputs(graph: Graph) -> set[str]:
     """The outputs that an ArgMax or a threshold decides, and whose elements keep their places from run to run."""
     shuffled = downstream(graph, lambda operation: operation.kind in (RANDOM | _SELECTIONS) - _DECISIONS)

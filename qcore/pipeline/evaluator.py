@@ -13,7 +13,7 @@ from torch import Tensor
 from qcore.execute.executor import Executor, Watch
 from qcore.execute.padding import are_batched, tokens_per_sample, without_padding
 from qcore.execute.samples import Batch, Feed, Samples
-from qcore.graph.discrete import drawn_values, held_values, label_outputs, smooth_outputs
+from qcore.graph.discrete import held_values, label_outputs, smooth_outputs
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.graph.tensors import to_torch
@@ -87,19 +87,10 @@ class Evaluator:
         return Evaluation(requirements, allowed_noise(recipe.min_sqnr), example.batched, example.states)
 
     def _require_of_file(self, samples: Samples, feed: Feed, outputs: Values) -> Evaluation:
-        """A file shows no inner values, and holds none at the float run's. So labels are judged as they are."""
-        graph = self._job.graph
+        """A file shows no inner values, so its labels are judged in place of the scores that they are chosen by."""
         tensors = {name: value for name, value in outputs.items() if isinstance(value, Tensor)}
         floats = [name for name, value in tensors.items() if value.is_floating_point()]
-        evaluation = self._require(samples, feed, tensors, judged={*floats, *label_outputs(graph)})
-        if not self._lenient:
-            unaligned = (graph.outputs.keys() - self.judged()) | drawn_values(graph)
-            for name in unaligned.intersection(floats):
-                requirement = evaluation.requirements[name]
-                requirement.aligned = False
-                requirement.required &= requirement.has_task and requirement.certain
-                requirement.binding &= requirement.required
-        return evaluation
+        return self._require(samples, feed, tensors, judged={*floats, *label_outputs(self._job.graph)})
 
     def evaluate(self, samples: Samples | None = None) -> Evaluation:
         """The figures of the job's simulation as it now is, by default on the held-out samples."""

@@ -100,7 +100,8 @@ def _departure(job: Job, proof: Proof) -> str | None:
     suspects = [item for item in proof.evaluation.judged_floats() if item.sqnr.overall < _HARMLESS_DB]
     if not suspects:
         return None
-    simulation = job.evaluator.evaluate(proof.samples if proof.verdict.outcome == "failed" else proof.samples[:1])
+    needs_all = proof.verdict.outcome == "failed" or proof.evaluation.states  # a stream is made of all the samples
+    simulation = job.evaluator.evaluate(proof.samples if needs_all else proof.samples[:1])
     for item in suspects:
         simulated = simulation.requirements[item.name].sqnr.errors
         numbers = [number for number in simulated if number in item.sqnr.errors]

@@ -69,8 +69,6 @@ class Requirement:
     tolerance_asked: bool = False
     #: False for a value that is only shown.
     required: bool = True
-    #: False where two runs cannot be compared element by element, as after a suppression. Only a metric judges then.
-    aligned: bool = True
     #: Computes, from all the values, what is judged in this one's place.
     decode: Callable[[Values], Tensor] | None = None
     #: That of the output whose metric reads this one too.
@@ -99,7 +97,7 @@ class Requirement:
     @property
     def least_sqnr(self) -> float | None:
         """The floor on SQNR, if one holds."""
-        holds = self.judged and self.aligned and self.sqnr.is_float and not self._floor_replaced
+        holds = self.judged and self.sqnr.is_float and not self._floor_replaced
         return self.floor if holds else None
 
     @property
@@ -189,11 +187,11 @@ class Requirement:
             return False
         if not sqnr.is_float:
             return self._labels_miss(_RUIN)
-        if sqnr.has_nan or sqnr.is_stuck or (self.aligned and (sqnr.cosine or 0) < _NEGATED):
+        if sqnr.has_nan or sqnr.is_stuck or (sqnr.cosine or 0) < _NEGATED:
             return True
         if self._metric_tells:
             return metric.mean > metric.chance * _RUIN
-        return self.aligned and sqnr.signal > 0 and sqnr.varying < decibels(1, _RUIN)
+        return sqnr.signal > 0 and sqnr.varying < decibels(1, _RUIN)
 
     def _labels_miss(self, share_of_chance: float) -> bool:
         """Whether more labels have changed than this share of those that the commonest label would get wrong."""

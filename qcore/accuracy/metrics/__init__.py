@@ -1,11 +1,7 @@
 """The built-in metrics.
 
-Each output gets the metric that suits it: `logits` for scores over classes or tokens, `boxes` for a detector's,
-`embedding` for one that is named like an embedding or a hidden state, `spectrum` for a waveform, `none` for a decoder's
-keys and values, and `sqnr` for anything else. Under `int8` the floor on SQNR is 21 dB.
-
-Where a metric says too little, that floor holds as well: for a classifier, whose few dozen samples rarely hold a close
-call; for embeddings, whose length the cosine does not see; and for samples with fewer than eight boxes.
+Each output gets the one that suits it, and else `sqnr`. Under `int8` the floor on SQNR is 21 dB. A metric adds to that
+floor. It replaces it only if it is asked for, or the graph leaves no doubt of it, and the samples show enough.
 
 - `quantize` measures on 32 samples, or 2,048 tokens of long texts, on which no bias was corrected and no weight was
   tuned. A figure must clear its limit by twice its standard error, at most 2.5 dB, so that it holds on other samples.
