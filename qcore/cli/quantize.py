@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from qcore.cli.arguments import add_job_arguments, job_settings
+from qcore.cli.arguments import add_job_arguments, add_labels_argument, job_settings
 from qcore.plugin.registry import Registry
 
 
@@ -34,6 +34,7 @@ class Quantize:
       layers with their share of the noise, and `remedies` what to try.
     - `measured_on`: "file" or "simulation". `runtime` ran the file, perhaps as a `stand_in`; or `not_run` says why not.
     - `measured_samples` of all the `samples`; whether they were `untouched`; and whether they are `too_few` to tell.
+    - `labels`, with `--labels`: the `float` and `quantized` figures on all photos, and on the `untouched` ones.
     - `outputs`, `files`, `bytes_before` and `bytes_after`; and `float_ms`, `quantized_ms` and `speedup`.
 
     A run that `--save` kept is accepted as MODEL:
@@ -51,11 +52,12 @@ class Quantize:
         parser.add_argument("-o", "--output", metavar="OUT", required=True, help="the file or folder to write")
         parser.add_argument("--save", metavar="RUN", type=Path, help="also keep the run, to export or tune it later")
         parser.add_argument("--min-sqnr", metavar="DB", type=float, help="in place of the recipe's floor for outputs")
+        add_labels_argument(parser)
         add_job_arguments(parser)
 
     def _settings(self, arguments: argparse.Namespace, registry: Registry) -> dict[str, Any]:
         own = {"min_sqnr": arguments.min_sqnr, "distributed": _under_torchrun(), "registry": registry}
-        return job_settings(arguments) | own
+        return job_settings(arguments) | {"labels": arguments.labels} | own
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
         from qcore.pipeline import saved, stages

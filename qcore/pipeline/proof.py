@@ -46,6 +46,8 @@ class Proof:
     not_run: str = ""
     advice: Advice = field(default_factory=Advice)
     speed: Mapping[str, Any] = field(default_factory=dict)
+    #: The figures of the job's scorer, if it has one.
+    labels: Mapping[str, Any] | None = None
 
 
 def proof_samples(job: Job) -> Samples:
@@ -56,7 +58,9 @@ def proof_samples(job: Job) -> Samples:
 def prove_simulation(job: Job, not_run: str = "") -> Proof:
     samples = proof_samples(job)
     evaluation = job.evaluator.evaluate(samples)
-    return _with_advice(job, Proof(judge(job, evaluation), evaluation, samples, not_run=not_run))
+    with job.executor().frozen() as quantized:
+        labels = job.scorer.score(job, quantized.run) if job.scorer else None
+    return _with_advice(job, Proof(judge(job, evaluation), evaluation, samples, not_run=not_run, labels=labels))
 
 
 def prove_file(job: Job, backend: Backend, path: Path) -> Proof:
@@ -89,7 +93,8 @@ def _measure(job: Job, runner: Runner, required: Evaluation) -> Proof:
         return prove_simulation(job, "the file runs, but what it draws or chooses on the way differs from float's")
     exact, names = job.executor(quantized=False), list(required.requirements)
     evaluation = job.evaluator.measure(runner.run, lambda feed: exact.run(feed, names), samples, required)
-    return Proof(judge(job, evaluation), evaluation, samples, runner.runtime, runner.is_stand_in)
+    labels = job.scorer.score(job, runner.run) if job.scorer else None
+    return Proof(judge(job, evaluation), evaluation, samples, runner.runtime, runner.is_stand_in, labels=labels)
 
 
 def _departure(job: Job, proof: Proof) -> str | None:

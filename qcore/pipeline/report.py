@@ -40,7 +40,7 @@ def make_report(job: Job, proof: Proof | None) -> dict[str, Any]:
         "samples": job.given.size,
         "layers": layer_rows(job.graph, job.config, job.registry),
         "notes": job.notes,
-        "warnings": [*job.warnings, *figures["reasons"]],
+        "warnings": [*job.warnings, *figures.get("labels", {}).get("warnings", ()), *figures["reasons"]],
         "details": job.details,
     }
 
@@ -76,6 +76,7 @@ def _figures(job: Job, proof: Proof) -> dict[str, Any]:
         "remedies": list(proof.advice.remedies),
         "outputs": _output_rows(job, proof),
         **proof.speed,
+        **({"labels": proof.labels} if proof.labels else {}),
     }
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Protocol
 
-from qcore.execute.samples import Samples
 from qcore.pipeline.evaluator import Run
 
 if TYPE_CHECKING:
@@ -14,8 +13,5 @@ if TYPE_CHECKING:
 class Scorer(Protocol):
     """Labelled samples of its own. A pass sets `job.scorer`, and the report gives the figures as "labels"."""
 
-    def score(self, job: Job, run: Run, reference: Run, used: Samples | None) -> dict[str, Any]:
-        """JSON data on the quantized model and the float one, with the summary's line as "text", and "warnings".
-
-        `used` are the samples that made the model, or None if they are not known.
-        """
+    def score(self, job: Job, run: Run) -> dict[str, Any]:
+        """JSON data on the float model and the quantized one. It has the summary's "text", and "warnings"."""

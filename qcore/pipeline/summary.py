@@ -23,6 +23,8 @@ _MOST_OUTPUTS, _MOST_REASONS = 4, 3
 def summarize(report: Report, path: Path | None = None, *, verbose: bool = False) -> list[str]:
     """The verdict comes first. `path` is what was written, if the report is of an export."""
     lines = [*_opening(report, path), _measured(report), *describe_outputs(report["outputs"], verbose=verbose)]
+    if "labels" in report:
+        lines.append(f"Labels: {report['labels']['text']}")
     if "speedup" in report:
         lines.append(describe_speed(report))
     lines += _layers(report["layers"], verbose)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import qcore
-from qcore.arguments import add_job_arguments, job_settings
+from qcore.arguments import add_job_arguments, add_labels_argument, job_settings
 
 
 def _load_metric(reference: str, plan: qcore.FilePlan) -> Any:
@@ -81,6 +81,7 @@ class Search:
         group.add_argument(
             "--formats", metavar="NAME,…", help="those that layers may be moved to, such as 16-bit,float"
         )
+        add_labels_argument(parser)
         add_job_arguments(parser, needs_data=True)
 
     def run(self, arguments: argparse.Namespace, registry: qcore.Registry) -> int:
@@ -96,6 +97,7 @@ class Search:
             with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
                 result = search(
                     **job_settings(arguments),
+                    labels=arguments.labels,
                     min_sqnr=arguments.min_sqnr,
                     metric=_load_metric(arguments.metric, plan) if arguments.metric else None,
                     max_drop=arguments.max_drop,

@@ -61,6 +61,7 @@ class Variants:
             job.graph, job.given, recipe=recipe, backend=job.backend, device=job.device, registry=job.registry
         )
         started.warnings = list(dict.fromkeys([*job.warnings, *started.warnings]))
+        started.scorer = job.scorer
         return started
 
 

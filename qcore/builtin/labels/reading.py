@@ -62,8 +62,9 @@ class ReadLabels:
         data = _folder_of_photos(request, job)
         first = read_samples(data, job.graph, limit=1, images=request.images, reader="images", registry=job.registry)
         task = _task(replace(job, data=first), path, data)
-        # A recipe that quantizes has set some photos aside with --samples, and they are the best to score on.
-        job.scorer = PhotoScorer(task, request.images, None if job.recipe.quantizes else request.samples)
+        # The photos that --samples keeps from a quantizing run are the best to score on.
+        limit = None if job.recipe.quantizes else request.samples
+        job.scorer = PhotoScorer(task, job.graph.copy(), request.images, limit)
 
 
 def _folder_of_photos(request: Request, job: Job) -> Path:

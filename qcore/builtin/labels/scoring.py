@@ -13,9 +13,11 @@ from torch import Tensor
 from qcore.builtin.readers.frames import Frame
 from qcore.builtin.readers.images import ImageOptions, read_photos
 from qcore.errors import InputError, listing
+from qcore.execute.executor import Executor
 from qcore.execute.padding import are_batched, by_sample
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Feed, Samples, spread
+from qcore.graph.graph import Graph
 from qcore.graph.tensors import digest, to_torch
 from qcore.pipeline.evaluator import Run
 from qcore.pipeline.job import Job
@@ -61,18 +63,24 @@ class Task(Protocol):
 @dataclass(frozen=True)
 class PhotoScorer:
     task: Task
+    #: The float model as it was loaded, before any pass could change its function.
+    original: Graph
     options: ImageOptions | None
     #: The most photos to score.
     limit: int | None
 
-    def score(self, job: Job, run: Run, reference: Run, used: Samples | None) -> dict[str, Any]:
-        task = self.task
+    def score(self, job: Job, run: Run) -> dict[str, Any]:
+        task, reference = self.task, Executor(self.original, registry=job.registry, device=job.device).run
+        # What made another tool's file, or a saved run, is not known.
+        used = job.samples if job.recipe.quantizes and not job.earlier else None
         photos = [task.photos[index] for index in spread(len(task.photos), self.limit or len(task.photos))]
         known = {fingerprint for _, fingerprints in _feeds(used or Samples()) for fingerprint in fingerprints.values()}
         outcomes: list[Outcome] = []
         for start in job.progress(range(0, len(photos), _AT_ONCE), "scoring"):
             outcomes += self._run(job, photos[start : start + _AT_ONCE], run, reference, known)
         notes, warnings = task.review(outcomes)
+        if job.earlier:
+            notes.append("the saved run may have used some of them")
         if skipped := sorted(set(photos) - {outcome.photo for outcome in outcomes}):
             names = listing((f'"{photo}"' for photo in skipped), 3)
             warnings.append(f"{len(skipped)} of the labelled photos cannot be read, and were not scored: {names}")

@@ -184,7 +184,7 @@ class _Checks:
         reference: Run = self._in_onnxruntime[0].run if self._in_onnxruntime else self.job.executor(quantized=False).run
         evaluation = self._evaluator.measure(runner.run, reference, samples)
         if self.job.scorer:
-            labels = self.job.scorer.score(self.job, runner.run, reference, used=None)
+            labels = self.job.scorer.score(self.job, runner.run)
             self.findings += Findings(warnings=labels["warnings"], details={"labels": labels})
         self.findings += runner.inspect(samples[0])
         self.measurement = _Measurement(runner.runtime, samples, evaluation)

@@ -1,6 +1,7 @@
 """Top-1 from a folder for each class. A photo here is black but for one pixel, and the model names that pixel."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -145,3 +146,24 @@ def test_verify_prints_the_figure_of_another_folder_with_the_same_preprocessing(
     data, photos = tree(tmp_path / "data", {".": [3] * 4}), tree(tmp_path / "photos", {"0": [1] * 3, "1": [0, 1]})
     assert main(["verify", *map(str, [model, model, "--data", data, "--labels", photos, "--mean", 1])]) == 0
     assert "Labels: top-1 80.0 -> 80.0 (4 -> 4 of 5 photos)\n" in capsys.readouterr().out
+
+
+def test_quantize_tells_untouched_photos_by_their_pixels(tmp_path):
+    photos = tree(tmp_path / "photos", {"0": [0] * 30 + [1] * 10, "1": [1] * 40})
+    shutil.copytree(photos / "0", tmp_path / "copies")
+    result = qcore.quantize(classifier(tmp_path / "float.onnx", range(2)), tmp_path / "copies", labels=photos)
+    simulated, report = result.report["labels"], result.export(tmp_path / "int8.onnx").report
+    labels, count = report["labels"], 40 + report["measured_samples"]
+    assert (labels["photos"], labels["quantized"]["right"], labels["untouched"]["photos"]) == (80, 70, count)
+    assert f"of {count} untouched photos); with those that the run has used, top-1 87.5 -> 87.5" in labels["text"]
+    assert simulated == labels
+
+
+@pytest.mark.parametrize("command", [["quantize"], ["search", "--min-sqnr", "10"]], ids=["quantize", "search"])
+def test_the_summary_has_a_line_on_the_labels(tmp_path, capsys, command):
+    if command[0] == "search":
+        pytest.importorskip("qcore_search")
+    model = classifier(tmp_path / "float.onnx", range(2))
+    data, photos = tree(tmp_path / "data", {".": [0, 1] * 24}), tree(tmp_path / "photos", {"0": [0, 0, 1], "1": [1]})
+    assert main([*command, *map(str, [model, "--data", data, "--labels", photos, "-o", tmp_path / "int8.onnx"])]) == 0
+    assert "Labels: top-1 75.0 -> 75.0 (3 -> 3 of 4 untouched photos)\n" in capsys.readouterr().out
