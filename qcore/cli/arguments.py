@@ -64,6 +64,7 @@ def add_judge_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def add_labels_argument(parser: argparse.ArgumentParser) -> None:
+    """`--labels`, for a command that measures the file that it writes or is given."""
     about = "also give top-1 or mAP, from a folder of photos for each class, or from YOLO's label files"
     parser.add_argument("--labels", metavar="PATH", help=about)
 
