@@ -57,7 +57,8 @@ class Ncnn:
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         baked = with_fixed_shapes(bake(graph, config, registry), only_chosen=True)
         table = path.with_suffix(".table")
-        layers = [qcore.Layer.of(baked, op) for op in baked.walk() if op.kind in self.target.layers]
+        # pnnx turns a MatMul into a Gemm's kind of layer, which must not be taken for another of its size.
+        layers = [qcore.Layer.of(baked, op) for op in baked.walk() if op.kind in (*self.target.layers, "MatMul")]
         weights = [_weight(layer, config) for layer in layers if layer and layer.layout.index == 1]
         wanted = {weight.name: weight.multipliers for weight in weights if weight.multipliers}
         if not _is_param(path):

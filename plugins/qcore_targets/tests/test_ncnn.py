@@ -67,6 +67,15 @@ def test_the_int8_model_runs_in_ncnn_as_simulated(network, verify, tmp_path):
 
 
 @pytest.mark.needs("ncnn", "pnnx")
+def test_a_float_product_is_not_taken_for_a_later_layer_of_its_size(plain, tmp_path):
+    net = GraphBuilder()
+    hidden = net.op("Relu", net.linear(net.input("batch", 12), 12, bias=False))
+    graph = net.build(net.op("Gemm", hidden, net.random(12, 12), net.random(12)))
+    report = qcore.quantize(graph, net.samples(32), plain, "ncnn").export(tmp_path / "out.param").report
+    assert (report["verdict"], report["runtime"]) == ("passed", "ncnn")
+
+
+@pytest.mark.needs("ncnn", "pnnx")
 def test_a_model_that_ncnn_cannot_hold_is_refused(tmp_path):
     net = GraphBuilder()
     graph = net.build(net.op("Hardmax", net.conv(net.input("batch", 3, 4, 4), 4)))
