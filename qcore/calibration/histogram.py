@@ -12,6 +12,8 @@ from torch import Tensor
 BINS = 4096
 #: A sample with more elements is counted on an even spread of about this many, and its two extremes.
 _SPREAD = 8192
+#: Fewer values than this are quicker to count one by one than by a walk over all bins.
+_FEW = 64
 #: Past this size a value is a mask, not data.
 MASK = 1e18
 
@@ -85,9 +87,13 @@ class Histogram:
         zeros = int(np.count_nonzero(steps == 0))
         # Masks land in one spare bin at each end.
         steps = steps.clip(-(BINS + 1) * self.width, BINS * self.width) / self.width
-        counts = np.bincount(np.floor(steps).astype(np.intp) + (BINS + 1), minlength=2 * BINS + 2)[1:-1]
-        counts[BINS] -= zeros
-        self.counts.numpy()[:] += counts * float(weight)
+        bins = np.floor(steps, out=steps).astype(np.intp) + BINS
+        counts = self.counts.numpy()
+        if len(bins) < _FEW:
+            np.add.at(counts, bins[(bins >= 0) & (bins < 2 * BINS)], weight)
+        else:
+            counts += np.bincount(bins + 1, minlength=2 * BINS + 2)[1:-1] * float(weight)
+        counts[BINS] -= zeros * weight
         self.zeros += zeros * weight
 
 

@@ -33,8 +33,8 @@ _FOREIGN_ENDINGS = (
 class Backend(Protocol):
     """A table of rules, and a writer.
 
-    It may also meet any of these protocols of `qcore.pipeline`: `Runnable` or `Timeable`, `Locating`, `Checking`,
-    `Screening`, `WithSideFiles`, `WithCompanions` and `KeepsParts`.
+    It may also meet any of these protocols of `qcore.pipeline`: `Runnable` or `Timeable`, `Reproducible`, `Locating`,
+    `Checking`, `Screening`, `WithSideFiles`, `WithCompanions` and `KeepsParts`.
     """
 
     @property
@@ -66,6 +66,14 @@ class Timeable(Runnable, Protocol):
 
     def open_float(self, file: WrittenFile, scratch: Path) -> Runner:
         """The float model that a file was made from. `scratch` is an empty folder, which outlasts the runner."""
+
+
+@runtime_checkable
+class Reproducible(Runnable, Protocol):
+    """A backend whose files may stand in for the simulation in `step-back`, as they are quick to write and to open."""
+
+    def is_reproducible(self, graph: Graph, config: QuantConfig) -> bool:
+        """Whether this one computes what the simulation does on every CPU, float rounding aside."""
 
 
 @runtime_checkable

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 
 #: Anything that maps a feed to outputs by name, such as a file in its runtime.
 Run = Callable[[Feed], Values]
+#: Writes and opens the job's file so that it gives these values. It gives None if that cannot be done.
+FileOpener = Callable[[list[str]], AbstractContextManager[Run | None]]
 
 #: The bytes of float outputs that are kept: the logits of 2,048 tokens over a vocabulary of 65,000.
 _ROOM = 512 << 20
@@ -49,6 +52,7 @@ class Evaluator:
         self._graph_state: list[object] = []
         self._float_values: dict[int, tuple[Batch, dict[str, Any]]] = {}
         self._room = _ROOM
+        self._open_file: FileOpener | None = None
 
     def validate(self) -> None:
         """Before any pass: refuse a wrong metric or pattern."""
@@ -95,14 +99,33 @@ class Evaluator:
     def evaluate(self, samples: Samples | None = None) -> Evaluation:
         """The figures of the job's simulation as it now is, by default on the held-out samples."""
         job = self._job
+        opener = self._open_file if samples is None else None
         samples = job.held_out() if samples is None else samples
         self._follow_graph()
         aims = [job.data, job.check_samples, job.recipe.min_sqnr, job.recipe.judge, job.recipe.by_task]
-        state = [self._graph_state, *aims, *samples.batches, *config_state(job.config)]
+        state = [self._graph_state, opener, *aims, *samples.batches, *config_state(job.config)]
         key = tuple(map(id, samples.batches))
         if key not in self.known or not same_objects(state, self.known[key][0]):
-            self.known[key] = state, self._simulate(samples)
+            self.known[key] = state, self._run_file(opener, samples) if opener else self._simulate(samples)
         return self.known[key][1]
+
+    @contextmanager
+    def by_file(self, opener: FileOpener | None) -> Iterator[None]:
+        """Inside, `evaluate()` runs the held-out samples through what `opener` gives, in place of the simulation."""
+        outer, self._open_file = self._open_file, opener
+        try:
+            yield
+        finally:
+            self._open_file = outer
+
+    def _run_file(self, opener: FileOpener, samples: Samples) -> Evaluation:
+        job, required = self._job, self.requirements()
+        exact, names = job.executor(quantized=False), list(required.requirements)
+        expected = (self._in_float(exact, batch, names) for batch in samples.batches)
+        with opener(names) as run:
+            if run:
+                return job.team.agree(self.measure(run, lambda feed: next(expected), samples, required))
+        return self._simulate(samples)
 
     def _simulate(self, samples: Samples) -> Evaluation:
         job, evaluation, own = self._job, self.requirements(), self._job.team.share(samples)

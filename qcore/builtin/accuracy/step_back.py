@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from qcore.accuracy.search.search import FormatSearch
 from qcore.accuracy.search.steps import fallback_formats
 from qcore.accuracy.search.tradeoff import Choice
+from qcore.builtin.accuracy.by_file import by_file_where_it_pays
 from qcore.builtin.accuracy.remedies import few_held_out, refit_ranges, scale_channels, undo_harmful_passes
 from qcore.errors import check_counts
 from qcore.pipeline.job import Job
@@ -37,7 +38,8 @@ class StepBack:
     If that is not enough, one forward and one backward sweep over 8 samples estimate every quantizer's share of the
     noise. The search of `qcore search` then takes the best steps, and measures the result. Steps that together cost
     under 1% are taken even where fewer would do. Each miss doubles the aim, and once a mix passes at most `rounds` are
-    measured, so the number of sweeps does not grow with the depth.
+    measured, so the number of sweeps does not grow with the depth. Where it is quicker and the same on every CPU, as
+    for a detector in ONNX Runtime, each mix is measured by running its file.
 
     A layer whose format the recipe pins, or a pass has set, is left alone, and the summary warns. What other passes
     chose stays, except at the ports whose format changes. A pass with `repeat(job, operations)` is called again for
@@ -57,6 +59,10 @@ class StepBack:
         if job.data is None:
             return
         job.check_samples = max(job.check_samples, job.evaluator.enough_samples(self.samples, FEWEST_CHECKED))
+        with by_file_where_it_pays(job):
+            self._mend(job)
+
+    def _mend(self, job: Job) -> None:
         if _falls_short(job):
             undo_harmful_passes(job)
         if _falls_short(job):

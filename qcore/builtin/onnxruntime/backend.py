@@ -150,6 +150,12 @@ class OnnxRuntime:
     def open_float(self, file: WrittenFile, scratch: Path) -> Runner:
         return OnnxRunner(float_file(file, scratch))
 
+    def is_reproducible(self, graph: Graph, config: QuantConfig) -> bool:
+        """Sums of integers are exact unless they saturate. The kernels for blocks and signed codes vary by CPU."""
+        if self.assume_vnni or self.xnnpack or any(q.spec.granularity == "block" for q in config.quantizers()):
+            return False
+        return not any(self._saturates(graph, config, operation) for operation in graph.walk())
+
     def _saturates(self, graph: Graph, config: QuantConfig, operation: Operation) -> bool:
         """Whether a layer lacks the pair bound that this backend would have given it, or a pass has broken that."""
         weight, target = config.input(operation, 1), self.target
