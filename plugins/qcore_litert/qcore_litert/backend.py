@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 import qcore
+from qcore.errors import listing
 from qcore.pipeline import WrittenFile
 from qcore_litert.file.flatbuffer import serialize
 from qcore_litert.file.program import Program, Tensor
@@ -25,6 +26,7 @@ class LiteRt:
     #: Take and give int8 codes, and compute all between in integers: for microcontrollers and NPUs.
     integer_io: bool = False
     #: Give the parts of an output that a Concat makes as separate outputs, NAME_0 and on, each with its own scale.
+    #: Keypoints and their confidences are two parts.
     split_outputs: bool = False
     #: Take and give images as [batch, height, width, channels]. False keeps the model's layout, at a Transpose each.
     channels_last: bool = True
@@ -40,6 +42,8 @@ class LiteRt:
         notes += [f"Output {_describe(tensor, interface)}" for tensor in program.outputs]
         for name, (axis, parts) in interface.parts.items():
             notes.append(f'The model\'s "{name}" is {" and ".join(parts)}, joined along its axis {axis}.')
+            if order := interface.orders.get(name):
+                notes[-1] += f" It has their slices in the order {listing(map(str, order), 16)}."
         return [*notes, *self._operators(program)]
 
     def _operators(self, program: Program) -> list[str]:

@@ -27,11 +27,27 @@ def bias_add(graph: qcore.Graph, operation: qcore.Operation) -> qcore.Operation 
     return add if addends and addends[0].shape == weight.shape[1:] and weight.is_floating_point() else None
 
 
-def joining(graph: qcore.Graph, output: str) -> qcore.Operation | None:
-    """The Concat that puts an output together from computed parts, if there is one and nothing else reads it."""
+def _behind_border(graph: qcore.Graph, output: str) -> qcore.Operation | None:
     producer = graph.producer(output)
     if producer and producer.kind == "Identity" and graph.sole_consumer(producer.inputs[0]):
-        producer = graph.producer(producer.inputs[0])
+        return graph.producer(producer.inputs[0])
+    return producer
+
+
+def reordering(graph: qcore.Graph, output: str) -> qcore.Operation | None:
+    """The Gather that makes an output by putting a Concat's slices in another order."""
+    gather = _behind_border(graph, output)
+    if not gather or gather.kind != "Gather" or (order := graph.constant(gather, 1)) is None or order.ndim != 1:
+        return None
+    concat = graph.producer(gather.inputs[0]) if graph.sole_consumer(gather.inputs[0]) else None
+    same_axis = concat and concat.kind == "Concat" and concat.attributes["axis"] == gather.attributes.get("axis", 0)
+    return gather if same_axis and sorted(order.tolist()) == list(range(len(order))) else None
+
+
+def joining(graph: qcore.Graph, output: str) -> qcore.Operation | None:
+    """The Concat that puts an output together from computed parts, if there is one and nothing else reads it."""
+    gather = reordering(graph, output)
+    producer = graph.producer(gather.inputs[0]) if gather else _behind_border(graph, output)
     if not producer or producer.kind != "Concat" or graph.consumers(output):
         return None
     computed = all(graph.producer(name) for name in producer.inputs)

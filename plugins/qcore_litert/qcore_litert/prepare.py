@@ -13,6 +13,7 @@ import qcore
 from qcore.onnx import Shapes, find_formula
 from qcore_litert.fusion import joining
 from qcore_litert.lowering.interface import lower
+from qcore_litert.parts import separate_interleaved
 from qcore_litert.target import LiteRtTarget
 
 Function = Callable[[torch.Tensor], torch.Tensor]
@@ -43,6 +44,8 @@ class Prepare:
         for operation in graph.walk():
             _simplify(graph, operation, shapes)
         graph.prune()
+        if target.split_outputs:
+            separate_interleaved(graph)
         lower(graph, qcore.QuantConfig(), replace(target, integer_io=False), job.registry)
         if target.split_outputs and not any(joining(graph, name) for name in graph.outputs):
             raise qcore.InputError("split_outputs needs an output that a Concat makes, and this model has none")

@@ -12,7 +12,7 @@ import qcore
 from qcore.quant import Format, RequestedFormat, Rule
 from qcore_litert.costs import LiteRtCosts
 from qcore_litert.file.program import Grid
-from qcore_litert.fusion import CLAMPS, bias_add, joining, output_quantizer
+from qcore_litert.fusion import CLAMPS, bias_add, joining, output_quantizer, reordering
 
 Requests = Mapping[qcore.Operation, RequestedFormat]
 
@@ -112,7 +112,7 @@ class LiteRtTarget(qcore.Target):
             return "its integer kernel takes no alpha, beta or transposed input, and one constant bias a channel"
         if kind == "Pad" and (filler := graph.constant(operation, 2)) is not None and filler.any():
             return "its value may lie outside its input's range"
-        if self.split_outputs and any(joining(graph, name) is operation for name in graph.outputs):
+        if self.split_outputs and any(operation in (joining(graph, n), reordering(graph, n)) for n in graph.outputs):
             return "its parts are given as separate outputs"
         return None
 

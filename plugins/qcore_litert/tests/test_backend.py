@@ -158,6 +158,26 @@ def test_boxes_and_scores_get_a_scale_each_when_split(write):
     assert qcore.verify(graph, split.path, feeds)["outputs"][0]["worst_part_db"] > 30
 
 
+def test_keypoints_and_their_confidences_get_a_scale_each_when_split(write):
+    net = GraphBuilder()
+    features = net.op("Relu", net.conv(net.input("batch", 3, 8, 8), 8))
+
+    def part(*shape):
+        return net.op("Reshape", net.conv(features, torch.Size(shape).numel(), 1), tensor([0, *shape, 64]))
+
+    boxes, places = (net.op("Mul", part(*shape), tensor(100.0)) for shape in ([4], [3, 2]))
+    points = net.op("Reshape", net.op("Concat", places, net.op("Sigmoid", part(3, 1)), axis=2), tensor([0, 9, -1]))
+    head = net.op("Concat", boxes, net.op("Sigmoid", part(2)), axis=1)
+    graph = net.build(net.graph.add("Concat", [head, points], ["found"], axis=1).outputs[0])
+    feeds = singles(net.samples(8))
+    file = write(graph, feeds, options="integer_io=true,split_outputs=true")
+    assert "GATHER" not in file.operators
+    expected, parts = run_in_runtime(graph, feeds[0])["found"], file.run(feeds[0])
+    assert sqnr(expected[:, [6, 7, 9, 10, 12, 13]], parts["found_2"]) > 25
+    assert sqnr(expected[:, 8::3], parts["found_3"]) > 25
+    assert qcore.verify(graph, file.path, feeds)["outputs"][0]["worst_part_db"] > 25
+
+
 def test_with_float_outputs_the_decoding_stays_in_float(write):
     file = write(*detector())
     assert {item["dtype"] for item in file.operands("CONCATENATION")[0]} == {np.float32}

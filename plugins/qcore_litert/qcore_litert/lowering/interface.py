@@ -10,7 +10,7 @@ import qcore
 from qcore.onnx import convert_opset, with_fixed_shapes
 from qcore_litert.file.flatbuffer import TYPES
 from qcore_litert.file.program import Grid, Program, Tensor
-from qcore_litert.fusion import joining
+from qcore_litert.fusion import joining, reordering
 from qcore_litert.lowering.layout import Value, arranged, channels_last
 from qcore_litert.lowering.micro import convolve_matrices
 from qcore_litert.lowering.node import grid_of
@@ -44,6 +44,8 @@ class Interface:
     channels_last: list[str] = field(default_factory=list)
     #: For each output that is given in parts: the model's axis that joins them, and their names.
     parts: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
+    #: For each of those whose parts the model interleaves: for each slice of that axis, its place in the joined parts.
+    orders: dict[str, list[int]] = field(default_factory=dict)
 
 
 def lower(
@@ -91,6 +93,8 @@ def _output_sources(
         if taken := {*graph.inputs, *graph.outputs}.intersection(parts):
             raise qcore.InputError(f'"{name}" cannot be split, as the model has a "{min(taken)}" already')
         interface.parts[name] = concat.attributes["axis"], parts
+        if gather := reordering(graph, name):
+            interface.orders[name] = graph.constants[gather.inputs[1]].tolist()
         for index, part in enumerate(parts):
             sources[part] = concat.inputs[index], grid_of(config.input(concat, index))
     return sources

@@ -122,6 +122,8 @@ class Adapter:
         for name, shape in self._output_shapes(piece).items():
             axis, parts = self._parts.get(name, (0, [name]))
             whole = self._in_model_layout(name, {part: given[part] for part in parts}, axis, shape)
+            if self.file.interface and (order := self.file.interface.orders.get(name)):
+                whole = whole.index_select(axis, torch.tensor(order))
             outputs[name] = whole.to(self.graph.outputs[name].dtype or whole.dtype)
         return outputs
 
