@@ -61,6 +61,11 @@ class Evaluation:
         """A sentence for each value that fails."""
         return list(filter(None, (requirement.failure() for requirement in self.requirements.values())))
 
+    def caveats(self) -> list[str]:
+        """A sentence for each value whose metric finds the samples lacking."""
+        judged = (item for item in self.requirements.values() if item.judged and item.sqnr.count)
+        return [f'for "{item.name}", {item.metric.caveat}' for item in judged if item.metric.caveat]
+
     @property
     def ruined(self) -> bool:
         """Whether some value is of no use under any recipe."""

@@ -111,6 +111,11 @@ class Metric:
         return True
 
     @property
+    def caveat(self) -> str | None:
+        """What the samples so far lack for this task, and what to give instead. The summary warns of it."""
+        return None
+
+    @property
     def chance(self) -> float:
         """The mean error of an output that knows nothing of the sample, such as the best constant; if that is known.
 

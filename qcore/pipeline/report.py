@@ -32,6 +32,7 @@ _SPEED = ("float_ms", "quantized_ms", "speedup", "timed_batch")
 
 def make_report(job: Job, proof: Proof | None) -> dict[str, Any]:
     figures = _figures(job, proof) if proof else UNMEASURED
+    caveats = proof.evaluation.caveats() if proof and proof.evaluation else []
     return {
         **figures,
         "recipe": job.recipe.name,
@@ -40,7 +41,7 @@ def make_report(job: Job, proof: Proof | None) -> dict[str, Any]:
         "samples": job.given.size,
         "layers": layer_rows(job.graph, job.config, job.registry),
         "notes": job.notes,
-        "warnings": [*job.warnings, *figures.get("labels", {}).get("warnings", ()), *figures["reasons"]],
+        "warnings": [*job.warnings, *caveats, *figures.get("labels", {}).get("warnings", ()), *figures["reasons"]],
         "details": job.details,
     }
 

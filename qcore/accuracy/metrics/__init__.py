@@ -3,6 +3,17 @@
 Each output gets the one that suits it, and else `sqnr`. Under `int8` the floor on SQNR is 21 dB. A metric adds to that
 floor. It replaces it only if it is asked for, or the graph leaves no doubt of it, and the samples show enough.
 
+| Metric | For |
+|---|---|
+| `logits` | Scores over classes or tokens |
+| `boxes` | A detector, with its keypoints, masks or angles |
+| `masks` | A segmenter's logits, or a Sigmoid map |
+| `ctc` | A recognizer of speech or text, by what it reads |
+| `embedding` | An output that is named like an embedding or a hidden state |
+| `spectrum` | A waveform |
+| `none` | A decoder's keys and values |
+| `sqnr` | Anything else |
+
 - `quantize` measures on 32 samples, or 2,048 tokens of long texts, on which no bias was corrected and no weight was
   tuned. A figure must clear its limit by twice its standard error, at most 2.5 dB, so that it holds on other samples.
 - Every sample counts alike. The summary gives the typical one, and names the worst.

@@ -8,25 +8,75 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from qcore.accuracy.metrics.detections import guess_layout
+from qcore.accuracy.metrics.detections import Head, guess_head
 from qcore.accuracy.metrics.logits import is_logits
 from qcore.accuracy.metrics.sources import source_of
 from qcore.graph.graph import Graph
+from qcore.graph.operation import Operation
 from qcore.onnx.ending import Tail
+from qcore.onnx.shapes import Shapes
 from qcore.pipeline.metric import Example
 
 _BOX_NAME = re.compile("box", re.IGNORECASE)
+#: What puts boxes and scores into one output.
+_JOINING = ("Concat", "Transpose", "Gather", "GatherElements", "ScatterND")
 
 
-def heads(example: Example) -> list[str]:
+def heads(example: Example) -> dict[str, Head]:
     """The outputs that hold both boxes and their scores."""
-    found = []
+    found, graph = {}, example.graph
     for name, sample in example.first_sample.items():
-        source = source_of(example.graph, name)
-        is_joined = source is not None and source.kind in ("Concat", "Transpose", "Gather", "GatherElements")
-        if is_joined and guess_layout(sample) and not is_logits(example.graph, name, sample):
-            found.append(name)
+        source = source_of(graph, name)
+        if source is None or source.kind not in _JOINING or is_logits(graph, name, sample):
+            continue
+        if head := guess_head(sample, _score_fields(graph, source)):
+            found[name] = head
     return found
+
+
+def _score_fields(graph: Graph, source: Operation) -> int | None:
+    """The width of the Sigmoid that a Concat puts behind the boxes, if more follows: an angle may look like a score."""
+    concat: Operation | None = source
+    while concat and concat.kind in ("Transpose", "Gather"):
+        concat = source_of(graph, concat.inputs[0])
+    if concat is None or concat.kind != "Concat":
+        return None
+    axis = concat.attributes["axis"]
+    parts = _joined(graph, concat)
+    sigmoids = [index for index, part in enumerate(parts[:-1]) if index and _is_sigmoid(graph, part)]
+    if not sigmoids:
+        return None
+    shapes = Shapes(graph)
+    widths = [shape[axis] if (shape := shapes.shape(part)) else None for part in parts]
+    for index in sigmoids:
+        known = [width for width in widths[: index + 2] if isinstance(width, int)]
+        if len(known) > index and sum(known[:index]) == 4:
+            has_objectness = known[index] == 1 and _is_sigmoid(graph, parts[index + 1])
+            return sum(known[index:]) if has_objectness else known[index]
+    return None
+
+
+def _joined(graph: Graph, concat: Operation) -> list[str]:
+    """The inputs of a Concat, with those of the Concats along the same axis that make them."""
+    parts = []
+    for name in concat.inputs:
+        inner = graph.producer(name)
+        is_nested = inner and inner.kind == "Concat" and inner.attributes["axis"] == concat.attributes["axis"]
+        parts += _joined(graph, inner) if inner and is_nested else [name]
+    return parts
+
+
+def _is_sigmoid(graph: Graph, name: str) -> bool:
+    source = graph.producer(name)
+    while source and source.kind in ("Reshape", "Transpose", "Flatten", "Identity"):
+        source = graph.producer(source.inputs[0])
+    return source is not None and source.kind == "Sigmoid"
+
+
+def prototypes_of(example: Example, head: Head) -> str | None:
+    """The output with a map for each field that follows a head's scores. Those then weigh the maps into a mask."""
+    maps = (name for name, value in example.floats.items() if value.ndim == 4 and value.shape[1] == head.extra)
+    return next(maps, None) if head.extra > 1 else None
 
 
 def separate_boxes(example: Example) -> dict[str, dict[str, str]]:
@@ -72,6 +122,9 @@ def box_decoding(example: Example) -> Tail | None:
         return tail if asked[first][0] == "boxes" else None
     if not asked.keys().isdisjoint(others):
         return None
+    return tail if decoded_head(example, tail) else None
+
+
+def decoded_head(example: Example, tail: Tail) -> Head | None:
     (output,) = tail.graph.outputs
-    decoded = replace(example, graph=tail.graph, values={output: tail.decode(example.values)})
-    return tail if heads(decoded) else None
+    return heads(replace(example, graph=tail.graph, values={output: tail.decode(example.values)})).get(output)

@@ -20,6 +20,14 @@ _GRID_SIDE = 3.01
 _FEWEST_ANCHORS = 32
 
 
+class Head(NamedTuple):
+    """How one output holds boxes and their scores."""
+
+    layout: Layout
+    #: How many fields follow the scores: keypoints, coefficients of masks, or an angle.
+    extra: int = 0
+
+
 class Candidates(NamedTuple):
     """One image's boxes as [N, 4] corners, each with its best class and that class's score."""
 
@@ -31,16 +39,23 @@ class Candidates(NamedTuple):
         return Candidates(self.corners[rows], self.scores[rows], self.classes[rows])
 
 
-def decode(value: Tensor, layout: Layout) -> Candidates:
+def decode(value: Tensor, layout: Layout, extra: int = 0) -> Candidates:
     """Every anchor of one image. Gradients reach the corners and the scores."""
     if layout == "grid":
         return _decode_grid(value.float())
     rows = _as_rows(value.float(), layout)
     if layout == "final":
         return Candidates(rows[:, :4], rows[:, 4], rows[:, 5].round())
+    rows = rows[:, : rows.shape[1] - extra]
     scores = rows[:, 4:5] * rows[:, 5:] if layout == "yolov5" else rows[:, 4:]
     corners = rows[:, :4] if layout == "corners" else _corners(rows[:, :2], rows[:, 2:4])
     return Candidates(corners, *scores.max(1))
+
+
+def extra_fields(value: Tensor, layout: Layout, extra: int) -> Tensor:
+    """[anchors, extra]: what follows the scores."""
+    rows = _as_cells(value).flatten(0, 1) if layout == "grid" else _as_rows(value, layout)
+    return rows[:, rows.shape[1] - extra :].float()
 
 
 def _as_rows(value: Tensor, layout: Layout | None) -> Tensor:
@@ -70,30 +85,44 @@ def _decode_grid(value: Tensor) -> Candidates:
     return Candidates(_corners(places, torch.full_like(places, _GRID_SIDE)), scores, classes)
 
 
-def _are_scores(value: Tensor) -> bool:
+def are_scores(value: Tensor) -> bool:
     return bool(value.numel() and value.min() >= 0 and value.max() <= 1)
 
 
-def guess_layout(value: Tensor) -> Layout | None:
-    """The layout of one image's output, by its shape and its values; None if it is no detector's."""
+def guess_head(value: Tensor, score_fields: int | None = None) -> Head | None:
+    """How one image's output holds boxes, by its shape and its values; None if it is no detector's.
+
+    `score_fields` says how many scores follow each box, where the graph shows that.
+    """
     if value.ndim == 4 and len(value) == 1:
         cells = _as_cells(value)
-        if cells.shape[2] < 6 or not _are_scores(cells[..., 0]) or _are_scores(cells[..., 1:5]):
+        if cells.shape[2] < 6 or not are_scores(cells[..., 0]) or are_scores(cells[..., 1:5]):
             return None
-        return "grid" if _are_scores(cells[..., 5:]) else None
+        return Head("grid") if are_scores(cells[..., 5:]) else None
     if value.ndim not in (2, 3) or value.shape[:-2].numel() != 1:
         return None
     rows = _as_rows(value, "final")
-    if rows.shape[1] == 6 and _are_scores(rows[:, 4]) and rows[:, 5].equal(rows[:, 5].round()):
-        return "final" if (rows[:, 2:4] >= rows[:, :2]).all() else None
+    if rows.shape[1] >= 6 and are_scores(rows[:, 4]) and rows[:, 5].equal(rows[:, 5].round()):
+        is_ranked = bool((rows[1:, 4] <= rows[:-1, 4]).all() and rows[0, 4] > rows[-1, 4])
+        if rows.shape[1] == 6 or is_ranked:
+            return Head("final", rows.shape[1] - 6) if (rows[:, 2:4] >= rows[:, :2]).all() else None
     rows = _as_rows(value, None)
-    if len(rows) < _FEWEST_ANCHORS or not _are_scores(rows[:, 4:]) or (rows[:, 2:4] < 0).any():
+    if len(rows) < _FEWEST_ANCHORS or rows.shape[1] < 5:
         return None
-    if _are_scores(rows[:, :4]) and not _spread_over_the_image(rows):
+    scores = rows[:, 4 : 4 + (score_fields or _count_score_fields(rows))]
+    if not are_scores(scores) or (rows[:, 2:4] < 0).any():
+        return None
+    if are_scores(rows[:, :4]) and not _spread_over_the_image(rows):
         return None
     # Without an objectness the class scores themselves say that most anchors hold nothing.
-    has_objectness = rows.shape[1] > 5 and rows[:, 5:].amax(1).median() > 10 * rows[:, 4].median() + 0.05
-    return "yolov5" if has_objectness else "yolov8"
+    has_objectness = scores.shape[1] > 1 and scores[:, 1:].amax(1).median() > 10 * scores[:, 0].median() + 0.05
+    return Head("yolov5" if has_objectness else "yolov8", rows.shape[1] - 4 - scores.shape[1])
+
+
+def _count_score_fields(rows: Tensor) -> int:
+    """The run of fields in 0..1 behind the boxes. Where others follow, only rare high scores show a detector."""
+    run = int(((rows[:, 4:] >= 0) & (rows[:, 4:] <= 1)).all(0).cumprod(0).sum())
+    return run if run == rows.shape[1] - 4 or rows[:, 4].median() < 0.05 else 0
 
 
 def _spread_over_the_image(rows: Tensor) -> bool:
@@ -105,7 +134,7 @@ def as_class_scores(scores: Tensor, anchors: int) -> Tensor:
     """[batch, anchors, classes] in 0..1 and without a background class, from a separate output of scores or logits."""
     scores = scores.float() if scores.ndim == 3 else scores.float()[..., None]
     scores = scores if scores.shape[1] == anchors else scores.mT
-    if not _are_scores(scores):
+    if not are_scores(scores):
         # Where every anchor's best logit is high, the classes compete, and one of them is the background.
         scores = scores.softmax(-1) if scores.amax(-1).median() > 0 and scores.shape[-1] > 1 else scores.sigmoid()
     if scores.shape[-1] > 1 and are_probabilities(scores):

@@ -24,6 +24,8 @@ def qcore_metrics() -> list[MetricEntry]:
         MetricEntry("sqnr", "qcore.pipeline.sqnr:Sqnr"),
         MetricEntry("logits", f"{package}.logits:Logits"),
         MetricEntry("boxes", f"{package}.boxes:Boxes"),
+        MetricEntry("masks", f"{package}.masks:Masks"),
+        MetricEntry("ctc", f"{package}.ctc:Ctc"),
         MetricEntry("embedding", f"{package}.embedding:Embedding"),
         MetricEntry("spectrum", f"{package}.spectrum:Spectrum"),
         MetricEntry("regression", f"{package}.regression:Regression"),

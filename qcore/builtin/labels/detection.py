@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qcore.accuracy.metrics.boxes import Boxes
-from qcore.accuracy.metrics.detections import Candidates, decode, guess_layout, suppress
+from qcore.accuracy.metrics.detections import Candidates, suppress
 from qcore.builtin.labels.names import CLASSES_FILE, classes_named, listed_names, model_names, model_properties
 from qcore.builtin.labels.precision import Matches, joined, match, mean_average_precision
 from qcore.builtin.labels.scoring import Outcome
@@ -62,13 +62,12 @@ class Detection:
     def _settle_layout(self, job: Job) -> None:
         feed = job.samples[0]
         output = self.output(job.executor(quantized=False).run(feed))
-        layout = self.boxes.layout or guess_layout(by_sample(feed, output, are_batched(job.samples))[0])
-        if layout is None or layout == "grid":
+        self.boxes.candidates(by_sample(feed, output, are_batched(job.samples))[0])
+        if self.boxes.layout == "grid":
             raise InputError(
                 f'mAP needs decoded boxes, and none can be told in "{self.requirement.name}"; export the model with '
                 'its box decoding, or give --judge "NAME=boxes:layout=…"'
             )
-        self.boxes.layout = layout
 
     def output(self, values: Values) -> Tensor:
         name, decoding = self.requirement.name, self.requirement.decode
@@ -84,8 +83,7 @@ class Detection:
         return match(found, objects.take((corners[:, 2:] > corners[:, :2]).all(1)))
 
     def _detections(self, output: Tensor, frame: Frame) -> Candidates:
-        assert self.boxes.layout
-        found = decode(output.nan_to_num(0, 0, 0), self.boxes.layout)
+        found = self.boxes.candidates(output.nan_to_num(0, 0, 0))
         overlap = 1.0 if self.boxes.layout == "final" else _SUPPRESSION
         found = found.take(suppress(found, _LEAST_SCORE, overlap, _MOST_CANDIDATES)[:_MOST_BOXES])
         corners = found.corners.double()

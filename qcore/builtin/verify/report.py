@@ -197,6 +197,7 @@ def _report(checks: _Checks, backend: Backend, device: dict[str, Any] | None) ->
     notes = [*job.notes, *findings.notes]
     if outputs and not any("sqnr_db" in output for output in outputs):
         notes.append("No output is a float tensor, so the floor on SQNR checks nothing.")
+    caveats = measurement.evaluation.caveats() if measurement else []
     failures = [*(measurement.evaluation.failures() if measurement else ()), *findings.broken_rules]
     if device and (row := device["first_mismatch"]):
         failures.append(f'"{row["layer"]}" is the first layer that the device gets wrong: {describe_gap(row)}')
@@ -208,7 +209,7 @@ def _report(checks: _Checks, backend: Backend, device: dict[str, Any] | None) ->
         "bytes_after": _size(checks.file.path, findings.files, backend),
         "broken_rules": list(findings.broken_rules),
         "notes": notes,
-        "warnings": [*findings.warnings, *screen(samples).warnings],
+        "warnings": [*findings.warnings, *screen(samples).warnings, *caveats],
         **findings.details,
         "failures": failures,
         **({"dumps": device} if device else {}),

@@ -88,7 +88,7 @@ def test_boxes_are_found_again_only_in_their_place_and_class(layout):
     moved, renamed = (objects[0][0] + 8, 0, 0.9), (objects[1][0], 2, 0.9)
     found = measured("boxes", (head(layout, objects), head(layout, [moved, renamed, *objects[2:9]])))
     assert found.layout == layout
-    assert found.describe().startswith("7 of 10 found again, 2 new")
+    assert found.describe().startswith("7 of 10 boxes found again, 2 new")
     assert found.mean == pytest.approx(1 - 2 * 7 / (10 + 9))
 
 
