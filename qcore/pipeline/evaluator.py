@@ -140,7 +140,7 @@ class Evaluator:
                 evaluation.merge(other)
 
             def step(float_feed: Feed, feed: Feed) -> tuple[Values, Values]:
-                expected = exact.run(float_feed, wanted)
+                expected = self.float_run(wanted)(float_feed)
                 return expected, _run_beside(quantized, feed, expected, names)
 
             if evaluation.states:
@@ -163,13 +163,24 @@ class Evaluator:
                 evaluation.add(feed, expected, found, numbers)
             assert evaluation is not None, "there are no samples"
             if blank:
-                exact = self._float_run(list(blank.requirements)) if into else reference
+                exact = self.float_run(list(blank.requirements)) if into else reference
                 self._add_stream(evaluation, blank, lambda float_feed, feed: (exact(float_feed), run(feed)), samples)
         return evaluation
 
-    def _float_run(self, names: list[str]) -> Run:
+    def float_run(self, names: Sequence[str]) -> Run:
+        """What gives the values that these are judged against."""
         executor = self._job.executor(quantized=False)
-        return lambda feed: executor.run(feed, names)
+        return lambda feed: self._as_original(feed, executor.run(feed, names))
+
+    def _as_original(self, feed: Feed, values: dict[str, Any]) -> dict[str, Any]:
+        """Float values of the job's graph, with the outputs that it had before any inexact rewrite."""
+        job = self._job
+        outputs = [name for name in values if job.original and name in job.original.outputs]
+        if not (job.original and outputs):
+            return values
+        held = {name: values[name] for name in held_values(job.original) if name in values and name not in outputs}
+        original = Executor(job.original, registry=job.registry, device=job.device)
+        return values | original.run({**feed, **held}, outputs)
 
     def _add_stream(self, evaluation: Evaluation, blank: Evaluation, step: Step, samples: Samples) -> None:
         add_stream(evaluation, blank, step, samples, self.enough_samples(STREAM_STEPS, FEWEST_CHECKED))
@@ -185,7 +196,8 @@ class Evaluator:
 
     def _follow_graph(self) -> None:
         """Forget the float outputs if the graph has changed."""
-        if not same_objects(state := graph_state(self._job.graph), self._graph_state):
+        state = [*graph_state(self._job.graph), self._job.original]
+        if not same_objects(state, self._graph_state):
             self._graph_state, self._float_values, self._room = state, {}, _ROOM
 
     def _in_float(self, executor: Executor, batch: Batch, names: list[str]) -> dict[str, Any]:
@@ -201,9 +213,10 @@ class Evaluator:
             if watch:
                 watch(operation, inputs, list(outputs))  # what it replaced would pass for the float model's
 
+        feed = batch.read()
         with torch.no_grad():
-            values = executor.run(batch.read(), [*kept, *others], watch=observe)
-        values = {name: values[name] for name in kept}
+            values = executor.run(feed, [*kept, *others], watch=observe)
+            values = self._as_original(feed, {name: values[name] for name in kept})
         sizes = [value.untyped_storage().nbytes() if isinstance(value, Tensor) else _ROOM for value in values.values()]
         if kept and sum(sizes) < self._room:
             self._float_values[id(batch)] = batch, values

@@ -20,7 +20,7 @@ from qcore.execute.samples import Samples
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
 from qcore.graph.paging import check_unchanged
-from qcore.pipeline.evaluator import Evaluator
+from qcore.pipeline.evaluator import Evaluator, compare
 from qcore.pipeline.passes import Pass, Placing, Revocable, build_pass
 from qcore.pipeline.recipe import Recipe
 from qcore.pipeline.scorer import Scorer
@@ -44,7 +44,7 @@ _FITTING_SAMPLES, _HELD_SAMPLES = 32, 64
 #: Samples enough to reach most branches of a model that has some.
 _BRANCH_SAMPLES = 64
 #: Rewrites whose error stays above this, in dB, cannot matter beside that of quantizing.
-_SAME_FUNCTION_DB = 40.0
+_SAME_FUNCTION_DB = 50.0
 
 
 @dataclass
@@ -90,6 +90,8 @@ class Job:
     unusual: set[int] = field(default_factory=set)
     #: The numbers of those that are many times larger than the rest. Some are always held out.
     odd: set[int] = field(default_factory=set)
+    #: The graph before the passes that rewrite it, if they changed what it computes. Outputs are judged against it.
+    original: Graph | None = None
     #: For each `Revocable` pass that has run, the config before it and after it.
     revocable: dict[str, tuple[QuantConfig, QuantConfig]] = field(default_factory=dict, init=False, repr=False)
     _running: str = field(default="", init=False, repr=False)
@@ -220,20 +222,18 @@ class Job:
             self.run_pass(self.pending.pop(0))
 
     def _run_transforms(self) -> None:
-        """Every later figure is against the graph that these passes leave, so say if that is another model."""
-        state, done = graph_state(self.graph), len(self.history)
-        inputs, outputs = dict(self.graph.inputs), set(self.graph.outputs)
-        with self.trial(self.held_out().subset(1), measure_first=False) as trial:
-            self._run_stage("transform")
-            trial.keep()
-        if same_objects(state, graph_state(self.graph)) or inputs != self.graph.inputs:
+        """Keep the graph as it was if these passes make it another model, so that their error counts too."""
+        state, done, original = graph_state(self.graph), len(self.history), self.graph.copy()
+        self._run_stage("transform")
+        if same_objects(state, graph_state(self.graph)) or original.inputs != self.graph.inputs:
             return
-        errors = trial.float_error([name for name in self.judged() if name in outputs])  # inner values may be rescaled
+        outputs = [name for name in self.judged() if name in original.outputs]  # inner values may be rescaled
+        before = Executor(original, registry=self.registry, device=self.device)
+        errors = compare(before, self.executor(quantized=False), self.held_out().subset(1), outputs)
         if (least := min((sqnr.worst for sqnr in errors.values()), default=EXACT_DB)) < _SAME_FUNCTION_DB:
-            self.warnings.append(
-                f"after {', '.join(self.history[done:])} the float model has {least:.1f} dB against the original; "
-                "the figures above leave that error out"
-            )
+            self.original = original
+            passes = ", ".join(self.history[done:])
+            self.notes.append(f"After {passes} the float model has {least:.1f} dB; the figures include that error.")
 
     def sweep(
         self, values: Sequence[str], watch: Callable[[int], Watch], description: str, feeds: Sequence[int] | None = None

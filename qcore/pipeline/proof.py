@@ -91,8 +91,8 @@ def _measure(job: Job, runner: Runner, required: Evaluation) -> Proof:
     if unrepeatable_values(job.graph):
         runner.run(samples[0])
         return prove_simulation(job, "the file runs, but what it draws or chooses on the way differs from float's")
-    exact, names = job.executor(quantized=False), list(required.requirements)
-    evaluation = job.evaluator.measure(runner.run, lambda feed: exact.run(feed, names), samples, required)
+    exact = job.evaluator.float_run(list(required.requirements))
+    evaluation = job.evaluator.measure(runner.run, exact, samples, required)
     labels = job.scorer.score(job, runner.run) if job.scorer else None
     return Proof(judge(job, evaluation), evaluation, samples, runner.runtime, runner.is_stand_in, labels=labels)
 

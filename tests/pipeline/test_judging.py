@@ -1,5 +1,6 @@
 """What the figures and the floor see."""
 
+import math
 from dataclasses import dataclass
 
 import pytest
@@ -72,12 +73,16 @@ class Scale:
         job.graph.set_constant(layer, 1, job.graph.constant(layer, 1) * self.factor)
 
 
-@pytest.mark.parametrize(("factor", "warned"), [(1.1, "after scale the float model has 20.0 dB"), (1.0001, "")])
-def test_a_rewrite_that_changes_the_function_is_reported(factor, warned):
+@pytest.mark.parametrize(("factor", "verdict"), [(1.2, "failed"), (1.05, "passed"), (1.0001, "passed")])
+def test_the_error_of_a_rewrite_counts_in_the_verdict(factor, verdict, tmp_path):
     net = GraphBuilder()
-    graph = net.build(net.linear(net.input("batch", 32), 32, bias=False))
-    result = qcore.quantize(graph, net.samples(), "w8", passes={qcore.PassEntry("scale", Scale): {"factor": factor}})
-    assert "".join(result.report["warnings"]).partition(" against")[0] == warned
+    graph, feeds = net.build(net.linear(net.input("batch", 32), 32, bias=False)), net.samples(32)
+    result = qcore.quantize(graph, feeds, "w8", passes={qcore.PassEntry("scale", Scale): {"factor": factor}})
+    for report in (result.report, result.export(tmp_path / "out.onnx").report):
+        assert report["verdict"] == verdict
+        assert any("After scale the float model has" in note for note in report["notes"]) == (factor > 1.01)
+        if factor > 1.01:
+            assert report["outputs"][0]["sqnr_db"] == pytest.approx(-20 * math.log10(factor - 1), abs=0.3)
 
 
 def test_the_callers_inference_mode_changes_nothing(tmp_path):

@@ -6,6 +6,8 @@ floor. It replaces it only if it is asked for, or the graph leaves no doubt of i
 | Metric | For |
 |---|---|
 | `logits` | Scores over classes or tokens |
+| `multilabel` | Scores of labels that do not exclude each other |
+| `regression` | A few measured quantities |
 | `boxes` | A detector, with its keypoints, masks or angles |
 | `masks` | A segmenter's logits, or a Sigmoid map |
 | `ctc` | A recognizer of speech or text, by what it reads |
@@ -14,8 +16,8 @@ floor. It replaces it only if it is asked for, or the graph leaves no doubt of i
 | `none` | A decoder's keys and values |
 | `sqnr` | Anything else |
 
-- `quantize` measures on 32 samples, or 2,048 tokens of long texts, on which no bias was corrected and no weight was
-  tuned. A figure must clear its limit by twice its standard error, at most 2.5 dB, so that it holds on other samples.
+- Passes choose on 32 samples, or 2,048 tokens of long texts, on which no bias was corrected and no weight was tuned.
+  There a figure must clear its limit by twice its standard error, at most 2.5 dB. The verdict is from other samples.
 - Every sample counts alike. The summary gives the typical one, and names the worst.
 - Padding counts in no figure, range, mean, Hessian or loss. It is told from an input of shape `[batch, length]` with
   `mask` in its name. Only channel scaling allows for the padding's peaks, since a range that is taken at run time
@@ -23,5 +25,5 @@ floor. It replaces it only if it is asked for, or the graph leaves no doubt of i
 - A sample that peaks 10 times above nine in ten of the others is named, and is served and judged with them.
 - Samples that are all the same, all zero, or just one get a warning.
 - An input that is zero in every sample is named, and nothing computed from it gets a static range.
-- "Float" is the model after the passes that rewrite it. If these alone take an output below 40 dB, the summary warns.
+- "Float" is the model that you gave, so the error of a pass that rewrites it counts too.
 """
