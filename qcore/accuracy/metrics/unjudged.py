@@ -13,7 +13,7 @@ from qcore.pipeline.metric import Claim, Example, Metric
 
 @dataclass
 class Unjudged(Metric):
-    """No metric, for a decoder's cache or state. It feeds back into an input, and so matters only through the logits."""
+    """No metric, for a decoder's cache or state. It feeds back into an input, and matters only through the logits."""
 
     tolerance: float = field(default=1.0, init=False)
 
