@@ -93,3 +93,11 @@ def test_the_callers_inference_mode_changes_nothing(tmp_path):
     with torch.inference_mode():
         assert qcore.quantize(path, [{"x": feed["x"].clone()} for feed in feeds]).report == expected
     assert expected["details"]["step-back"]
+
+
+def test_no_layer_steps_back_for_an_error_that_a_rewrite_made():
+    net = GraphBuilder()
+    graph, feeds = net.build(net.linear(net.input("batch", 128), 128, bias=False)), net.samples(32)
+    report = qcore.quantize(graph, feeds, passes={qcore.PassEntry("scale", Scale): {"factor": 1.2}}).report
+    assert (report["verdict"], report["details"].get("step-back")) == ("failed", None)
+    assert report["remedies"][0].startswith("without the passes that change the float model")

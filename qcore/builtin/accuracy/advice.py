@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from qcore.accuracy.sensitivity import output_noise
+from qcore.builtin.accuracy.remedies import fails_in_float
 from qcore.execute.samples import Samples
 from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.job import Job
@@ -30,6 +31,8 @@ class ByNoise:
     def advise(self, job: Job, verdict: Verdict, evaluation: Evaluation, samples: Samples) -> Advice:
         if verdict.outcome == "lossy":
             return Advice()
+        if fails_in_float(job):
+            return Advice(remedies=["without the passes that change the float model, or train it with their changes"])
         blamed = _noisiest_layers(job, evaluation, samples)
         return Advice(blamed, [next(_remedies(job, blamed))])
 

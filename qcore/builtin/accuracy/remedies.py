@@ -82,3 +82,13 @@ def scale_channels(job: Job, layers: list[str]) -> bool:
     if scaled:
         reformat(job, planned, [], afresh=scaled)
     return bool(scaled)
+
+
+def fails_in_float(job: Job) -> bool:
+    """Whether the passes that rewrote the model have alone made it miss a limit. No format can mend that."""
+    if job.original is None:
+        return False
+    with job.trial(measure_first=False) as trial:
+        job.config = QuantConfig()
+        failures = trial.after.failures()
+    return bool(failures)

@@ -9,7 +9,13 @@ from qcore.accuracy.search.search import FormatSearch
 from qcore.accuracy.search.steps import fallback_formats
 from qcore.accuracy.search.tradeoff import Choice
 from qcore.builtin.accuracy.by_file import by_file_where_it_pays
-from qcore.builtin.accuracy.remedies import few_held_out, refit_ranges, scale_channels, undo_harmful_passes
+from qcore.builtin.accuracy.remedies import (
+    fails_in_float,
+    few_held_out,
+    refit_ranges,
+    scale_channels,
+    undo_harmful_passes,
+)
 from qcore.errors import check_counts
 from qcore.pipeline.job import Job
 from qcore.pipeline.requirement import FEWEST_CHECKED
@@ -59,8 +65,12 @@ class StepBack:
         if job.data is None:
             return
         job.check_samples = max(job.check_samples, job.evaluator.enough_samples(self.samples, FEWEST_CHECKED))
+        original = job.original
+        if fails_in_float(job):
+            job.original = None  # or every layer would step back in vain
         with by_file_where_it_pays(job):
             self._mend(job)
+        job.original = original
 
     def _mend(self, job: Job) -> None:
         if _falls_short(job):
