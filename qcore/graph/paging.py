@@ -19,10 +19,14 @@ import torch
 from torch import Tensor
 
 from qcore.errors import InputError
+from qcore.graph.deferred import Deferred
+from qcore.graph.tensors import to_torch
 
 #: While all mapped files together are smaller, it is not worth mapping the weights in again at every use.
 LARGE_BYTES = 1 << 30
 _SMALLEST = 1 << 16
+#: Linux's MAP_NORESERVE. Without it, a private map that is larger than the memory is refused.
+_NO_RESERVE = 0x4000
 #: The bits of an entry of Linux's pagemap for a page that is in memory or swapped out, and for one that is a file's.
 _EXISTS, _OF_A_FILE = np.uint64(3 << 62), np.uint64(1 << 61)
 
@@ -41,7 +45,7 @@ def map_file(source: Path | BinaryIO) -> Tensor:
             file.flush()
             if not (status := os.fstat(file.fileno())).st_size:
                 return torch.empty(0, dtype=torch.uint8)
-            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+            mapped = _private_map(file.fileno())
     except OSError as error:
         raise InputError(f'the weights file "{path}" cannot be read: {error.strerror}') from error
     content = torch.frombuffer(mapped, dtype=torch.uint8)
@@ -49,14 +53,50 @@ def map_file(source: Path | BinaryIO) -> Tensor:
     return content
 
 
+def _private_map(descriptor: int) -> mmap.mmap:
+    if sys.platform == "linux":
+        return mmap.mmap(descriptor, 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+    return mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+
+
+class MappedFile:
+    """A file of any size, whose stretches are in memory only while a tensor of them is alive."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        with path.open("rb") as file:
+            self._status = os.fstat(file.fileno())
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def read(self, offset: int, size: int) -> Tensor:
+        """Bytes that must not be written to."""
+        if _has_changed(self._path, self._status):
+            raise _changed(self._path)
+        content = np.frombuffer(self._map, np.uint8, size, offset)
+        if sys.platform == "linux" and size:
+            skew = offset % mmap.PAGESIZE
+            weakref.finalize(content, self._map.madvise, mmap.MADV_DONTNEED, offset - skew, size + skew)
+        tensor: Tensor = to_torch(content)
+        return tensor
+
+
+def _has_changed(path: Path, then: os.stat_result) -> bool:
+    try:
+        now = path.stat()
+    except OSError:
+        return False
+    return os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
+
+
+def _changed(path: Path) -> InputError:
+    return InputError(f'the weights file "{path}" has changed since the model was read; quantize it again')
+
+
 def check_unchanged(weights: Collection[Tensor]) -> None:
     """Refuse weights whose file has been written to since it was mapped. One that was deleted or replaced lives on."""
     for mapped, (address, path, then) in list(_maps.items()):
-        with suppress(OSError):
-            now = path.stat()
-            changed = os.path.samestat(now, then) and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns)
-            if changed and any(0 <= weight.data_ptr() - address < len(mapped) for weight in weights):
-                raise InputError(f'the weights file "{path}" has changed since the model was read; quantize it again')
+        if _has_changed(path, then) and any(0 <= weight.data_ptr() - address < len(mapped) for weight in weights):
+            raise _changed(path)
 
 
 def release(*values: object) -> None:
@@ -64,7 +104,7 @@ def release(*values: object) -> None:
     if sys.platform != "linux" or sum(map(len, _maps)) < LARGE_BYTES:
         return
     for value in values:
-        if isinstance(value, Tensor) and value.is_cpu and value.nbytes >= _SMALLEST:
+        if isinstance(value, Tensor) and not isinstance(value, Deferred) and value.is_cpu and value.nbytes >= _SMALLEST:
             extent = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
             for mapped, (address, _, _) in _maps.items():
                 if 0 <= value.data_ptr() - address < len(mapped):

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, Result
+from qcore.graph import rearranged
 from qcore_transformers import earlier, hub, is_model
 from qcore_transformers.captured import Captured
 from qcore_transformers.pretrained import Loaded, Pretrained
@@ -40,6 +41,8 @@ class Origin:
     linear: dict[str, bool]
     #: A digest of all in the graph that is not a parameter.
     structure: str
+    #: For each parameter that holds the matrices of experts, their number.
+    experts: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, graph: Graph) -> Origin:
@@ -54,7 +57,10 @@ class Origin:
         """By name, unless a pass has changed more of the graph than their values."""
         if _structure(graph, self.sites) != self.structure:
             return None
-        return {name: Parameter(name, graph[site[0]], *site[1:]) for name, site in self.sites.items()}
+        return {
+            name: Parameter(name, graph[operation], index, transposed, self.experts.get(name, 0))
+            for name, (operation, index, transposed) in self.sites.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -66,11 +72,20 @@ class Parameter:
     index: int
     #: Whether the graph holds it transposed.
     transposed: bool
+    #: How many matrices of experts the graph holds one below the other; 0 for any other parameter.
+    experts: int = 0
 
     def value(self, graph: Graph) -> Tensor:
-        """As the module holds it."""
-        constant = graph.constants[self.operation.inputs[self.index]]
-        return constant.T if self.transposed else constant
+        """As the module holds it. It may be `Deferred`."""
+        return rearranged(graph.constants[self.operation.inputs[self.index]], self._as_in_module)
+
+    def shape(self, graph: Graph) -> torch.Size:
+        return self.value(graph).shape
+
+    def _as_in_module(self, tensor: Tensor) -> Tensor:
+        if self.experts and tensor.ndim:
+            tensor = tensor.unflatten(0, (self.experts, -1))
+        return tensor.mT if self.transposed and tensor.ndim > 1 else tensor
 
     def quantizer(self, config: QuantConfig) -> Quantizer | None:
         return config.input(self.operation, self.index)
@@ -82,7 +97,7 @@ class Parameter:
         scale = quantizer.scale.detach().cpu()
         zero_point = torch.zeros_like(scale) if quantizer.zero_point is None else quantizer.zero_point.detach().cpu()
         codes = quantizer.encode(graph.constants[self.operation.inputs[self.index]])
-        return (codes.t(), scale.t(), zero_point.t()) if self.transposed else (codes, scale, zero_point)
+        return self._as_in_module(codes), self._as_in_module(scale), self._as_in_module(zero_point)
 
     def equals(self, other: Parameter, graph: Graph, config: QuantConfig) -> bool:
         """Whether a file can store the two as one."""
