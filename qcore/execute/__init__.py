@@ -4,7 +4,7 @@ from qcore.execute.block import GraphBlock
 from qcore.execute.frontier import Frontier
 from qcore.execute.precision import full_precision
 from qcore.execute.processes import ProcessGroup
-from qcore.execute.store import Store
+from qcore.execute.store import Store, put_aside
 from qcore.execute.windows import Window
 
-__all__ = ["Frontier", "GraphBlock", "ProcessGroup", "Store", "Window", "full_precision"]
+__all__ = ["Frontier", "GraphBlock", "ProcessGroup", "Store", "Window", "full_precision", "put_aside"]

@@ -98,4 +98,4 @@ class GraphBlock:
         return executor.run(feed, wanted, watch=show_layers)
 
     def frozen(self) -> AbstractContextManager[object]:
-        return self.quantized_executor.frozen()
+        return self.quantized_executor.frozen(self.operations)

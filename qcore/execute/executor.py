@@ -18,6 +18,7 @@ from qcore.execute.control import CONTROL
 from qcore.execute.layer import Layer
 from qcore.execute.operators import find_fallback, find_kernel, find_weights
 from qcore.graph import paging
+from qcore.graph.deferred import Deferred
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Body, Operation
 from qcore.graph.tensors import to_torch
@@ -33,6 +34,8 @@ Watch = Callable[[Operation, list[Any], list[Any]], None]
 Plan = list[tuple[Operation, list[str]]]
 
 _FROZEN_BYTES = 256 << 20
+#: As many as the queries, keys and values of one block have.
+_FROZEN_WEIGHTS = 3
 #: What torch and the kernels raise for inputs that do not fit an operator. Anything else is a fault of the kernel.
 _REFUSALS = (RuntimeError, IndexError, ValueError)
 
@@ -64,9 +67,14 @@ class Executor:
         self._room = 0
 
     @contextmanager
-    def frozen(self) -> Iterator[Executor]:
-        """A promise that no constant or quantizer changes meanwhile, so that quantized weights can be kept."""
-        self._room = _FROZEN_BYTES
+    def frozen(self, operations: Iterable[Operation] = ()) -> Iterator[Executor]:
+        """A promise that no constant or quantizer changes meanwhile, so that weights can be kept, ready on the device.
+
+        There is room for a few as large as the largest that any of `operations` reads.
+        """
+        constants = self.graph.constants
+        sizes = [constants[name].nbytes for operation in operations for name in operation.inputs if name in constants]
+        self._room = max(_FROZEN_BYTES, _FROZEN_WEIGHTS * max(sizes, default=0))
         try:
             yield self
         finally:
@@ -119,6 +127,7 @@ class Executor:
     def apply(self, operation: Operation, inputs: Sequence[Any]) -> list[Any]:
         """One operation's outputs for these inputs, with no quantizer. It must have no bodies."""
         try:
+            inputs = [self._loaded(operation, index, item) for index, item in enumerate(inputs)]
             # Strings and 4-bit types stay arrays, which the kernels of ONNX's own operators do not take.
             arrays = not operation.domain and any(isinstance(item, np.ndarray) for item in inputs)
             if not arrays and (kernel := self._kernel(operation)):
@@ -137,6 +146,20 @@ class Executor:
                 raise InputError(f"{where}: {first_line(error)}") from error
             error.add_note(where)
             raise
+
+    def _loaded(self, operation: Operation, index: int, value: Any) -> Any:
+        """A deferred weight, on the device. Of a table on the CPU, only the rows that are looked up are read."""
+        if not isinstance(value, Deferred) or (operation.kind == "Gather" and self.device is None):
+            return value
+        if (operation, index) in self._kept:
+            return self._kept[operation, index]
+        return self._keep(operation, index, value.load(self.device))
+
+    def _keep(self, operation: Operation, index: int, weight: Tensor) -> Tensor:
+        if 0 < weight.nbytes <= self._room:
+            self._kept[operation, index] = weight
+            self._room -= weight.nbytes
+        return weight
 
     def _plan(self, body: Body, given: Collection[str], wanted: tuple[str, ...]) -> Plan:
         key = (frozenset(given), wanted)
@@ -203,10 +226,9 @@ class Executor:
             if (operation, index) in self._kept and name not in fed:
                 inputs[index] = self._kept[operation, index]
                 continue
-            inputs[index] = quantizer(inputs[index])
-            if name not in fed and 0 < inputs[index].nbytes <= self._room:
-                self._kept[operation, index] = inputs[index]
-                self._room -= inputs[index].nbytes
+            inputs[index] = self._placed(quantizer(inputs[index]))
+            if name not in fed:
+                self._keep(operation, index, inputs[index])
         layout = next(iter(self.weights(operation)), None)
         if layout and (weight := config.input(operation, layout.index)) and weight.input_block and inputs[0].numel():
             inputs[0] = round_in_blocks(inputs[0], weight.input_block)
@@ -248,7 +270,7 @@ class Executor:
     def _placed(self, value: Any) -> Any:
         """Floats go to the device. Integers stay where they are, as most are shapes that a kernel must read."""
         movable = self.device and isinstance(value, Tensor) and value.is_floating_point()
-        return value.to(self.device) if movable else value
+        return value.to(self.device) if movable and not isinstance(value, Deferred) else value
 
     def _kernel(self, operation: Operation) -> Callable[..., Any] | None:
         if operation not in self._kernels:

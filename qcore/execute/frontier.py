@@ -58,7 +58,7 @@ class Frontier:
         read = (name for operation in passed for name in operation.reads)
         spent = {name for name in read if name in self._stored and self._last_use[name] < cut}
         for stream, executor in self.streams.items():
-            with torch.no_grad(), executor.frozen():
+            with torch.no_grad(), executor.frozen(passed):
                 for index in range(len(self)):
                     values = self.run(stream, index, made)
                     for name in spent:

@@ -72,6 +72,12 @@ class Layer:
         return "" if self.layout.data is None else self.operation.inputs[self.layout.data]
 
     @property
+    def routing(self) -> tuple[str, ...]:
+        """For experts, the names of the values with each token's choices and with their shares; else nothing."""
+        first = self.layout.routing
+        return () if first is None else self.operation.inputs[first : first + 2]
+
+    @property
     def quantizer(self) -> Quantizer | None:
         """The weight's quantizer. None where it stays in float, and before the stage `place`."""
         return self.config.input(self.operation, self.layout.index)

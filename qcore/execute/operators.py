@@ -41,7 +41,7 @@ def find_kernel(registry: Registry, graph: Graph, operation: Operation) -> Calla
         return None
     function = entry.load()
     signature = _signature(function)
-    context = {"opset": opset, "outputs": len(operation.outputs)}
+    context = {"opset": opset, "outputs": len(operation.outputs), "graph": graph}
     keywords = {key: value for key, value in context.items() if key in signature.parameters} | operation.attributes
     try:
         signature.bind(*operation.inputs, **keywords)

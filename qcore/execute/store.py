@@ -7,17 +7,20 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Hashable, Iterator, MutableMapping
+from functools import partial
 from typing import Any, Literal, NamedTuple, Self, get_args
 
 import torch
 from torch import Tensor
 
 from qcore.errors import InputError, suggest
+from qcore.graph.deferred import Deferred
 
 Cache = Literal["auto", "device", "cpu", "disk"]
 
 #: Disk space left alone, so that the run can still write its output.
 _RESERVE = 64 << 20
+_SMALLEST_ASIDE = 1 << 13
 
 
 class _Held(NamedTuple):
@@ -129,6 +132,22 @@ class Store(MutableMapping[Hashable, Any]):
             self.resident -= entry.nbytes
         elif self._file:
             self._file.free(entry.offset, entry.nbytes)
+
+
+#: What `put_aside` has written, and the keys that nothing refers to any more.
+_aside, _forgotten = Store(cache="disk"), list[object]()
+
+
+def put_aside(tensor: Tensor | None) -> Tensor | None:
+    """A large tensor as a `Deferred` one, which takes room on disk for as long as it is alive."""
+    if tensor is None or isinstance(tensor, Deferred) or tensor.nbytes < _SMALLEST_ASIDE:
+        return tensor
+    while _forgotten:  # not at once, as the collector may run in the middle of a write
+        del _aside[_forgotten.pop()]
+    _aside[key := object()] = tensor.cpu()
+    read = partial(_aside.__getitem__, key)
+    weakref.finalize(read, _forgotten.append, key)
+    return Deferred.of(tensor.shape, read, tensor.dtype)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from qcore.errors import InputError, suggest
 from qcore.execute.precision import full_precision
@@ -29,7 +29,17 @@ class Frontend(Protocol):
         """
 
 
-@full_precision()
+@runtime_checkable
+class Untracing(Protocol):
+    """A frontend that need not trace a model for a backend whose runtime builds it from its parameters."""
+
+    def load_untraced(self, source: Any, data: Any) -> Graph:
+        """As `load`. Between the layers may lie operators of its own, and then it sets `annotations.untraced_by`."""
+
+    def trace(self, graph: Graph) -> Graph:
+        """Such a graph in ONNX's operators."""
+
+
 def load(
     model: Any, *, data: Any = None, frontend: str | None = None, registry: Registry | None = None, **settings: Any
 ) -> Graph:
@@ -37,13 +47,25 @@ def load(
 
     The other keywords are that frontend's options.
     """
+    return load_graph(model, data, frontend, registry or Registry(), settings, traced=True)
+
+
+@full_precision()
+def load_graph(
+    model: Any, data: Any, frontend: str | None, registry: Registry, settings: dict[str, Any], *, traced: bool
+) -> Graph:
+    """Unless it must be `traced`, the graph may have only the layers in ONNX's operators."""
     if isinstance(model, Graph | Result) or saved.is_run(model):
         _check_keywords(settings, [])
         source = load_result(model, registry=registry) if saved.is_run(model) else model
         graph = (source if isinstance(source, Graph) else source.graph).copy()
         graph.source_bytes = graph.source_bytes or graph.weight_bytes()
+        if traced and graph.annotations.untraced_by:
+            maker: Untracing = registry.build(FrontendEntry, graph.annotations.untraced_by)
+            return maker.trace(graph)
         return graph
-    graph = _build_frontend(model, frontend, settings, registry or Registry()).load(model, data)
+    reader = _build_frontend(model, frontend, settings, registry)
+    graph = (reader.load_untraced if isinstance(reader, Untracing) and not traced else reader.load)(model, data)
     named = [Path(file).absolute() for file in dict.fromkeys(graph.sources)]
     graph.sources = (*named, *(file.absolute() for file in sources_of(model, named)))
     if not graph.source_bytes:  # the files may be only a script that builds the model

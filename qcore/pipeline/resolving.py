@@ -46,6 +46,12 @@ class Resolved:
     #: Whether that run's formats and scales are kept.
     continues: bool
 
+    @property
+    def needs_tracing(self) -> bool:
+        """Whether the backend or a pass must see all that the model computes, and not only its layers."""
+        rewrites = any(_stage_of(name, self.registry) == "transform" for name in self.passes)
+        return rewrites or not self.writer.target.fixed_graph
+
 
 def resolve(request: Request) -> Resolved:
     registry = (request.registry or Registry()).copy()
@@ -104,9 +110,14 @@ def _for_target(recipe: Recipe, target: Target, registry: Registry) -> Recipe:
     if target.weight_only and not recipe.activations.pinned:
         recipe = replace(recipe, activations=FLOAT)
     if target.fixed_graph:
-        kept = {name: given for name, given in recipe.passes.items() if _stage_of(name, registry) != "prepare"}
+        kept = {name: given for name, given in recipe.passes.items() if not _changes_graph(name, registry)}
         recipe = replace(recipe, passes=kept)
     return recipe
+
+
+def _changes_graph(name: str, registry: Registry) -> bool:
+    entry = registry.find(PassEntry, name)
+    return entry is not None and (entry.stage == "prepare" or entry.adds_operations)
 
 
 def _stage_of(name: str, registry: Registry) -> str | None:

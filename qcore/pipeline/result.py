@@ -196,6 +196,11 @@ class Result:
         backend, graph = choose_backend(path, backend, self.backend, self.registry), copy.copy(self.graph)
         writer = load_writer(backend, self.registry)
         target = writer.target
+        if graph.annotations.untraced_by and not target.fixed_graph:
+            raise InputError(
+                f'the backend "{backend}" needs a traced model, and this run has none; quantize it again with that '
+                "backend, giving the run as the model"
+            )
         for port, quantizer in self.config.items():
             is_weight = self._is_weight(port.operation, port.value(graph))
             target.require(quantizer.spec, "weights" if is_weight else "activations")

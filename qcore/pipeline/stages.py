@@ -22,7 +22,7 @@ from qcore.execute.splitting import choose_untouched, in_order, mixed
 from qcore.pipeline import checks
 from qcore.pipeline.backend import Screening, backend_entry, plan_export
 from qcore.pipeline.job import Job
-from qcore.pipeline.loading import load
+from qcore.pipeline.loading import load_graph
 from qcore.pipeline.passes import Validating, build_pass
 from qcore.pipeline.request import PassChoice, RecipeChoice, Request
 from qcore.pipeline.requirement import FEWEST_CHECKED
@@ -84,7 +84,8 @@ def _load(request: Request, resolved: Resolved) -> Job:
     if request.collate_fn and isinstance(preview, Iterable) and not isinstance(preview, str):
         preview = map(request.collate_fn, preview)
     model = resolved.earlier or request.model
-    graph = load(model, data=preview, frontend=request.frontend, registry=registry, **request.frontend_options)
+    options = dict(request.frontend_options)
+    graph = load_graph(model, preview, request.frontend, registry, options, traced=resolved.needs_tracing)
     del preview  # or it would keep every batch
     if request.custom_ops:
         graph.custom_ops = tuple(str(Path(library).resolve()) for library in request.custom_ops)

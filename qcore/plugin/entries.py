@@ -56,6 +56,7 @@ class PassEntry(Entry):
     built-in entries and those of a script, as installing a plugin changes no recipe.
 
     A pass that `holds_limits` brings the outputs within their limits. To skip it is to accept a lossy model.
+    One that only `adds_operations` is left out for a target with a `fixed_graph`.
     """
 
     stage: str = "transform"
@@ -64,6 +65,7 @@ class PassEntry(Entry):
     before: Sequence[str] = ()
     implied: Callable[[Request, Recipe, Target], Mapping[str, Any] | None] | None = None
     holds_limits: bool = False
+    adds_operations: bool = False
 
     kind = "pass"
 
@@ -169,6 +171,9 @@ class WeightInput:
     output_axis: int | None = None
     #: The input that the weight multiplies; None for a table.
     data: int | None = 0
+    #: For experts, which are the `groups`: the input that holds each token's choices of a group. The next input holds
+    #: their shares of its result. The data has a row for each token, or for each choice.
+    routing: int | None = None
 
 
 @dataclass(frozen=True)
@@ -176,8 +181,9 @@ class OperatorEntry(Entry):
     """An operator type and its torch kernel, or None to leave running it to ONNX Runtime.
 
     The kernel takes the inputs by position (None where omitted) and the attributes by keyword. If it has a keyword
-    `opset` or `outputs` it also gets its domain's version or the number of outputs. It must not change its inputs,
-    and may raise NotImplementedError to hand a case to the runtime, which also gets opsets older than `since`.
+    `opset`, `outputs` or `graph` it also gets its domain's version, the number of outputs or the graph. It must not
+    change its inputs, and may raise NotImplementedError to hand a case to the runtime, which also gets opsets older
+    than `since`.
     `weights` makes the operator quantizable: a list of `WeightInput`, or a function `(operation, graph)` giving one.
 
     The entry named "*" is the runtime itself: a class that runs whatever has no kernel.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qcore.errors import InputError
+from qcore.graph.deferred import stored
 from qcore.quant.formats import power_of_two_above
 from qcore.quant.observer import Observer
 from qcore.quant.spec import PAIR_LIMIT, QuantSpec
@@ -16,7 +17,7 @@ from qcore.quant.spec import PAIR_LIMIT, QuantSpec
 #: The least peak that a row is divided by, so that a row of zeros stays finite.
 SMALLEST_PEAK = 1e-12
 #: The elements of a matrix in blocks that are coded at once.
-_PIECE = 1 << 20
+_PIECE = 1 << 18
 
 
 @dataclass(eq=False)
@@ -101,13 +102,22 @@ class Quantizer:
             return function(self, tensor)
         if torch.is_grad_enabled() and (tensor.requires_grad or scale.requires_grad):
             return function(self, tensor)
-        across = 1 - spec.axis % 2
-        step = max(1, _PIECE // tensor.shape[spec.axis])
-        result = torch.empty_like(tensor, dtype=dtype)
+        axis, across = spec.axis % 2, 1 - spec.axis % 2
+        zero_point = torch.zeros_like(scale) if self.zero_point is None else stored(self.zero_point)
+        codes = None if self.codes is None else stored(self.codes).to(tensor.device)
+        source, scale = stored(tensor) if codes is None else codes, stored(scale)
+        step, result = max(1, _PIECE // tensor.shape[axis]), torch.empty_like(source, dtype=dtype)
         for start in range(0, tensor.shape[across], step):
             where = (slice(None),) * across + (slice(start, start + step),)
-            zero_point, codes = (None if part is None else part[where] for part in (self.zero_point, self.codes))
-            result[where] = function(Quantizer(spec, scale[where], zero_point, codes), tensor[where])
+            piece = source[where].to(tensor.dtype)
+            if piece.shape[axis] % spec.block:
+                part = Quantizer(spec, scale[where], zero_point[where], None if codes is None else piece)
+                result[where] = function(part, piece)
+                continue
+            blocks = piece.unflatten(axis, (-1, spec.block))
+            steps, zeros = (grid[where].unsqueeze(axis + 1).to(piece.device) for grid in (scale, zero_point))
+            part = _Broadcast(spec, steps, zeros, None if codes is None else blocks)
+            result[where] = function(part, blocks).flatten(axis, axis + 1)
         return result
 
     def _nearest_codes(self, tensor: Tensor) -> Tensor:
@@ -126,6 +136,15 @@ class Quantizer:
         fitted = Quantizer(self.spec).set_range(*self.spec.extremes(tensor.detach()))
         result = fake_quantize(self.spec, tensor, *fitted.grid(tensor))
         return result if peaks is None else result * peaks
+
+
+class _Broadcast(Quantizer):
+    """Its scale and zero point broadcast against the tensor as they are."""
+
+    def grid(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        assert self.scale is not None
+        assert self.zero_point is not None
+        return self.scale, self.zero_point
 
 
 def round_in_blocks(x: Tensor, block: int) -> Tensor:

@@ -14,9 +14,10 @@ from torch import Tensor
 import qcore
 from qcore import Block, Layer, Quantizer
 from qcore_blocktune.clipping import searched_grid
+from qcore_blocktune.experts import join_experts
 from qcore_blocktune.feedback import FactoredHessian, round_with_feedback, stress_smooth_inputs
 from qcore_blocktune.moments import Moments
-from qcore_blocktune.statistics import LayerFit, Statistics, gather_statistics
+from qcore_blocktune.statistics import ExpertStatistics, LayerFit, Statistics, gather_statistics
 from qcore_blocktune.sweep import BlockTask, Sweep, SweepOptions
 from qcore_blocktune.ties import Ties
 from qcore_blocktune.trials import round_by_trial, run_length
@@ -52,20 +53,43 @@ class Gptq(SweepOptions):
         fits: dict[Block, list[LayerFit]] = {}
         for block in blocks:
             # The matrices of a stack share their scales and their bias, which are solved here for each group.
-            layers = [layer for layer in block.layers if layer.is_linear and not layer.stack]
+            layers = [layer for layer in block.layers if layer.routing or (layer.is_linear and not layer.stack)]
             if any(layer.quantizer and sweep.ties.may_change(layer.quantizer) for layer in layers):
-                fits[block] = [
-                    LayerFit(layer, _shortcut(block, layer, info), layer.takes_correction(job.target))
-                    for layer in layers
-                ]
+                fits[block] = [_fit_of(block, layer, info, job.target) for layer in layers]
         sweep.run(list(fits), [1] * len(fits), lambda task: self.round_block(task, fits[task.block], sweep.ties))
 
     @torch.no_grad()
     def round_block(self, task: BlockTask, fits: Sequence[LayerFit], ties: Ties) -> dict[str, Any]:
         """Choose the codes and biases of layers of any kind of block, none of which feeds another."""
-        gathered = gather_statistics(fits, task, self.rows)
-        dampings = [self._solve(statistics, statistics.moments, ties) for statistics in gathered if statistics.moments]
-        return {"damping": max(dampings, default=0.0)}
+        dampings = [0.0]
+        for statistics in gather_statistics(fits, task, self.rows):
+            if isinstance(statistics, ExpertStatistics):
+                dampings.append(self._solve_experts(statistics, ties))
+            elif statistics.moments:
+                dampings.append(self._solve(statistics, statistics.moments, ties))
+        return {"damping": max(dampings)}
+
+    def _solve_experts(self, statistics: ExpertStatistics, ties: Ties) -> float:
+        """Each expert counts as having seen as many of the layer's tokens as it has features, beside its own."""
+        whole, pooled = _quantizer(statistics.layers[0]), statistics.pooled()
+        if pooled is None or not ties.may_change(whole):
+            return 0.0
+        features, parts, dampings = pooled.shape[1], [], []
+        while statistics.experts:
+            own = statistics.experts.pop(0)  # its sums are freed with it
+            (layer,), hessian, count = own.layers, pooled, features
+            weight = layer.matrix.to(pooled.device)
+            if own.moments:
+                ((_, change, _),) = own.finish(own.moments)
+                weight, count = weight + change, count + own.moments.count
+                hessian = own.moments.products(centred=False)[0].lerp_(pooled, features / count)
+            run = self._run_length(layer)
+            if (factored := FactoredHessian.of(hessian, self.damping + _SCARCITY * features / count, run)) is None:
+                return 0.0
+            parts.append(self._round(layer, weight, factored, run, clip=whole.spec.granularity != "tensor"))
+            dampings.append(factored.damping)
+        ties.assign(whole, join_experts(whole, parts))
+        return max(dampings)
 
     def _solve(self, statistics: Statistics, moments: Moments, ties: Ties) -> float:
         """Choose the codes and biases of the layers that get the same rows. Returns the damping that it took."""
@@ -79,27 +103,29 @@ class Gptq(SweepOptions):
         factor = cache(partial(FactoredHessian.of, hessian, damping))
         for layer, change, drift in repairs:
             quantizer = _quantizer(layer)
-            run = run_length(quantizer.spec, layer.weight.shape, layer.channel_axis) if self.clip else None
+            run = self._run_length(layer)
             if (factored := factor(run)) is None:
                 return 0.0
             damping = factored.damping
             weight = layer.to_matrix(layer.weight.to(mean.device))
             if ties.may_change(quantizer):
-                wanted = weight if tied else weight + change
-                if run:
-                    chosen = _round_by_trial(layer, wanted, factored, run)
-                else:
-                    chosen = self._round_on_one_grid(layer, wanted, factored)
-                ties.assign(quantizer, chosen)
+                ties.assign(quantizer, self._round(layer, weight if tied else weight + change, factored, run))
             if statistics.centred:
                 lost = weight - layer.to_matrix(quantizer(layer.weight).to(mean.device))
                 layer.config.corrections[layer.name] = (drift + mean @ lost).flatten().cpu()
         return damping
 
-    def _round_on_one_grid(self, layer: Layer, weight: Tensor, factored: FactoredHessian) -> Quantizer:
+    def _run_length(self, layer: Layer) -> int | None:
+        return run_length(_quantizer(layer).spec, layer.weight.shape, layer.channel_axis) if self.clip else None
+
+    def _round(
+        self, layer: Layer, weight: Tensor, factored: FactoredHessian, run: int | None, *, clip: bool = True
+    ) -> Quantizer:
+        if run:
+            return _round_by_trial(layer, weight, factored, run)
         grid, stored = _quantizer(layer), layer.from_matrix(weight)
         spec = grid.spec
-        if self.clip:
+        if self.clip and clip:
             importance = layer.from_matrix(factored.stiffness().expand_as(weight))
             grid = searched_grid(spec, stored, importance, _least_scale(layer))
         scale, zero_point = (layer.to_matrix(part) for part in grid.grid(stored))
@@ -133,17 +159,32 @@ def _least_scale(layer: Layer) -> Tensor | None:
     return least if least.ndim == scale.ndim else least.max()
 
 
-def _shortcut(block: Block, layer: Layer, info: Mapping[str, Any]) -> str:
-    """The block's input that a layer's output is added to, past any constants; or "". `info` has the values' shapes."""
+def _fit_of(block: Block, layer: Layer, info: Mapping[str, Any], target: qcore.Target) -> LayerFit:
+    shortcut, gain = _shortcut(block, layer, info)
+    return LayerFit(layer, shortcut, layer.takes_correction(target), gain)
+
+
+def _shortcut(block: Block, layer: Layer, info: Mapping[str, Any]) -> tuple[str, float]:
+    """The block's input that a layer's output is added to, past any constants, or ""; and the factor on the output.
+
+    `info` has the values' shapes.
+    """
     if layer.layout.output_axis is None:
-        return ""
-    graph = layer.graph
+        return "", 1.0
+    graph, gain = layer.graph, 1.0
     value = output = layer.operation.outputs[0]
-    while (adder := graph.sole_consumer(value, "Add")) and adder in block.operations:
-        other = adder.inputs[1] if adder.inputs[0] == value else adder.inputs[0]
-        if other in block.inputs:
-            return other if info[other].shape == info[output].shape else ""
-        if other not in graph.constants:
+    while (
+        layer.layout.output_axis is not None and (step := graph.sole_consumer(value, "Add", "Mul")) in block.operations
+    ):
+        assert step is not None
+        other = step.inputs[1] if step.inputs[0] == value else step.inputs[0]
+        if step.kind == "Add" and other in block.inputs and info[other].shape == info[output].shape:
+            return other, gain
+        if (constant := graph.constants.get(other)) is None:
             break
-        value = adder.outputs[0]
-    return ""
+        if step.kind == "Mul":
+            if constant.numel() != 1 or not constant:
+                break
+            gain *= float(constant)
+        value = step.outputs[0]
+    return "", 1.0

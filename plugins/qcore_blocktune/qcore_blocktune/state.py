@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qcore import Operation, QuantConfig
+from qcore.execute import put_aside
 
 #: An operation's name; "input", "output" or "bias"; a position on that side; and a field of the quantizer there.
 Key = tuple[str, str, int, str]
@@ -41,10 +42,19 @@ def apply(config: QuantConfig, changed: State) -> None:
         if side != "bias":
             quantizer = (config.input if side == "input" else config.output)(name, position)
             assert quantizer is not None
-            if field == "codes" and tensor is not None:  # `changes` may have widened them
+            if (
+                field == "codes" and tensor is not None and tensor.dtype != quantizer.spec.dtype
+            ):  # `changes` may have widened them
                 tensor = tensor.to(quantizer.spec.dtype)
             setattr(quantizer, field, tensor)
         elif tensor is None:
             config.corrections.pop(name, None)
         else:
             config.corrections[name] = tensor
+
+
+def put_on_disk(config: QuantConfig, changed: State) -> None:
+    for name, side, position, field in changed:
+        if side == "input":
+            quantizer = config.input(name, position)
+            setattr(quantizer, field, put_aside(getattr(quantizer, field)))

@@ -160,6 +160,8 @@ class Sweep:
     def _apply(self, changed: state.State) -> None:
         state.apply(self.job.config, changed)
         self.job.target.constrain(self.job.graph, self.job.config)
+        if self.job.graph.annotations.untraced_by:  # its weights are on disk, and so their codes go there too
+            state.put_on_disk(self.job.config, changed)
 
     def _walk(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Tune) -> None:
         done = len(self.records)

@@ -29,7 +29,7 @@ def _equal_weights(layers: Iterable[Layer]) -> list[list[_Use]]:
     for layer in layers:
         if quantizer := layer.quantizer:
             weight = layer.weight
-            groups = candidates[weight.numel(), float(weight.amax()), replace(quantizer.spec, axis=0)]
+            groups = candidates[weight.numel(), float(weight.aminmax()[1]), replace(quantizer.spec, axis=0)]
             forms = [weight, weight.t()] if weight.ndim == 2 else [weight]
             group = next((group for group in groups if any(map(group[0].weight.equal, forms))), None)
             if group is None:

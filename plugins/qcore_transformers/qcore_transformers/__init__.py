@@ -6,7 +6,15 @@ from pathlib import Path
 
 import qcore
 
-__all__ = ["qcore_backends", "qcore_formats", "qcore_frontends", "qcore_passes", "qcore_readers", "qcore_recipes"]
+__all__ = [
+    "qcore_backends",
+    "qcore_formats",
+    "qcore_frontends",
+    "qcore_operators",
+    "qcore_passes",
+    "qcore_readers",
+    "qcore_recipes",
+]
 
 _TYPES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K")
 #: `owner/name` or `name`, with an optional `@revision`.
@@ -49,6 +57,15 @@ def qcore_frontends() -> list[qcore.FrontendEntry]:
 @qcore.hookimpl
 def qcore_readers() -> list[qcore.ReaderEntry]:
     return [qcore.ReaderEntry("processor", "qcore_transformers.reader:ProcessorReader", is_text)]
+
+
+@qcore.hookimpl
+def qcore_operators() -> list[qcore.OperatorEntry]:
+    at, domain = "qcore_transformers.modules", "transformers"
+    return [
+        qcore.OperatorEntry("Call", f"{at}.replay:kernel", domain=domain),
+        qcore.OperatorEntry("Experts", f"{at}.experts:kernel", domain=domain, weights=f"{at}.experts:weights"),
+    ]
 
 
 @qcore.hookimpl

@@ -48,7 +48,10 @@ def capture(model: Pretrained, module: Any) -> tuple[Graph, set[str]]:
             axes |= dict.fromkeys(past, ("batch_size", None, "past_sequence_length", None))
             program = _export(module, call, example | past, axes)
     except Exception as error:  # it runs the model's code
-        raise InputError(f'{type(module).__name__} of "{model}" cannot be captured: {first_line(error)}') from error
+        others = "" if model.task == "encoder-decoder" else "; the backends gguf and compressed-tensors trace nothing"
+        raise InputError(
+            f'{type(module).__name__} of "{model}" cannot be traced to ONNX ({first_line(error):.150}){others}'
+        ) from error
     reached = _reached(program, module.state_dict())
     graph = qcore.load(program, frontend="pytorch", consume=True)
     _name_axes(graph, axes)
@@ -65,9 +68,27 @@ def _reached(program: ExportedProgram, weights: Tensors) -> set[str]:
 
 
 def first_call(module: Any, feed: Mapping[str, Tensor]) -> Tensors:
-    """What the graph of a module gives for a feed with an empty cache."""
+    """What the graph of a module gives for a feed with an empty cache, apart from a decoder's new cache."""
     with torch.no_grad():
-        return _call_of(module, module)(_without_past(feed))  # not its `forward`, as a hook may unpack its weights
+        if module.config.is_encoder_decoder:
+            return _call_of(module, module)(_without_past(feed))
+        return whole_call(module, _without_past(feed))
+
+
+def whole_call(module: Any, feed: Mapping[str, Tensor]) -> Tensors:
+    """The outputs of an encoder, or of a decoder that keeps no cache."""
+    if task_of(type(module), module.config) == "encoder":
+        uncached = {"use_cache": False} if getattr(module.config, "use_cache", False) else {}
+        return _encode(module, partial(module, **uncached), dict(feed))
+    return {"logits": module(**feed, use_cache=False, return_dict=True).logits}
+
+
+def whole_example(model: Pretrained, module: Any) -> tuple[Tensors, Axes]:
+    """A feed for `whole_call`."""
+    example, axes = _example(model, module)
+    if model.task == "decoder":
+        example = {name: example["input_ids"].clone() for name in example if name != "position_ids"}
+    return example, {name: _TOKENS if model.medium == "text" else axes[name] for name in example}
 
 
 def _call_of(module: Any, forward: Forward) -> Callable[[Tensors], Tensors]:

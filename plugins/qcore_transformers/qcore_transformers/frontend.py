@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import dataclass
 from functools import partial
@@ -10,9 +11,14 @@ from typing import Any
 
 from qcore import Graph, InputError, ReaderEntry
 from qcore_transformers import attachments, hub, origin, weights
-from qcore_transformers.capture import capture
-from qcore_transformers.pretrained import Loaded, Pretrained
+from qcore_transformers.capture import capture, whole_example
+from qcore_transformers.modules import replay
+from qcore_transformers.modules.hollow import Hollow
+from qcore_transformers.modules.outline import outline_of
+from qcore_transformers.pretrained import Loaded, Pretrained, quiet
 from qcore_transformers.reader import ProcessorReader, is_raw
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -23,30 +29,84 @@ class TransformersFrontend:
     trust_remote_code: bool = False
 
     def load(self, source: Any, data: Any = None) -> Graph:
+        return _traced(self._model(source, data))
+
+    def load_untraced(self, source: Any, data: Any = None) -> Graph:
+        model = self._model(source, data)
+        return _outlined(model) or _traced(model)
+
+    def trace(self, graph: Graph) -> Graph:
+        model = origin.model_of(graph, "tracing")
+        held = {name: parameter.value(graph) for name, parameter in origin.parameters(graph, "tracing").items()}
+        unused = {
+            name: tensor.float() if tensor.is_floating_point() else tensor
+            for name, tensor in origin.unused_parameters(graph)
+        }
+        module, found = model.build(weights.widened(held | unused))
+        loaded = Loaded(module.requires_grad_(False), module.state_dict(), {}, frozenset(found["missing_keys"]))
+        traced, _ = capture(model, module)
+        origin.remember(traced, model, loaded, origin.traced_sites(traced, loaded.tensors), {})
+        traced.name, traced.left_out, traced.readers = graph.name, graph.left_out, graph.readers
+        traced.sources, traced.source_stamps, traced.source_bytes = (
+            graph.sources,
+            graph.source_stamps,
+            graph.source_bytes,
+        )
+        return traced
+
+    def _model(self, source: Any, data: Any) -> Pretrained:
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"the frontend transformers takes a name or a folder, not a {type(source).__name__}")
         model = Pretrained(hub.full_name(source), self.trust_remote_code)
-        accepts = partial(is_raw, model.medium)
+        if is_raw(model.medium, data):
+            ProcessorReader().check(model, Path(data).expanduser())
+        return model
 
-        @dataclass(frozen=True)
-        class OwnReader(ProcessorReader):
-            def model(self, graph: Graph) -> Pretrained:
-                return model
 
-        if accepts(data):
-            OwnReader().check(model, Path(data).expanduser())
-        loaded = model.load()
-        graph, reached = capture(model, loaded.module)
-        if absent := loaded.absent & reached:
-            raise model.lacks(min(absent))
-        origin.remember(graph, model, loaded)
-        graph.name = type(loaded.module).__name__
-        graph.left_out = [*_left_out(graph, loaded, reached), *attachments.modules(model.files)]
-        weight_files = [*model.checkpoint, *model.adapter_files]
-        graph.source_bytes = sum(file.stat().st_size for file in weight_files)
-        graph.sources = (*weight_files, *model.paths.values(), *hub.folder_of(model.base).glob("*.index.json"))
-        graph.readers = (ReaderEntry("processor", OwnReader, accepts),)
-        return graph
+def _traced(model: Pretrained) -> Graph:
+    loaded = model.load()
+    graph, reached = capture(model, loaded.module)
+    origin.remember(graph, model, loaded, origin.traced_sites(graph, loaded.tensors), {})
+    return _described(graph, model, loaded, reached)
+
+
+def _outlined(model: Pretrained) -> Graph | None:
+    """None for a model that has no repeated blocks, or whose code cannot be run piece by piece."""
+    if model.task == "encoder-decoder":
+        return None
+    loaded = model.load_deferred()
+    try:
+        with quiet():
+            hollow = Hollow(loaded.module)
+            outline = outline_of(hollow, loaded.tensors, *whole_example(model, loaded.module))
+    except InputError:
+        raise
+    except Exception as error:  # it runs the model's code
+        log.info("%s is traced, as it cannot be run block by block: %r", model, error)
+        return None
+    graph = outline.graph
+    graph.annotations.untraced_by = "transformers"
+    origin.remember(graph, model, loaded, outline.sites, outline.experts)
+    replay.keep(graph, hollow)
+    return _described(graph, model, loaded, set(outline.sites))
+
+
+def _described(graph: Graph, model: Pretrained, loaded: Loaded, reached: set[str]) -> Graph:
+    if absent := loaded.absent & reached:
+        raise model.lacks(min(absent))
+
+    @dataclass(frozen=True)
+    class OwnReader(ProcessorReader):
+        def model(self, graph: Graph) -> Pretrained:
+            return model
+
+    graph.name = type(loaded.module).__name__
+    graph.left_out = [*_left_out(graph, loaded, reached), *attachments.modules(model.files)]
+    weight_files = [*model.checkpoint, *model.adapter_files]
+    graph.source_bytes = sum(file.stat().st_size for file in weight_files)
+    graph.sources = (*weight_files, *model.paths.values(), *hub.folder_of(model.base).glob("*.index.json"))
+    graph.readers = (ReaderEntry("processor", OwnReader, partial(is_raw, model.medium)),)
+    return graph
 
 
 def _left_out(graph: Graph, loaded: Loaded, reached: set[str]) -> list[str]:

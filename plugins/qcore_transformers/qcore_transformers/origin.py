@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, Result
-from qcore.graph import rearranged
+from qcore.graph import rearranged, stored
 from qcore_transformers import earlier, hub, is_model
 from qcore_transformers.captured import Captured
 from qcore_transformers.pretrained import Loaded, Pretrained
@@ -24,6 +24,8 @@ _KEY = "transformers"
 #: The start of the names of those attachments that are no files, but the bytes of parameters that the graph lacks.
 _UNUSED = ".unused/"
 
+Sites = dict[str, tuple[str, int, bool]]
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -32,7 +34,7 @@ class Origin:
     #: The type that the model's config names for its weights.
     type: str | None
     #: For each parameter, the operation that reads it, as which input, and whether transposed.
-    sites: dict[str, tuple[str, int, bool]]
+    sites: Sites
     #: The type and shape of each parameter that no operation reads as it is; None if an older run lacks it.
     unused: Mapping[str, tuple[str, list[int]] | None]
     #: For each parameter that a checkpoint leaves out, the one that it shares its values with.
@@ -108,25 +110,31 @@ class Parameter:
         return same_format and all(map(torch.equal, self.coded(graph, first), other.coded(graph, second)))
 
 
-def remember(graph: Graph, model: Pretrained, loaded: Loaded) -> None:
-    """Note where each parameter went, which its memory tells. A tied one goes to the layer of each of its names."""
-    module, readers = loaded.module, defaultdict(list)
+def traced_sites(graph: Graph, tensors: Mapping[str, Tensor]) -> Sites:
+    """Where each parameter went, which its memory tells. A tied one goes to the layer of each of its names."""
+    readers, sites = defaultdict(list), {}
     for operation in graph.walk():
         for index, name in enumerate(operation.inputs):
             if name in graph.constants:
                 readers[graph.constants[name].data_ptr()].append((operation, index))
-    sites, unused = {}, {}
-    for name, tensor in module.state_dict().items():
+    for name, tensor in tensors.items():
         layer, found = name.rpartition(".")[0], readers[tensor.data_ptr()]
         own = [reader for reader in found if f"{reader[0].name}.".startswith(f"{layer}.")]
-        if not found and name not in loaded.absent:
-            unused[name] = tensor
         for operation, index in (own or found)[:1]:
             sites[name] = operation.name, index, graph.constants[operation.inputs[index]].stride() != tensor.stride()
+    return sites
+
+
+def remember(graph: Graph, model: Pretrained, loaded: Loaded, sites: Sites, experts: Mapping[str, int]) -> None:
+    module = loaded.module
+    unused = {
+        name: tensor for name, tensor in loaded.tensors.items() if name not in sites and name not in loaded.absent
+    }
     head = module.get_output_embeddings()
     linear = {name: layer for name, layer in module.named_modules() if isinstance(layer, torch.nn.Linear)}
+    multiplied = {name for name, (operation, _, _) in sites.items() if not graph[operation].domain}
     graph.attachments = dict(model.files)
-    if model.adapter:  # it may have brought another head
+    if model.adapter or model.quantization:  # an adapter may have brought another head
         settings = model.settings | {"architectures": [type(module).__name__]}
         graph.attachments[hub.CONFIG] = json.dumps(settings, indent=2).encode()
     Origin(
@@ -134,16 +142,19 @@ def remember(graph: Graph, model: Pretrained, loaded: Loaded) -> None:
         sites=sites,
         unused=_attach(graph, unused),
         ties=dict(module.all_tied_weights_keys),
-        linear={name: layer is not head and f"{name}.weight" in sites for name, layer in linear.items()},
+        linear={name: layer is not head and f"{name}.weight" in multiplied for name, layer in linear.items()},
         structure=_structure(graph, sites),
+        experts=dict(experts),
     ).store(graph)
 
 
 def _attach(graph: Graph, unused: Mapping[str, Tensor]) -> dict[str, tuple[str, list[int]]]:
     """Keep parameters for a folder that must hold them all. They are views, so a vision tower stays on disk."""
-    for name, tensor in unused.items():
+    kinds = {}
+    for name, tensor in zip(unused, map(stored, unused.values()), strict=True):
         graph.attachments[_UNUSED + name] = tensor.flatten().view(torch.uint8).numpy().data
-    return {name: (str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for name, tensor in unused.items()}
+        kinds[name] = str(tensor.dtype).removeprefix("torch."), list(tensor.shape)
+    return kinds
 
 
 def _migrate(graph: Graph) -> None:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 import transformers
+from torch import Tensor
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from qcore import InputError
 from qcore.errors import first_line
 from qcore.scratch import scratch_folder
-from qcore_transformers import adapter, attachments, hub
-from qcore_transformers.weights import Checkpoint
+from qcore_transformers import adapter, attachments, hub, weights
+from qcore_transformers.checkpoint import Checkpoint, tensors_in
+from qcore_transformers.modules import experts
 
 Task = Literal["decoder", "encoder", "encoder-decoder"]
 Medium = Literal["text", "audio", "images"]
@@ -29,6 +33,8 @@ _MEDIA: dict[str, Medium] = {
     "input_values": "audio",
     "pixel_values": "images",
 }
+#: The methods in which models are published with no float checkpoint beside them.
+_DEQUANTIZED = ("fp8", "mxfp4")
 _TRUST = "--frontend transformers:trust_remote_code=true"
 
 
@@ -37,6 +43,8 @@ class Loaded:
     """A module, and how it differs from its checkpoint."""
 
     module: Any
+    #: By the module's names. Where the module is only a skeleton, they are read as they are used.
+    tensors: Mapping[str, Tensor]
     #: The bytes of each tensor of the checkpoint that the module has no place for.
     dropped: Mapping[str, int]
     #: The parameters that the checkpoint lacks, which must not reach the output.
@@ -104,13 +112,18 @@ class Pretrained:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """What config.json holds."""
+        """What config.json holds, as the float model has it."""
         if not (settings := self.read_json(hub.CONFIG)):
             raise InputError(f'"{self}" has no config.json, so it is no model for transformers')
-        if quantization := settings.get("quantization_config"):
-            method = quantization.get("quant_method", "some method")
+        quantization = settings.pop("quantization_config", None)
+        if quantization and (method := quantization.get("quant_method", "some method")) not in _DEQUANTIZED:
             raise InputError(f'"{self}" is quantized already, by {method}; give the float model that it was made from')
         return settings
+
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        """How the checkpoint stores its weights, if not as plain floats."""
+        return dict(self.read_json(hub.CONFIG).get("quantization_config") or {})
 
     @property
     def has_own_code(self) -> bool:
@@ -122,6 +135,7 @@ class Pretrained:
         if self.has_own_code and not self.trust_remote_code:
             raise InputError(f'"{self}" is built by code of its own. If you trust that code, allow it with {_TRUST}')
         config = self._part(transformers.AutoConfig, "config")
+        vars(config).pop("quantization_config", None)
         if config.model_type == "timm_wrapper" and config.model_args:  # transformers passes this to timm itself
             config.model_args.pop("num_classes", None)
         return config
@@ -203,14 +217,51 @@ class Pretrained:
         """A new module in float32, whose weights are read from disk as they are used."""
         return self.load().module
 
+    def skeleton(self, *, runs: bool = False) -> Any:
+        """The module on the meta device. One that `runs` is to become a `Hollow`."""
+        config = copy.deepcopy(self.config)
+        text = config.get_text_config()
+        # torch's own attention is faster, but knows no soft cap.
+        is_plain = self.architecture._supports_sdpa and not getattr(text, "attn_logit_softcapping", None)
+        with self._building("config"), torch.device("meta"):
+            config._attn_implementation = "sdpa" if runs and is_plain else "eager"
+            module = self.architecture(config).float()
+        for holder in module.modules():
+            if runs and hasattr(holder, "is_transposed") and hasattr(holder, "config"):
+                holder.config._experts_implementation_internal = experts.IMPLEMENTATION
+        return module
+
+    def _read(self, module: Any) -> Checkpoint:
+        stored, quantizer = tensors_in(self.checkpoint), None
+        with self._building("weights"):
+            if self.quantization:
+                quantizer = AutoHfQuantizer.from_config(self.quantization | {"dequantize": True}, pre_quantized=True)
+            checkpoint = Checkpoint(stored, module, quantizer)
+        if checkpoint.faults:
+            raise InputError(f'the checkpoint of "{self}" {checkpoint.faults[0]}')
+        return checkpoint
+
+    def load_deferred(self) -> Loaded:
+        """As `load`, with a skeleton for a module. Only merging an adapter, or making up a tensor, takes a copy."""
+        module = self.skeleton(runs=True)
+        checkpoint = self._read(module)
+        tensors = checkpoint.with_ties()
+        missing = module.state_dict().keys() - tensors.keys()
+        if self.adapter_files or checkpoint.mismatched or _needed(missing):
+            loaded = self.load()
+            return replace(loaded, module=module)
+        return Loaded(module, tensors, checkpoint.dropped, frozenset(missing))
+
     def load(self) -> Loaded:
         """The module that `from_pretrained` gives, with any adapter merged."""
-        checkpoint = Checkpoint(self.checkpoint)
-        module, found = self.build(checkpoint.tensors)
-        dropped, missing = checkpoint.dropped(module, sorted(found["unexpected_keys"])), set(found["missing_keys"])
-        if fault := next(checkpoint.faults(module, dropped), None):
-            raise InputError(f'the checkpoint of "{self}" {fault}')
-        shapes = {name: (list(given), list(wanted)) for name, given, wanted in found["mismatched_keys"]}
+        checkpoint = self._read(skeleton := self.skeleton())
+        if name := weights.first_not_finite(checkpoint.tensors, dict(skeleton.named_parameters())):
+            raise InputError(
+                f'the checkpoint of "{self}" has NaN or infinity in "{name}"; give a checkpoint from before its '
+                "training diverged"
+            )
+        module, found = self.build(weights.widened(checkpoint.tensors))
+        missing, shapes = set(found["missing_keys"]), checkpoint.mismatched
         if self.adapter_files:
             with self._building("adapter"):
                 module, replaced = adapter.merge(module, self.folder)
@@ -219,20 +270,20 @@ class Pretrained:
         if shapes:
             name, (given, wanted) = min(shapes.items())
             raise InputError(f'the checkpoint of "{self}" has "{name}" as {given}, but its config makes it {wanted}')
-        if needed := sorted(name for name in missing if "pooler." not in name):  # only some tasks use that
+        if needed := _needed(missing):
             raise self.lacks(needed[0])
-        return Loaded(module.requires_grad_(False), dropped, frozenset(missing))
+        return Loaded(module.requires_grad_(False), module.state_dict(), checkpoint.dropped, frozenset(missing))
 
     def lacks(self, parameter: str) -> InputError:
         return InputError(f'the checkpoint of "{self}" lacks "{parameter}", which {self.architecture.__name__} needs')
 
-    def build(self, weights: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, Any]]:
+    def build(self, tensors: Mapping[str, Tensor]) -> tuple[Any, dict[str, Any]]:
         """A module that shares these weights, and what transformers says of how they fit."""
         with self._building("weights"):
             module, found = self.architecture.from_pretrained(
                 None,
                 config=self.config,
-                state_dict=dict(weights),
+                state_dict=dict(tensors),
                 dtype=torch.float32,
                 attn_implementation="eager",
                 ignore_mismatched_sizes=True,
@@ -278,6 +329,10 @@ class Pretrained:
         except Exception as error:  # transformers raises many kinds, and a model's own code any
             advice = f"; allow its code with {_TRUST}" if "trust_remote_code" in str(error) else ""
             raise InputError(f'the {what} of "{self}" cannot be loaded: {first_line(error)}{advice}') from error
+
+
+def _needed(missing: Iterable[str]) -> list[str]:
+    return sorted(name for name in missing if "pooler." not in name)  # only some tasks use that
 
 
 def task_of(architecture: Any, config: Any) -> Task:

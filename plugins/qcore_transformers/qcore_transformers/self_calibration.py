@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 import qcore
-from qcore import Graph, InputError
-from qcore_transformers.capture import PAST, PRESENT, feed_for
+from qcore import InputError
+from qcore_transformers import origin
+from qcore_transformers.capture import feed_for
+from qcore_transformers.decoding import Decoder, decoder_of
 
 #: Many short texts cover more subjects than a few long ones.
 _LENGTH = 128
 #: The most that the key-value cache of the texts that are written together may take.
 _CACHE_BYTES = 1 << 30
-_TEXTS_IN_A_FEED = 4
+_TOKENS_IN_A_FEED = 512
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,18 @@ class SelfCalibrate:
             raise InputError(f'"share" must be finite and above 0, not {self.share}')
 
     def validate(self, job: qcore.Job) -> None:
-        if f"{PAST}.0.key" not in job.graph.inputs:
+        is_decoder = origin.is_known(job.graph) and "input_ids" in job.graph.inputs and "logits" in job.graph.outputs
+        if not (is_decoder and decoder_of(job)):
             raise InputError('the pass "self-calibrate" needs a decoder from transformers, with its key-value cache')
 
     def run(self, job: qcore.Job) -> None:
+        texts = job.team.agree(self._texts(job) if job.team.leads else None)
+        assert texts is not None
+        feeds = [feed_for(job.graph, {"input_ids": part}) for part in texts.split(_TOKENS_IN_A_FEED // texts.shape[1])]
+        job.synthetic = qcore.read_samples(feeds, job.graph, registry=job.registry)
+        job.notes.append(f"Tuning also fitted on {texts.numel():,} tokens that the model wrote itself.")
+
+    def _texts(self, job: qcore.Job) -> Tensor:
         given = [row for feed in job.samples for row in feed["input_ids"]]
         length = min(_LENGTH, max(map(len, given)))
         count = math.ceil(self.share * sum(map(len, given)) / length)
@@ -49,32 +60,24 @@ class SelfCalibrate:
         starts = torch.randint(vocabulary, (count, 1), generator=generator)
         if len(given) > 1 and len({int(row[0]) for row in given}) == 1:  # the token with which the model begins a text
             starts = torch.cat([given[0][:1].expand(count, 1), starts], 1)
-        together = max(_CACHE_BYTES // (length * _cache_bytes(job.graph)), 1)
-        texts = torch.cat([_write(job, part, length, generator) for part in starts.split(together)])
-        feeds = [feed_for(job.graph, {"input_ids": part}) for part in texts.split(_TEXTS_IN_A_FEED)]
-        job.synthetic = qcore.read_samples(feeds, job.graph, registry=job.registry)
-        job.notes.append(f"Tuning also fitted on {texts.numel():,} tokens that the model wrote itself.")
-
-
-def _cache_bytes(graph: Graph) -> int:
-    """For one token, in float32."""
-    shapes = (kind.shape or () for name, kind in graph.inputs.items() if name.startswith(PAST))
-    return sum(4 * int(heads or 0) * int(features or 0) for _, heads, _, features in shapes)
+        decoder = decoder_of(job)
+        assert decoder is not None
+        together = max(_CACHE_BYTES // (length * decoder.cache_bytes), 1)
+        parts = starts.tensor_split(math.ceil(count / together))
+        with job.progress(range(len(parts) * (length - starts.shape[1])), "writing text") as bar:
+            return torch.cat([_write(decoder, part, length, generator, bar.update) for part in parts])
 
 
 @torch.no_grad()
-def _write(job: qcore.Job, tokens: Tensor, length: int, generator: torch.Generator) -> Tensor:
+def _write(
+    decoder: Decoder, tokens: Tensor, length: int, generator: torch.Generator, tick: Callable[[], object]
+) -> Tensor:
     """Continue each row up to `length`, drawing from the float model's own probabilities."""
-    executor, feed = job.executor(quantized=False), feed_for(job.graph, {"input_ids": tokens})
-    for position in job.progress(range(tokens.shape[1], length), "writing text"):
-        outputs = executor.run(feed)
-        bounds = outputs["logits"][:, -1].softmax(-1).cpu().cumsum(-1)
+    cache = None
+    while tokens.shape[1] < length:
+        logits, cache = decoder.step(tokens, cache)
+        bounds = logits.softmax(-1).cpu().cumsum(-1)
         drawn = torch.searchsorted(bounds, torch.rand(len(tokens), 1, generator=generator) * bounds[:, -1:])
         tokens = torch.cat([tokens, drawn], 1)
-        following = {name.replace(PRESENT, PAST): value for name, value in outputs.items()} | {
-            "input_ids": drawn,
-            "attention_mask": torch.ones_like(tokens),
-            "position_ids": torch.full_like(drawn, position),
-        }
-        feed = {name: following[name] for name in job.graph.inputs}
+        tick()
     return tokens

@@ -9,7 +9,7 @@ from qcore.plugin.hookspecs import hookimpl
 def qcore_passes() -> list[PassEntry]:
     at = __name__
     return [
-        PassEntry("scale-channels", f"{at}.channel_scaling:ScaleChannels", "transform"),
+        PassEntry("scale-channels", f"{at}.channel_scaling:ScaleChannels", "transform", adds_operations=True),
         PassEntry("calibrate", f"{at}.calibrate:Calibrate", "calibrate", implied=implied.by_quantizing),
         PassEntry("balance-rounding", f"{at}.rounding:BalanceRounding", "calibrate", after=["calibrate"]),
         PassEntry("bias-correction", f"{at}.bias_correction:BiasCorrection", "tune"),

@@ -9,8 +9,11 @@ import torch
 
 from qcore.builtin.calibrate.pixels import fit_to_pixels
 from qcore.builtin.calibrate.sweep import observe_ranges
+from qcore.builtin.calibrate.weights import fit_blocks, is_in_whole_blocks
 from qcore.errors import InputError
+from qcore.execute.store import put_aside
 from qcore.graph import paging
+from qcore.graph.deferred import Deferred
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 from qcore.quant.config import BIAS_LIMIT
@@ -55,6 +58,8 @@ class Calibrate:
             elif len(ports) == 1 and (weight := graph.constants.get(ports[0].value(graph))) is not None:
                 _fit_weight(job, quantizer, weight)
                 paging.release(weight)
+                if isinstance(weight, Deferred):
+                    quantizer.scale, quantizer.zero_point = map(put_aside, (quantizer.scale, quantizer.zero_point))
             elif quantizer.observed:
                 quantizer.set_range(*quantizer.observed.range(quantizer.spec))
             else:
@@ -71,7 +76,15 @@ class Calibrate:
 
 
 def _fit_weight(job: Job, quantizer: Quantizer, weight: torch.Tensor) -> None:
-    spec = quantizer.fit(weight).spec
+    if (
+        is_in_whole_blocks(spec := quantizer.spec, weight)
+        and quantizer.observer in ("minmax", "mse")
+        and not spec.pair_bound
+    ):
+        fit_blocks(quantizer, weight, _CLIPPING if quantizer.observer == "mse" else [1])
+        return
+    weight = weight.detach()  # a deferred one is read here, once
+    quantizer.fit(weight)
     if quantizer.observer == "minmax" or spec.pair_bound:  # clipping would break the bound
         return
     if spec.granularity == "tensor" or quantizer.observer != "mse":

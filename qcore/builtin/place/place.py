@@ -13,6 +13,9 @@ from qcore.quant.config import QuantConfig
 from qcore.quant.inheriting import inherit_ranges
 from qcore.quant.rules import Rule
 
+#: More elements than a router or the kernel of a short convolution has.
+_LARGE_WEIGHT = 1 << 22
+
 
 @dataclass(frozen=True)
 class Place:
@@ -71,9 +74,15 @@ def _unreached_weights(job: Job) -> str | None:
         and not weights(operation)
         and not sizes.keys().isdisjoint(operation.inputs)
     ]
-    unreached = sum(sizes.get(name, 0) for name in {name for operation in holders for name in operation.inputs})
-    if not unreached:
+    held = {name: sizes[name] for operation in holders for name in operation.inputs if name in sizes}
+    if not (unreached := sum(held.values())):
         return None
+    if graph.annotations.untraced_by:
+        large = [name for name, size in held.items() if size >= _LARGE_WEIGHT]
+        if not large:
+            return None
+        share, names = sum(held[name] for name in large) / sum(sizes.values()), listing(large, 3)
+        return f"{share:.1%} of the weights are not tuned, as the model's code does not use them as layers: {names}"
     kinds, names = listing(sorted({op.kind for op in holders})), listing((op.name for op in holders), 3)
     share = unreached / sum(sizes.values())
     return f"{share:.1%} of the weights stay in float, in operators that qcore does not know ({kinds}): {names}"

@@ -92,9 +92,9 @@ def verify(
     name, is_onnx = _choose_backend(quantized, backend, registry)
     checker = load_backend(name or default_backend(registry), registry)
     refuse_old_verify(checker, name)
-    job = stages.start(
-        model, data, recipe="float", backend="onnxruntime", frontend=frontend, registry=registry, **settings
-    )
+    # The float model is traced only if the file's own backend would trace it.
+    loader = name if isinstance(checker, Backend) and checker.target.fixed_graph and not is_onnx else "onnxruntime"
+    job = stages.start(model, data, recipe="float", backend=loader, frontend=frontend, registry=registry, **settings)
     if dumps and not is_onnx:
         raise InputError(f'dumps are compared with a Q/DQ ONNX file, which "{quantized}" is not')
     device = _compare_with_device(job, quantized, Path(dumps).expanduser()) if dumps else None
