@@ -60,6 +60,12 @@ def counting() -> Iterator[None]:
         _is_counted = before
 
 
+def announce(line: str) -> None:
+    """Say something at once, where a command is showing its progress."""
+    if _is_counted:
+        tqdm.write(line, file=sys.stderr)
+
+
 def _open_bars() -> list[tqdm[Any]]:
     bars = (reference() for reference in _bars.valuerefs())
     return [item for item in bars if item is not None and not item.disable]
@@ -81,11 +87,11 @@ def status() -> Status | None:
             if not item.n:
                 return Status(text)
             left = item.format_dict["elapsed"] * (item.total - item.n) / item.n
-            return Status(f"{text}, about {_duration(left)} left", left)
+            return Status(f"{text}, about {duration(left)} left", left)
     return Status(": ".join(names)) if names else None
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 100:
         return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

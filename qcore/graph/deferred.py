@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+
+from qcore.graph.tensors import raw_bytes
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad", "is_cpu", "is_meta")
 #: What a tensor can answer without its values.
@@ -65,6 +68,12 @@ class Deferred(Tensor):
             self._source.bounds = self._source.read().aminmax()
         return tuple(bound.to(self.dtype) for bound in self._source.bounds)
 
+    def digest(self) -> bytes:
+        """Of the values as they are stored, which all its views share."""
+        if not self._source.digest:
+            self._source.digest = hashlib.sha256(raw_bytes(self._source.read())).digest()
+        return self._source.digest
+
     def equal(self, other: Tensor) -> bool:
         return self.shape == other.shape and self.read().equal(stored(other))
 
@@ -81,6 +90,7 @@ class _Source:
     def __init__(self, read: Callable[[], Tensor]) -> None:
         self.read = read
         self.bounds: Any = None
+        self.digest = b""
 
 
 def stored(tensor: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ from qcore.pipeline.backend import (
     load_backend,
     open_runner,
 )
+from qcore.pipeline.checkpoints import digest_of, graph_parts
+from qcore.pipeline.forecast import Effort, Estimating, ModelSize
 from qcore.pipeline.opening import with_outputs
 from qcore.pipeline.passes import Placing, Repeatable, Revocable, Validating
 from qcore.pipeline.recipe import load_recipe
@@ -27,10 +29,13 @@ __all__ = [
     "Adviser",
     "AdviserEntry",
     "Checking",
+    "Effort",
+    "Estimating",
     "Findings",
     "KeepsParts",
     "Locating",
     "MissingRuntime",
+    "ModelSize",
     "Placing",
     "Repeatable",
     "Reproducible",
@@ -45,6 +50,8 @@ __all__ = [
     "WithSideFiles",
     "WrittenFile",
     "backend_entry",
+    "digest_of",
+    "graph_parts",
     "load_backend",
     "load_recipe",
     "open_runner",

@@ -20,6 +20,7 @@ from qcore.execute.samples import Samples
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
 from qcore.graph.paging import check_unchanged
+from qcore.pipeline.checkpoints import Checkpoints
 from qcore.pipeline.evaluator import Evaluator, compare
 from qcore.pipeline.passes import Pass, Placing, Revocable, build_pass
 from qcore.pipeline.recipe import Recipe
@@ -92,6 +93,8 @@ class Job:
     odd: set[int] = field(default_factory=set)
     #: The graph before the passes that rewrite it, if they changed what it computes. Outputs are judged against it.
     original: Graph | None = None
+    #: Where a pass keeps finished work, from which a run that was stopped goes on.
+    checkpoints: Checkpoints = field(default_factory=Checkpoints, repr=False)
     #: For each `Revocable` pass that has run, the config before it and after it.
     revocable: dict[str, tuple[QuantConfig, QuantConfig]] = field(default_factory=dict, init=False, repr=False)
     _running: str = field(default="", init=False, repr=False)

@@ -215,6 +215,8 @@ class Result:
             if not (scratch.is_file() or files_in(scratch)):
                 raise InputError(f'the backend "{backend}" wrote nothing to the path that it was given')
         files = tuple(plan.written.files)
+        if self.job:
+            self.job.checkpoints.remove()
         if plan.written.removed:
             removed = listing(file.name for file in plan.written.removed)
             notes = [*notes, f"Removed what belonged to the earlier model: {removed}."]

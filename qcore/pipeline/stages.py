@@ -19,7 +19,7 @@ from qcore.execute.reading import read_samples
 from qcore.execute.samples import Divisible, Samples
 from qcore.execute.screening import screen
 from qcore.execute.splitting import choose_untouched, in_order, mixed
-from qcore.pipeline import checks
+from qcore.pipeline import checks, forecast
 from qcore.pipeline.backend import Screening, backend_entry, plan_export
 from qcore.pipeline.job import Job
 from qcore.pipeline.loading import load_graph
@@ -99,10 +99,14 @@ def _load(request: Request, resolved: Resolved) -> Job:
         step.run(job)
     check_rules(job.graph, resolved.new_rules)
     job.executor(quantized=False).check()
+    if data is not None:
+        _read_samples(job, data, request)
+    if job.graph.annotations.untraced_by and os.environ.get("RANK", "0") == "0":
+        forecast.announce(job, resolved.passes)
     if job.recipe.quantizes and not resolved.continues:
         checks.check_finite(job)
     if data is not None:
-        _read_samples(job, data, request)
+        _try_samples(job)
     return job
 
 
@@ -118,6 +122,10 @@ def _read_samples(job: Job, data: Any, request: Request) -> None:
         reader=request.reader,
         registry=job.registry,
     )
+
+
+def _try_samples(job: Job) -> None:
+    assert job.data is not None
     job.warnings += job.data.warnings
     try:
         job.value_info()

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 
 import qcore
 from qcore import InputError
-from qcore.graph import release
+from qcore.pipeline import digest_of, graph_parts
 
 #: Format 1 has the same layout. It comes from a release whose `_RESCALING` passes chose other factors.
 FORMAT = 2
@@ -39,16 +39,21 @@ def check_folder(folder: Path) -> None:
 class Checkpoint:
     """The files of one pass. Each names the model, data and recipe that it belongs to, so none can be mixed in."""
 
-    def __init__(self, folder: Path, name: str, job: qcore.Job, options: Mapping[str, Any]) -> None:
-        self.folder, self.name = folder.expanduser(), name
-        check_folder(folder)
-        self.folder.mkdir(parents=True, exist_ok=True)
+    def __init__(self, folder: Path | None, name: str, job: qcore.Job, options: Mapping[str, Any]) -> None:
+        """Without a folder, they are among those that the job keeps unasked."""
+        self.name, self._unasked = name, None if folder else job.checkpoints
         # In this order, since other data or another recipe may also have transformed the model in another way.
         self.origin = {
-            "data": _digest(part for feed in job.samples for item in feed.items() for part in item),
-            "recipe": _digest([_settings(job, options)]),
-            "model": _digest(_model_parts(job)),
+            "data": digest_of(part for feed in job.samples for item in feed.items() for part in item),
+            "recipe": digest_of([_settings(job, options)]),
+            "model": digest_of([*graph_parts(job.graph), *((port, q.spec) for port, q in job.config.items())]),
         }
+        if folder is None:
+            self.folder = job.checkpoints.folder(name, self.origin)
+            return
+        check_folder(folder)
+        self.folder = folder.expanduser()
+        self.folder.mkdir(parents=True, exist_ok=True)
         if _RESCALING.intersection(job.history) and self._is_of_other_factors():
             job.warnings.append(
                 f'the checkpoint "{self.folder}" is from an earlier release and holds codes for other weights, as '
@@ -71,6 +76,13 @@ class Checkpoint:
 
     def save(self, index: int, record: Mapping[str, Any], changed: Mapping[Any, Tensor | None]) -> None:
         """Keep a block's entry in the report, and the tensors that it changed, each under a tuple."""
+        if self._unasked:
+            self._unasked.save(self._path(index), partial(self._write, index, record, changed))
+        else:
+            self._write(index, record, changed)
+
+    def _write(self, index: int, record: Mapping[str, Any], changed: Mapping[Any, Tensor | None]) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
         header = {"format": FORMAT, "origin": self.origin, "record": record, "keys": list(changed)}
         arrays: dict[str, Any] = {str(n): t.cpu().numpy() for n, t in enumerate(changed.values()) if t is not None}
         with qcore.FilePlan(force=True).write(self._path(index)) as scratch:
@@ -107,23 +119,3 @@ def _settings(job: qcore.Job, options: Mapping[str, Any]) -> str:
     passes = [(name, recipe["passes"].get(name, {})) for name in earlier] + [("", options)]
     recipe["passes"] = [(name, {k: v for k, v in own.items() if k not in _CIRCUMSTANCES}) for name, own in passes]
     return json.dumps([job.backend, recipe], sort_keys=True, default=str)
-
-
-def _model_parts(job: qcore.Job) -> Iterator[object]:
-    for operation in job.graph.walk():
-        yield operation
-        yield from (part for item in sorted(operation.attributes.items()) for part in item if not operation.bodies)
-    yield from (part for item in job.graph.constants.items() for part in item)
-    yield from ((port, quantizer.spec) for port, quantizer in job.config.items())
-
-
-def _digest(parts: Iterable[object]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, Tensor):
-            digest.update(repr((part.dtype, part.shape)).encode())
-            digest.update(part.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-            release(part)
-        else:
-            digest.update(repr(part.tolist() if isinstance(part, np.ndarray) else part).encode())
-    return digest.hexdigest()

@@ -98,7 +98,7 @@ class Distil(SweepOptions):
 
         descent = Descent(student, self._reaches(job, student, before.noise, partial(loss_of, 0)), steps)
         taken = 0
-        for record, snapshot in sweep.finished:
+        for record, snapshot in sweep.finished():
             descent.resume(snapshot)
             taken = record["iterations"]
         order = islice(shuffled(len(samples), sweep.generator(0)), taken, None)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import qcore
 from qcore import Block, Layer, Quantizer
+from qcore.pipeline import Effort, ModelSize
 from qcore_blocktune.clipping import searched_grid
 from qcore_blocktune.experts import join_experts
 from qcore_blocktune.feedback import FactoredHessian, round_with_feedback, stress_smooth_inputs
@@ -28,6 +29,8 @@ _SCARCITY = 0.5
 _TIED_DAMPING = 1.0
 #: Scales stay large enough for a bias to take no more codes than this, of the 2³¹ that int32 has.
 _BIAS_CODES = 2.0**29
+#: Both streams and the statistics take as long as this many float passes, and rounding a weight this many products.
+_PASSES, _ROUNDING = 5, 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +48,13 @@ class Gptq(SweepOptions):
         super().__post_init__()
         self.require("damping", least=0)
         self.require("rows", above=0)
+
+    def estimate(self, job: qcore.Job, size: ModelSize) -> Effort:
+        tokens = size.tokens / job.team.size
+        waiting = 2 * 4 * 2 * size.width * tokens  # both streams, in float32, before and after a block
+        return Effort(
+            _PASSES * tokens * size.products + _ROUNDING * size.weights, size.weights + waiting, 1.25 * size.weights
+        )
 
     def run(self, job: qcore.Job) -> None:
         # No layer of such a block feeds another, so one sweep gives them all their final inputs.
@@ -173,10 +183,7 @@ def _shortcut(block: Block, layer: Layer, info: Mapping[str, Any]) -> tuple[str,
         return "", 1.0
     graph, gain = layer.graph, 1.0
     value = output = layer.operation.outputs[0]
-    while (
-        layer.layout.output_axis is not None and (step := graph.sole_consumer(value, "Add", "Mul")) in block.operations
-    ):
-        assert step is not None
+    while (step := graph.sole_consumer(value, "Add", "Mul")) and step in block.operations:
         other = step.inputs[1] if step.inputs[0] == value else step.inputs[0]
         if step.kind == "Add" and other in block.inputs and info[other].shape == info[output].shape:
             return other, gain

@@ -42,10 +42,8 @@ def apply(config: QuantConfig, changed: State) -> None:
         if side != "bias":
             quantizer = (config.input if side == "input" else config.output)(name, position)
             assert quantizer is not None
-            if (
-                field == "codes" and tensor is not None and tensor.dtype != quantizer.spec.dtype
-            ):  # `changes` may have widened them
-                tensor = tensor.to(quantizer.spec.dtype)
+            if field == "codes" and tensor is not None and tensor.dtype != quantizer.spec.dtype:
+                tensor = tensor.to(quantizer.spec.dtype)  # `changes` has widened them
             setattr(quantizer, field, tensor)
         elif tensor is None:
             config.corrections.pop(name, None)

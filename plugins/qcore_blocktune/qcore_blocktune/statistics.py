@@ -150,7 +150,7 @@ class Statistics:
 
 
 class ExpertStatistics:
-    """The statistics of each expert of a layer, on its own tokens. A token counts by the expert's share of its result."""
+    """Those of each expert of a layer, on its own tokens. A token counts by the expert's share of its result."""
 
     def __init__(self, layer: Layer, rows: int, feeds: int) -> None:
         self.layers = [layer]

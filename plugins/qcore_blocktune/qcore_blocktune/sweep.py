@@ -7,7 +7,7 @@ import math
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -41,7 +41,8 @@ class SweepOptions:
     cache_limit: int = 256 << 20
     #: Seconds after which no more is tuned.
     time_limit: float | None = None
-    #: A folder in which finished blocks are kept, and from which a killed run goes on.
+    #: A folder in which finished blocks are kept, and from which a killed run goes on. Without it, a long run keeps
+    #: them in the user's cache until its file is written.
     checkpoint: Path | None = None
     #: The same seed gives the same result on one machine.
     seed: int = 0
@@ -117,9 +118,13 @@ class Sweep:
         self.streams = {"float": job.executor(quantized=False), "quantized": job.executor()}
         self.ties = Ties(self.streams["quantized"].layers())
         self.records: list[dict[str, Any]] = []
-        folder = options.checkpoint if job.team.leads else None
-        self.checkpoint = folder and Checkpoint(folder, name, job, asdict(options))
-        self.finished = job.team.agree(list(self.checkpoint.finished()) if self.checkpoint else [])
+        self.checkpoint = Checkpoint(options.checkpoint, name, job, asdict(options)) if job.team.leads else None
+
+    def finished(self) -> Iterator[tuple[dict[str, Any], dict[Any, Any]]]:
+        """What the checkpoint holds, one block at a time."""
+        saved = self.checkpoint.finished() if self.checkpoint else iter(())
+        while block := self.job.team.agree(next(saved, None)):
+            yield block
 
     def frontier(self, samples: qcore.Samples, share: float, *streams: str) -> Frontier:
         """A frontier of this process's part of the samples, with a share of the cache."""
@@ -138,7 +143,7 @@ class Sweep:
             self.job.notes.append(f"{self.name} found no quantized layer to tune.")
             return
         with self.job.trial() as trial:
-            for record, changed in self.finished:
+            for record, changed in self.finished():
                 self._apply(changed)
                 self.records.append(record)
             self._walk(blocks, efforts, tune)
@@ -176,6 +181,9 @@ class Sweep:
                 bar.set_postfix_str(f"loss {loss:.3g}", refresh=False)
                 bar.update()
 
+            for block in blocks[:done] if done < len(blocks) else ():  # one by one, so each weight is read once
+                training.advance(block.operations[0])
+                held.advance(block.operations[0])
             for index, block in list(enumerate(blocks))[done:]:
                 record = {"name": block.name, "layers": list(dict.fromkeys(layer.name for layer in block.layers))}
                 if self.job.team.agree(time.monotonic() >= self.deadline):

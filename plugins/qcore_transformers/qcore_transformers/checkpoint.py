@@ -164,4 +164,4 @@ class Checkpoint:
         for name, other in [*((second, first) for first, second in pairs), *pairs]:
             if name not in tensors and other in tensors:
                 tensors[name] = tensors[other]
-        return tensors
+        return {name: tensors[name] for name in self._wanted if name in tensors}

@@ -8,6 +8,7 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,10 +19,11 @@ from torch import Tensor
 import qcore
 from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, QuantSpec, Recipe, Registry
 from qcore.errors import first_line, listing
+from qcore.execute import put_aside
 from qcore.graph import release
 from qcore.pipeline import WrittenFile
 from qcore.quant import Format, RequestedFormat, Rule
-from qcore_transformers import attachments, origin, weights
+from qcore_transformers import attachments, compressed_experts, origin, weights
 from qcore_transformers.bits import interleave
 from qcore_transformers.running import InTransformers
 
@@ -61,6 +63,8 @@ class _Target(qcore.Target):
         """Only the Linear layers are quantized, and the runtimes keep a language model's head in float."""
         parameters = origin.parameters(graph, _USER)
         linear = {parameters[f"{name}.weight"].operation for name in origin.linear_layers(graph)}
+        experts = {name: parameter for name, parameter in parameters.items() if parameter.experts}
+        linear |= {parameter.operation for parameter in experts.values()}
         for port, _ in config.items():
             if graph[port.operation] not in linear:
                 config.set(port, None)
@@ -75,6 +79,8 @@ class _Target(qcore.Target):
                 weight.spec = _dividing(weight.spec, graph.constants[operation.inputs[1]].shape[weight.spec.axis])
             if data and weight and not (weight.spec.bits == 8 and weight.spec.symmetric and weight.spec.signed):
                 raise InputError(f'"{operation.name}" has integer activations, which need symmetric 8-bit weights')
+        if experts:
+            compressed_experts.adjust(graph, config, experts, origin.model_of(graph, _USER).skeleton())
 
     def constrain(self, graph: Graph, config: QuantConfig) -> None:
         """A model is loaded with its scales in the type of its weights."""
@@ -82,7 +88,8 @@ class _Target(qcore.Target):
         for quantizer in config.quantizers():
             if quantizer.scale is not None:
                 scale = quantizer.scale.to(dtype).float().clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
-                quantizer.scale = quantizer.scale if scale.equal(quantizer.scale) else scale
+                if not scale.equal(quantizer.scale):
+                    quantizer.scale = put_aside(scale) if graph.annotations.untraced_by else scale
 
 
 def _dividing(spec: QuantSpec, length: int) -> QuantSpec:
@@ -128,6 +135,7 @@ class CompressedTensors:
         origin.refuse_corrections(config, _USER)
         model, parameters = origin.model_of(graph, _USER), origin.parameters(graph, _USER)
         layers = {name: parameters[f"{name}.weight"] for name in origin.linear_layers(graph)}
+        layers |= {name: parameter for name, parameter in parameters.items() if parameter.experts}
         layers = {name: weight for name, weight in layers.items() if weight.quantizer(config)}
         if stray := {port.operation for port, _ in config.items()} - {w.operation.name for w in layers.values()}:
             raise InputError(f'{_USER} cannot quantize "{min(stray)}"; quantize the model with this backend')
@@ -172,12 +180,16 @@ def _layout(weight: QuantSpec, data: Quantizer | None) -> str:
 
 def _quantization_config(graph: Graph, config: QuantConfig, layers: Mapping[str, origin.Parameter]) -> dict[str, Any]:
     schemes = defaultdict(list)
-    for name, layer in layers.items():
+    for name, layer in sorted(layers.items(), key=lambda item: bool(item[1].experts)):
         data, weight = config.input(layer.operation, 0), layer.quantizer(config)
         assert weight is not None
         scheme = {"weights": _arguments(weight.spec), "input_activations": data and _arguments(data.spec)}
-        schemes[json.dumps(scheme | {"format": _layout(weight.spec, data)})].append(name)
-    groups = [{"targets": names if len(schemes) > 1 else ["Linear"]} | json.loads(s) for s, names in schemes.items()]
+        schemes[json.dumps(scheme | {"format": _layout(weight.spec, data)}), bool(layer.experts)].append(name)
+    is_mixed = sum(not of_experts for _, of_experts in schemes) > 1
+    groups = [
+        {"targets": [compressed_experts.TARGET] if of_experts else names if is_mixed else ["Linear"]} | json.loads(text)
+        for (text, of_experts), names in schemes.items()
+    ]
     layouts = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
@@ -192,8 +204,14 @@ def _tensors(
     graph: Graph, config: QuantConfig, parameters: Mapping[str, origin.Parameter]
 ) -> Iterator[tuple[str, Tensor]]:
     dtype = origin.stored_type(graph)
+    skeleton = cache(origin.model_of(graph, _USER).skeleton)
     for name, parameter in parameters.items():
-        if weight := parameter.quantizer(config):
+        if (weight := parameter.quantizer(config)) and parameter.experts:
+            for own, codes, scale in compressed_experts.one_by_one(graph, parameter, weight, skeleton()):
+                for part, tensor in _linear(codes, scale, scale, weight.spec, None).items():
+                    yield own.removesuffix("weight") + part, _narrowed(tensor, dtype)
+            continue
+        if weight:
             parts = _linear(*parameter.coded(graph, weight), weight.spec, config.input(parameter.operation, 0))
         else:
             parts = {"weight": parameter.value(graph)}

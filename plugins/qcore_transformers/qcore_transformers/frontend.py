@@ -38,11 +38,7 @@ class TransformersFrontend:
     def trace(self, graph: Graph) -> Graph:
         model = origin.model_of(graph, "tracing")
         held = {name: parameter.value(graph) for name, parameter in origin.parameters(graph, "tracing").items()}
-        unused = {
-            name: tensor.float() if tensor.is_floating_point() else tensor
-            for name, tensor in origin.unused_parameters(graph)
-        }
-        module, found = model.build(weights.widened(held | unused))
+        module, found = model.build(weights.widened(held) | dict(origin.unused_parameters(graph)))
         loaded = Loaded(module.requires_grad_(False), module.state_dict(), {}, frozenset(found["missing_keys"]))
         traced, _ = capture(model, module)
         origin.remember(traced, model, loaded, origin.traced_sites(traced, loaded.tensors), {})

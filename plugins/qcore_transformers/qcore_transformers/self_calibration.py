@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import qcore
 from qcore import InputError
+from qcore.pipeline import Effort, ModelSize, graph_parts
 from qcore_transformers import origin
 from qcore_transformers.capture import feed_for
 from qcore_transformers.decoding import Decoder, decoder_of
@@ -20,6 +24,8 @@ _LENGTH = 128
 #: The most that the key-value cache of the texts that are written together may take.
 _CACHE_BYTES = 1 << 30
 _TOKENS_IN_A_FEED = 512
+#: Writing a token and then tuning on it takes as long as this many float passes.
+_PASSES = 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,9 @@ class SelfCalibrate:
         if not (is_decoder and decoder_of(job)):
             raise InputError('the pass "self-calibrate" needs a decoder from transformers, with its key-value cache')
 
+    def estimate(self, job: qcore.Job, size: ModelSize) -> Effort:
+        return Effort(_PASSES * self.share * size.tokens * size.products)
+
     def run(self, job: qcore.Job) -> None:
         texts = job.team.agree(self._texts(job) if job.team.leads else None)
         assert texts is not None
@@ -60,12 +69,26 @@ class SelfCalibrate:
         starts = torch.randint(vocabulary, (count, 1), generator=generator)
         if len(given) > 1 and len({int(row[0]) for row in given}) == 1:  # the token with which the model begins a text
             starts = torch.cat([given[0][:1].expand(count, 1), starts], 1)
-        decoder = decoder_of(job)
+        file = job.checkpoints.folder(*graph_parts(job.graph), starts, length, self.seed) / "texts.npy"
+        if file.exists():
+            return torch.from_numpy(np.load(file))
+        texts = self._continued(job, starts, length, generator)
+        job.checkpoints.save(file, partial(_save, texts, file))
+        return texts
+
+    def _continued(self, job: qcore.Job, starts: Tensor, length: int, generator: torch.Generator) -> Tensor:
+        decoder, count = decoder_of(job), len(starts)
         assert decoder is not None
         together = max(_CACHE_BYTES // (length * decoder.cache_bytes), 1)
         parts = starts.tensor_split(math.ceil(count / together))
         with job.progress(range(len(parts) * (length - starts.shape[1])), "writing text") as bar:
             return torch.cat([_write(decoder, part, length, generator, bar.update) for part in parts])
+
+
+def _save(texts: Tensor, file: Path) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with qcore.FilePlan(force=True).write(file) as scratch:
+        np.save(scratch, texts.numpy())
 
 
 @torch.no_grad()

@@ -184,7 +184,8 @@ def test_what_the_file_lacks_is_on_the_first_line(tmp_path, capsys):
     shutil.rmtree(folder)
     result = qcore.load_result(run)
     assert result.export(tmp_path / "second").left_out == ("value_head (0.2 MB)",)
-    lacking = {part.split()[0] for part in result.export(tmp_path / "text.onnx", "onnxruntime").left_out}
+    traced = qcore.quantize(run, backend="onnxruntime").export(tmp_path / "text.onnx")
+    lacking = {part.split()[0] for part in traced.left_out}
     assert lacking == {"value_head", "model.vision_tower", "model.multi_modal_projector"}
     loaded = type(whole).from_pretrained(tmp_path / "second")
     torch.testing.assert_close(loaded.model.vision_tower.state_dict(), whole.model.vision_tower.state_dict())

@@ -15,12 +15,15 @@ from qcore.execute.store import put_aside
 from qcore.graph import paging
 from qcore.graph.deferred import Deferred
 from qcore.graph.operation import Operation
+from qcore.pipeline.forecast import Effort, ModelSize
 from qcore.pipeline.job import Job
 from qcore.quant.config import BIAS_LIMIT
 from qcore.quant.formats import power_of_two_above
 from qcore.quant.quantizer import Quantizer
 
 _CLIPPING = torch.linspace(1, 0.5, 21).tolist()
+#: What choosing a weight's scale takes, in multiply-adds.
+_SPANNING, _SEARCHING = 200, 1000
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,12 @@ class Calibrate:
     def __post_init__(self) -> None:
         if not 0 <= self.tolerance < 1:
             raise InputError(f'"tolerance" must be at least 0 and below 1, not {self.tolerance}')
+
+    def estimate(self, job: Job, size: ModelSize) -> Effort:
+        """A scale and a zero point for about every 32 weights go to disk."""
+        return Effort(
+            size.weights * (_SEARCHING if job.recipe.weights.observer == "mse" else _SPANNING), size.weights / 4
+        )
 
     def run(self, job: Job) -> None:
         graph, watched, inputs = job.graph, {}, {}

@@ -31,7 +31,7 @@ def multiply(x: Tensor, matrix_of: Callable[[int], Tensor], chosen: Tensor) -> T
     return products[order.argsort()].unflatten(0, chosen.shape)
 
 
-def kernel(x: Tensor, weight: Tensor, chosen: Tensor, shares: Tensor, *, experts: int) -> Tensor:
+def kernel(x: Tensor, weight: Tensor, chosen: Tensor, shares: Tensor, *, experts: int, choices: int) -> Tensor:
     """The experts' matrices are one below the other. The shares are applied later, and only tell what matters."""
     return multiply(x, weight.chunk(experts).__getitem__, chosen)
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -117,7 +119,8 @@ class Outline:
             turned = rearranged(weight, lambda stack: stack.mT) if use.inputs_first else weight
             graph.constants[use.weight] = rearranged(turned, lambda stack: stack.flatten(0, 1))
             inputs, site = [x, use.weight, *routing], (1, use.inputs_first)
-            operation = graph.add(experts.TYPE, inputs, name=use.layer, domain=experts.DOMAIN, experts=count)
+            sizes: dict[str, Any] = {"experts": count, "choices": product.operands[1].value.shape[1]}
+            operation = graph.add(experts.TYPE, inputs, name=use.layer, domain=experts.DOMAIN, **sizes)
         self.sites[use.weight] = operation.name, *site
         if use.bias:
             operation = graph.add("Add", [operation.outputs[0], use.bias], name=f"{use.layer}.biased")
@@ -208,6 +211,4 @@ def _is_close(found: Tensor, expected: Tensor) -> bool:
 
 def _type_of(value: Tensor, words: Sequence[str | None]) -> ValueType:
     """`words` name those of the first axes that stay open."""
-    return ValueType(
-        value.dtype, (*(w or size for w, size in zip(words, value.shape, strict=False)), *value.shape[len(words) :])
-    )
+    return ValueType(value.dtype, tuple(word or size for word, size in zip_longest(words, value.shape)))
