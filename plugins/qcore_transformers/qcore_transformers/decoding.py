@@ -21,6 +21,8 @@ from qcore_transformers.modules.replay import hollow_of
 _PIECE = 1 << 20
 #: The share of an accelerator's free memory in which weights stay from one token to the next.
 _RESIDENT_SHARE = 0.6
+#: What transformers calls the cache, now and earlier.
+_CACHES = ("cache", "cache_params", PAST)
 
 
 class Decoder(Protocol):
@@ -69,10 +71,10 @@ class _Module(Runner):
 
     def step(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
         with self._hollow.run_by(self, self._device) as module:
-            key = "cache_params" if "cache_params" in inspect.signature(module.forward).parameters else PAST
+            key = next(name for name in _CACHES if name in inspect.signature(module.forward).parameters)
             new = tokens if cache is None else tokens[:, -1:]
             outputs = module(input_ids=new.to(self._device), **{key: cache}, use_cache=True, return_dict=True)
-        return outputs.logits[:, -1], outputs.get(key)
+        return outputs.logits[:, -1], next((outputs[name] for name in _CACHES if name in outputs), None)
 
     def _stored(self, name: str) -> Tensor:
         if name in self._resident:

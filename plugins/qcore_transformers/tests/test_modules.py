@@ -182,7 +182,7 @@ def test_a_saved_run_needs_no_folder_and_no_module_in_memory(zoo, saved, tmp_pat
     again = qcore.load_result(run)
     torch.testing.assert_close(logits(again.graph, again.config), expected)
     with pytest.raises(InputError, match="quantize it again with that backend"):
-        again.export(tmp_path / "model.onnx")
+        again.export(tmp_path / "model.onnx", "onnxruntime")
 
 
 def test_a_checkpoint_that_changes_under_a_run_is_refused(zoo, saved, tmp_path):
