@@ -82,6 +82,7 @@ def graph_parts(graph: Graph) -> Iterator[object]:
 
 
 def digest_of(parts: Iterable[object]) -> str:
+    """A hash of tensors by their content, and of anything else by its `repr`."""
     digest = hashlib.sha256()
     for part in parts:
         if isinstance(part, Deferred):

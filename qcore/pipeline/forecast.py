@@ -40,6 +40,8 @@ class ModelSize:
 
 @dataclass(frozen=True)
 class Effort:
+    """What a pass will take."""
+
     #: Its time, counted in the multiply-adds that a large matrix product does meanwhile.
     products: float = 0
     #: The bytes of temporary files, and of checkpoints.
