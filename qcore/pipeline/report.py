@@ -33,6 +33,7 @@ _SPEED = ("float_ms", "quantized_ms", "speedup", "timed_batch")
 def make_report(job: Job, proof: Proof | None) -> dict[str, Any]:
     figures = _figures(job, proof) if proof else UNMEASURED
     caveats = proof.evaluation.caveats() if proof and proof.evaluation else []
+    caveats += [warning for warning in proof.samples.warnings if warning not in job.warnings] if proof else []
     return {
         **figures,
         "recipe": job.recipe.name,

@@ -92,7 +92,7 @@ class Runner(Protocol):
         raise NotImplementedError(f"{type(self).__name__} has no method run(feed)")
 
     def accepted(self, samples: Samples) -> Samples:
-        """The samples to measure on: these, or the nearest that the runtime can take."""
+        """The samples to measure on: these, or the nearest that the runtime can take. Their warnings are reported."""
         return samples
 
     def timer(self, feed: Feed) -> Timer:

@@ -1,3 +1,5 @@
+import copy
+import json
 import os
 import random
 import shutil
@@ -46,8 +48,55 @@ DECODERS = {
         "pieces",
         DECODER | {"original_max_position_embeddings": 32, "partial_rotary_factor": 0.5, "rope_parameters": LONGROPE},
     ),
-    "gpt2": ("bytes", {"n_embd": 64, "n_head": 4, "n_layer": 1, "n_positions": 64, "initializer_range": 0.1}),
+    "gpt2": (
+        "bytes", {"n_embd": 64, "n_head": 4, "n_layer": 1, "n_positions": 64, "n_ctx": 64, "initializer_range": 0.1}
+    ),
 }  # fmt: skip
+TWO, FOUR = DECODER | {"num_hidden_layers": 2}, DECODER | {"num_hidden_layers": 4}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GRANITE = {"embedding_multiplier": 2.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+YARN = LONG | {"rope_type": "yarn", "factor": 2.0}
+MINISTRAL = YARN | {"beta_fast": 4.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5}
+WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "head_dim": 32}
+DELTA_NET = TWO | {"layer_types": ["linear_attention", "full_attention"], "full_attention_interval": 2, "head_dim": 32}
+DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+DELTA_NET |= {"linear_key_head_dim": 64, "linear_value_head_dim": 64}
+DELTA_NET |= {"rope_parameters": {"rope_theta": 100.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}}
+GEMMA4 = FOUR | WINDOWS | {"layer_types": WINDOWS["layer_types"] * 2, "global_head_dim": 64}
+#: As the small models have it, and as the large ones do.
+GEMMA4_SMALL = GEMMA4 | {"vocab_size_per_layer_input": 384, "hidden_size_per_layer_input": 32}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
+GEMMA4_LARGE = GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_LARGE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+#: More decoders, for the backends that need no traced graph.
+UNTRACED = {
+    "smollm3": ("bytes", FOUR),
+    "granite": ("bytes", DECODER | GRANITE),
+    "olmo2": ("bytes", DECODER),
+    "ministral3": ("bytes", DECODER | {"head_dim": 32, "rope_parameters": MINISTRAL}),
+    "mixtral": ("pieces", DECODER | EXPERTS),
+    "granitemoe": ("bytes", DECODER | EXPERTS | GRANITE | {"tie_word_embeddings": True}),
+    "qwen3_moe": ("bytes", DECODER | QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "gpt_oss": ("bytes", TWO | EXPERTS | WINDOWS | {"rope_parameters": YARN}),
+    "qwen3_5_text": ("bytes", DELTA_NET),
+    "qwen3_5_moe_text": ("bytes", DELTA_NET | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "lfm2": ("bytes", TWO | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 32}),
+    "gemma4_text": ("bare pieces", GEMMA4_LARGE),
+}
+EYES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 14}
+#: Decoders inside models that also see, each with the type of its language model and the settings of its tower.
+WRAPPED = {
+    "gemma3": ("pieces", DECODERS["gemma3_text"][1], "gemma3_text", EYES | {"image_size": 224}),
+    "gemma4": ("bare pieces", GEMMA4_SMALL, "gemma4_text", EYES | {"num_key_value_heads": 2, "head_dim": 16}),
+    "mistral3": ("bytes", DECODER | {"head_dim": 32}, "mistral", EYES | {"model_type": "pixtral"}),
+}
+#: Models of sentence-transformers, each with its type and how it pools.
+EMBEDDERS = {
+    "bert_embedding": ("words", DECODER, "bert", "mean_tokens"),
+    "qwen3_embedding": ("bytes", DECODER | {"head_dim": 32}, "qwen3", "lasttoken"),
+}
+TEXT_MODELS = DECODERS | UNTRACED | WRAPPED | EMBEDDERS
 
 
 def sentences(count, seed=0):
@@ -57,7 +106,12 @@ def sentences(count, seed=0):
 
 @cache
 def tokenizer_of(kind):
-    """A byte-level BPE as GPT-2 has, or a SentencePiece BPE as Llama 2 has."""
+    """A byte-level BPE as GPT-2 has, a SentencePiece BPE as Llama 2 or, bare, as Gemma has, or BERT's WordPiece."""
+    if kind == "words":
+        letters = sorted(set(WORDS.lower().replace(" ", "") + "abcdefghijklmnopqrstuvwxyz:"))
+        pieces = ["[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+        pieces += ["the", "small", "model", "row", "hold", "cafe"]
+        return transformers.BertTokenizer(vocab={piece: index for index, piece in enumerate(pieces)})
     specials = ["<unk>", "<s>", "</s>"]
     if kind == "bytes":
         core = tokenizers.Tokenizer(models.BPE())
@@ -74,7 +128,8 @@ def tokenizer_of(kind):
         merges = [(p[:cut], p[cut:]) for p in pieces for cut in range(len(p)) if {p[:cut], p[cut:]} <= set(pieces)]
         vocabulary = {token: index for index, token in enumerate(tokens)}
         core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
-        core.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        start = [] if kind == "bare pieces" else [normalizers.Prepend("▁")]
+        core.normalizer = normalizers.Sequence([*start, normalizers.Replace(" ", "▁")])
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
         core.decoder = decoders.Sequence(steps)
         core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
@@ -108,10 +163,23 @@ class Zoo:
 
     def _build(self, name):
         tokens = {"vocab_size": 384, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0}
-        if name in DECODERS:
-            kind, settings = DECODERS[name]
-            config = transformers.AutoConfig.for_model(name, **settings, **tokens)
+        if name in DECODERS or name in UNTRACED:
+            kind, settings = TEXT_MODELS[name]
+            config = transformers.AutoConfig.for_model(name, **copy.deepcopy(settings), **tokens)
             self.save(name, transformers.AutoModelForCausalLM, config, tokenizer_of(kind))
+        elif name in WRAPPED:
+            kind, settings, inner, eyes = WRAPPED[name]
+            text = settings | tokens | {"model_type": inner}
+            config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=dict(eyes))
+            self.save(name, transformers.AutoModelForImageTextToText, config, tokenizer_of(kind))
+        elif name in EMBEDDERS:
+            kind, settings, inner, pooling = EMBEDDERS[name]
+            config = transformers.AutoConfig.for_model(inner, **settings | tokens | {"num_key_value_heads": 4})
+            self.save(name, transformers.AutoModel, config, tokenizer_of(kind))
+            (folder := self.root / name / "1_Pooling").mkdir()
+            (folder / "config.json").write_text(json.dumps({f"pooling_mode_{pooling}": True}))
+            modules = [{"path": folder.name, "type": "sentence_transformers.models.Pooling"}]
+            (folder.parent / "modules.json").write_text(json.dumps(modules))
         elif name == "bert":
             config = transformers.BertConfig(**SMALL, **tokens, max_position_embeddings=32, num_labels=3)
             self.save(name, transformers.AutoModelForSequenceClassification, config, tokenizer_of("bytes"))
@@ -151,7 +219,7 @@ class Zoo:
         return feed_for(self.graph(name), {"input_ids": torch.tensor([tokens])})
 
     def tokenizer(self, name):
-        return tokenizer_of(DECODERS[name][0] if name in DECODERS else "bytes")
+        return tokenizer_of(TEXT_MODELS[name][0] if name in TEXT_MODELS else "bytes")
 
     def graph(self, name):
         if name not in self._graphs:

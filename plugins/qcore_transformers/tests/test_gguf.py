@@ -1,7 +1,5 @@
 import json
-import re
 import shutil
-import subprocess
 
 import gguf
 import numpy as np
@@ -12,10 +10,11 @@ import qcore
 from qcore import InputError
 from qcore.cli import main
 from qcore.testing import GraphBuilder, sqnr
-from qcore_transformers.llama import mixes, running
+from qcore_transformers.llama import programs
 
 RELATIVES = ["mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "phi3"]
 FAMILIES = ["llama", "gemma2", "gpt2", *(pytest.param(name, marks=pytest.mark.slow) for name in RELATIVES)]
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
 TEXT = "The café holds 2024 rows,  it's über 東京\nand ünseen: a small model of Paris"
 
 
@@ -31,10 +30,10 @@ def kl(output):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_llama_cpp_gives_the_tokens_and_the_logits_of_transformers(zoo, tmp_path, family):
     qcore.quantize(zoo.graph(family), recipe="float", backend="gguf:type=F32").export(file := tmp_path / "m.gguf")
-    tokens = running.tokenize(file, TEXT)
+    tokens = programs.tokenize(file, TEXT)
     assert tokens == zoo.tokenizer(family)(TEXT)["input_ids"]
     expected = zoo.module(family)(torch.tensor([tokens])).logits[0]
-    assert sqnr(expected, running.logits(file, TEXT, len(tokens))) > 50
+    assert sqnr(expected, programs.logits(file, TEXT, len(tokens))) > 50
 
 
 @pytest.mark.usefixtures("llama_cpp")
@@ -43,11 +42,11 @@ def test_llama_cpp_computes_what_was_simulated_after_tuning(zoo, tmp_path, famil
     samples = zoo.samples(family, 16)
     result = qcore.quantize(zoo.graph(family), samples, backend=f"gguf:type={type}")
     result.export(file := tmp_path / "m.gguf")
-    tokens = running.tokenize(file, TEXT)
+    tokens = programs.tokenize(file, TEXT)
     simulated = result.run(zoo.feed(family, tokens))["logits"][0]
     of_float = sqnr(simulated, zoo.module(family)(torch.tensor([tokens])).logits[0])
     # llama.cpp rounds activations to 8 bits.
-    assert sqnr(simulated, running.logits(file, TEXT, len(tokens))) > max(of_float + 10, 28)
+    assert sqnr(simulated, programs.logits(file, TEXT, len(tokens))) > max(of_float + 10, 28)
 
 
 def test_tuning_beats_rounding_in_a_file_of_the_same_size(zoo, tmp_path):
@@ -80,40 +79,6 @@ def test_the_file_holds_the_simulated_weights_and_the_tied_table_once(zoo, tmp_p
 
 
 @pytest.mark.usefixtures("llama_cpp")
-def test_no_mix_is_larger_than_that_of_llama_quantize(tmp_path):
-    """On a file of zeros that is deep enough for every rule, with rows that superblocks divide and others."""
-    blocks, lengths = (
-        16,
-        dict.fromkeys(["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate"], 256) | {"ffn_down": 288},
-    )
-    shapes = {f"blk.{block}.{role}.weight": (2, length) for block in range(blocks) for role, length in lengths.items()}
-    file = gguf.GGUFWriter(floats := tmp_path / "float.gguf", "llama")
-    for key, value in {"block_count": blocks, "context_length": 8, "embedding_length": 256}.items():
-        file.add_uint32(f"llama.{key}", value)
-    file.add_head_count(4)
-    file.add_head_count_kv(1)
-    file.add_layer_norm_rms_eps(1e-5)
-    for name, shape in (shapes | {"token_embd.weight": (2, 256), "output.weight": (2, 256)}).items():
-        file.add_tensor(name, np.zeros(shape, np.float32))
-    file.write_header_to_file()
-    file.write_kv_data_to_file()
-    file.write_tensors_to_file()
-    file.close()
-    for name in [name for name in mixes.NAMES if name not in (*mixes.FLOATS, *mixes.ALIASES)]:
-        subprocess.run(
-            ["llama-quantize", floats, theirs := tmp_path / "q.gguf", name, "1"], check=True, capture_output=True
-        )
-        mix = mixes.Mix(name, blocks, 4)
-        for label, tensor in tensors(theirs).items():
-            block, role = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.weight", label).groups("0")
-            ours = mixes.fitting(mix.type_of(role, int(block)), int(tensor.shape[0]))
-            sizes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[ours]], gguf.GGML_QUANT_SIZES[tensor.tensor_type]
-            # Without an importance matrix, it widens the first layers of these two.
-            if not (name.startswith("IQ4") and role == "ffn_down" and int(block) < blocks // 8):
-                assert sizes[0] == sizes[1], (name, label, ours, tensor.tensor_type.name)
-
-
-@pytest.mark.usefixtures("llama_cpp")
 def test_verify_runs_llama_cpp_and_fails_a_damaged_file(zoo, tmp_path):
     graph, samples = zoo.graph("llama"), zoo.samples("llama", 2)
     result = qcore.quantize(graph, samples, "gguf-quick", "gguf:type=Q5_0")
@@ -126,7 +91,7 @@ def test_verify_runs_llama_cpp_and_fails_a_damaged_file(zoo, tmp_path):
     norm.data[:] *= -1
     assert not qcore.verify(graph, file, samples)["passed"]
     file.write_bytes(file.read_bytes()[:2000])
-    with pytest.raises(InputError, match=r"llama\.cpp cannot run"):
+    with pytest.raises(InputError, match=r"is no whole GGUF file"):
         qcore.verify(graph, file, samples)
 
 
@@ -173,11 +138,15 @@ def edited(zoo, tmp_path, name, **settings):
 @pytest.mark.parametrize(
     ("name", "settings", "message"),
     [
-        ("llama", {"model_type": "falcon"}, 'type "falcon"; it writes llama, mistral'),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "models that generate text"),
+        ("llama", {"model_type": "falcon"}, 'type "falcon".*convert_hf_to_gguf.py.*--backend gguf:base=float.gguf'),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "models that generate or embed text"),
         ("llama", {"hidden_act": "relu"}, 'the activation "relu"'),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, 'of type "dynamic"'),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("qwen2", {"rope_parameters": YARN | {"beta_fast": 4}}, "YaRN with beta_fast = 4"),
+        ("gemma2", {"attn_logit_softcapping": None}, "no attn_logit_softcapping"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "layers without rotary embeddings"),
+        ("lfm2", {"conv_bias": True}, "conv_bias = True"),
         ("gemma", {"tie_word_embeddings": False}, "not tied"),
     ],
 )

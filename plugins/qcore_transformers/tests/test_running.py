@@ -8,7 +8,7 @@ import qcore
 from qcore.pipeline import WrittenFile
 from qcore_transformers import running
 from qcore_transformers.llama import writer
-from qcore_transformers.llama.running import LlamaCpp
+from qcore_transformers.llama.backend import Gguf
 
 
 def scaled(graph, factors):
@@ -72,9 +72,9 @@ def test_values_that_overflow_the_cache_fail_by_the_name_of_their_tensor(zoo, tm
 
 @pytest.mark.usefixtures("llama_cpp")
 def test_a_tensor_that_was_packed_wrongly_is_named(zoo, tmp_path, monkeypatch):
-    def blocks(architecture, name, *arguments, right=writer._blocks):
-        content = right(architecture, name, *arguments)
-        return content.flip(0) if name == "blk.0.ffn_up.weight" else content
+    def blocks(source, config, matrix, type, right=writer._blocks):
+        is_wrong = "model.layers.0.mlp.up_proj.weight" in matrix.parameters
+        return [piece.flip(0) if is_wrong else piece for piece in right(source, config, matrix, type)]
 
     monkeypatch.setattr(writer, "_blocks", blocks)
     result = qcore.quantize(zoo.graph("qwen3"), zoo.samples("qwen3"), "gguf-quick", "gguf:type=Q8_0")
@@ -90,7 +90,7 @@ def test_llama_cpp_runs_samples_of_any_length_with_an_odd_vocabulary(zoo, tmp_pa
     for part in (module, zoo.tokenizer("gpt2")):
         part.save_pretrained(tmp_path / "model")
     result = qcore.quantize(tmp_path / "model", recipe="float", backend="gguf:type=F32")
-    runner = LlamaCpp(WrittenFile(result.export(tmp_path / "m.gguf").path, result.graph))
+    runner = Gguf().open(WrittenFile(result.export(tmp_path / "m.gguf").path, result.graph))
     words = zoo.tokenizer("gpt2")(zoo.text.read_text(encoding="utf-8"))["input_ids"]
     noise = torch.randint(3, 370, (64,), generator=torch.Generator().manual_seed(0)).tolist()  # as text it is longer
     feeds = [zoo.feed("gpt2", tokens) for tokens in (words[:1], words[:9], words[:10], words[:11], noise)]

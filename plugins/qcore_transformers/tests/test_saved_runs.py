@@ -6,6 +6,7 @@ import zipfile
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import gguf
 import pytest
 import safetensors.torch
 import torch
@@ -114,7 +115,10 @@ def released(tmp_path):
 def test_a_released_run_exports_as_it_did_and_is_then_saved_whole(released, zoo, tmp_path):
     run, folder = released
     (result := qcore.load_result(run)).export(file := tmp_path / "model.gguf")
-    assert file.read_bytes() == (RELEASED / "model.gguf").read_bytes()
+    now, then = gguf.GGUFReader(file), gguf.GGUFReader(RELEASED / "model.gguf")
+    assert {t.name: t.data.tobytes() for t in now.tensors} == {t.name: t.data.tobytes() for t in then.tensors}
+    for name in then.fields.keys() - {"GGUF.kv_count"}:  # it has gained keys
+        assert now.fields[name].contents() == then.fields[name].contents()
     result.save(run)
     shutil.rmtree(folder)
     qcore.quantize(run, zoo.text, "w8", "onnx-folder", samples=2).export(tmp_path / "out")

@@ -209,7 +209,7 @@ def _report(checks: _Checks, backend: Backend, device: dict[str, Any] | None) ->
         "bytes_after": _size(checks.file.path, findings.files, backend),
         "broken_rules": list(findings.broken_rules),
         "notes": notes,
-        "warnings": [*findings.warnings, *screen(samples).warnings, *caveats],
+        "warnings": [*findings.warnings, *samples.warnings, *screen(samples).warnings, *caveats],
         **findings.details,
         "failures": failures,
         **({"dumps": device} if device else {}),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from qcore import Executor, Operation
 from qcore.graph import release
-from qcore_transformers.llama.families import role
+from qcore_transformers.llama.description import role
 from qcore_transformers.origin import Parameter
 
 _HALF = torch.finfo(torch.float16)
@@ -44,5 +44,5 @@ def first_overflow(
                 found.append(f'the {side} of "{name}" reaches {peak:.3g}, past the {_HALF.max:,.0f} of float16')
 
     with torch.no_grad():
-        executor.run(feed, ["logits"], watch=watch)
+        executor.run(feed, list(executor.graph.outputs)[:1], watch=watch)
     return next(iter(found), None)

@@ -2,25 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+import re
 
+from qcore_transformers.llama.container import key
+from qcore_transformers.llama.description import HEAD, Description, block_of, role
 from qcore_transformers.llama.formats import SUPERBLOCK
 from qcore_transformers.llama.types import TYPES
 
 FLOATS = ("F16", "F32")
 _MIXED = ("Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "Q3_K_L", "Q3_K_M", "Q3_K_S")
-NAMES = (*FLOATS, *TYPES, *_MIXED)
+#: The types of a tensor, from the widest to the narrowest.
+ORDER = (*FLOATS, *TYPES)
+NAMES = (*ORDER, *_MIXED)
 ALIASES = {"Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}
 #: For rows that superblocks do not divide.
 _SUBSTITUTES = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0", "IQ4_XS": "IQ4_NL", "Q3_K": "IQ4_NL", "Q2_K": "IQ4_NL"}
-#: The tensors that have a wider type in every block of a mix.
+#: The kinds of tensor that have a wider type in every block of a mix.
 _WIDER = {
-    "Q2_K": {"attn_v": "Q3_K", "attn_output": "Q3_K", "ffn_down": "Q3_K"},
-    "Q3_K_M": {"attn_v": "Q4_K", "attn_qkv": "Q4_K", "attn_output": "Q4_K", "ffn_down": "Q4_K"},
-    "Q3_K_L": {"attn_v": "Q5_K", "attn_qkv": "Q5_K", "attn_output": "Q5_K", "ffn_down": "Q5_K"},
+    "Q2_K": {"values": "Q3_K", "attn_output": "Q3_K", "down": "Q3_K"},
+    "Q3_K_M": {"values": "Q4_K", "attn_output": "Q4_K", "down": "Q4_K"},
+    "Q3_K_L": {"values": "Q5_K", "attn_output": "Q5_K", "down": "Q5_K"},
 }
+_VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
 #: With this many query heads to each value head, the values' weight is small enough to be widened for little.
 _MANY_QUERIES = 4
+#: In a model with just so many experts, as Mixtral has, attention is widened.
+_FEW_EXPERTS = 8
+_WITH_WIDE_OUTPUT = ("Q2_K", "Q3_K_S", "Q3_K_M", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q4_K_M")
+#: The matrices that llama.cpp wants in float: norms, routers, tables of positions, kernels of convolutions and other
+#: small ones.
+_FLOAT_MATRICES = re.compile(
+    r"_norm\.|ffn_gate_inp\.|tid2eid|altup|laurel|per_layer_model_proj|position_embd|token_types|conv1d|shortconv\.conv"
+    r"|indexer\.[kq]_proj|attn_rel_b|time_mix_(first|[wvag]\d|decay_w\d|lerp_fused)\."
+)
 
 
 def main_type(mix: str) -> str:
@@ -28,36 +43,80 @@ def main_type(mix: str) -> str:
     return "Q8_0" if mix in FLOATS else mix[:-2] if mix in _MIXED else mix
 
 
-@dataclass(frozen=True)
-class Mix:
-    name: str
-    blocks: int
-    queries_per_key: int
+def is_quantized(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether `llama-quantize` would store this tensor in blocks."""
+    return math.prod(shape[:-1]) > 1 and name.endswith(".weight") and not _FLOAT_MATRICES.search(name)
 
-    def type_of(self, role: str, block: int) -> str:
-        """The type for a tensor such as "ffn_down", whatever the length of its rows."""
+
+class Mix:
+    """One of those names, for one model."""
+
+    def __init__(self, name: str, description: Description) -> None:
+        self.name, keys = name, description.keys
+        self._blocks, self._is_tied = key(keys, "{arch}.block_count"), HEAD not in description.tensors
+        #: The tensors with attention's values, which not every block of a hybrid has.
+        self._values = sorted((name for name in description.tensors if _kind(name) == "values"), key=block_of)
+        heads = _of_first_block(key(keys, "{arch}.attention.head_count", 0))
+        key_heads = _of_first_block(key(keys, "{arch}.attention.head_count_kv", heads))
+        self._has_many_queries = 0 < key_heads * _MANY_QUERIES <= heads
+        self._has_few_experts = key(keys, "{arch}.expert_count") == _FEW_EXPERTS
+        self._is_falcon = key(keys, "general.architecture") == "falcon"
+
+    def type_of(self, tensor: str) -> str:
+        """The type for a tensor such as "blk.3.ffn_down.weight", whatever the length of its rows."""
         if self.name in FLOATS:
             return self.name
-        if role == "output":
+        kind = _kind(tensor)
+        if kind == "output" or (self._is_tied and kind.endswith("token_embd")):
             return "Q8_0" if self.name == "Q8_0" else "Q6_K"
-        return self._exception(role, block) or _WIDER.get(self.name, {}).get(role, main_type(self.name))
+        if self._has_few_experts and kind in ("values", "attn_k"):
+            return "Q8_0"
+        if self._has_few_experts and kind == "attn_output":
+            return "Q5_K" if self.name in _WITH_WIDE_OUTPUT else main_type(self.name)
+        if self._is_falcon and kind in ("down", "attn_output"):  # narrower than the usual ones
+            return "Q4_K" if self.name == "Q3_K_L" else main_type(self.name)
+        exception = None
+        if kind == "values":
+            exception = self._for_values(self._values.index(tensor))
+        elif kind == "down":
+            exception = self._for_down(block_of(tensor))
+        return exception or _WIDER.get(self.name, {}).get(kind, main_type(self.name))
 
-    def _exception(self, role: str, block: int) -> str | None:
-        values, down, eighth = role in ("attn_v", "attn_qkv"), role == "ffn_down", self.blocks // 8
-        if self.name in ("Q4_K_M", "Q5_K_M") and (values or down):
-            at_an_end = not eighth <= block < 7 * self.blocks // 8
-            return "Q6_K" if at_an_end or (block - eighth) % 3 == 2 else None
-        if self.name == "Q4_K_S" and ((values and block < 4) or (down and block < eighth)):
+    def _for_values(self, position: int) -> str | None:
+        if self.name in ("Q4_K_M", "Q5_K_M") and _gets_more_bits(position, len(self._values)):
+            return "Q6_K"
+        if position < {"Q4_K_S": 4, "Q3_K_M": 2}.get(self.name, 0):
             return "Q5_K"
-        if self.name == "Q3_K_M" and ((values and block < 2) or (down and block < self.blocks // 16)):
-            return "Q5_K"
-        if values and self.queries_per_key >= _MANY_QUERIES:
+        if self._has_many_queries:
             return {"Q2_K": "Q4_K", "IQ4_NL": "Q5_K", "IQ4_XS": "Q5_K"}.get(self.name)
         return None
 
+    def _for_down(self, block: int) -> str | None:
+        if self.name in ("Q4_K_M", "Q5_K_M") and _gets_more_bits(block, self._blocks):
+            return "Q6_K"
+        return "Q5_K" if block < {"Q4_K_S": self._blocks // 8, "Q3_K_M": self._blocks // 16}.get(self.name, 0) else None
+
+
+def _kind(tensor: str) -> str:
+    if role(tensor) in _VALUES and tensor.endswith(".weight"):
+        return "values"
+    return "down" if role(tensor).startswith("ffn_down") else role(tensor)
+
+
+def _of_first_block(value: int | list[int]) -> int:
+    return value[0] if isinstance(value, list) else value
+
+
+def _gets_more_bits(position: int, count: int) -> bool:
+    """The first and the last eighth do, and every third between them."""
+    eighth = count // 8
+    return not eighth <= position < 7 * count // 8 or (position - eighth) % 3 == 2
+
 
 def fitting(name: str, length: int) -> str | None:
-    """The type, or its substitute for rows of this length. None if no block divides them."""
+    """The type, or its substitute for rows of this length. None for a float type, or if no block divides the rows."""
+    if name in FLOATS:
+        return None
     if length % SUPERBLOCK:
         name = _SUBSTITUTES.get(name, name)
     return None if length % TYPES[name].span else name

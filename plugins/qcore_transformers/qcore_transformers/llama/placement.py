@@ -4,61 +4,92 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import qcore
 from qcore import Graph, Operation, QuantConfig, QuantSpec
 from qcore.quant import RequestedFormat
-from qcore_transformers import origin
-from qcore_transformers.llama import mixes
-from qcore_transformers.llama.families import HEAD, TABLE, Architecture, block_of, role
-from qcore_transformers.llama.halves import fits_float16
+from qcore_transformers.llama import base, layout, mixes
+from qcore_transformers.llama.description import Description, Matrix
+from qcore_transformers.llama.source import Source
 from qcore_transformers.llama.types import TYPES
-
-USER = "the backend gguf"
 
 
 def spec_of(name: str, axis: int = 0) -> QuantSpec:
     return QuantSpec(kind=TYPES[name], axis=axis, **TYPES[name].defaults)
 
 
-def tensors_of(graph: Graph) -> tuple[Architecture, dict[str, origin.Parameter]]:
-    """The model's parameters by their names in the file."""
-    architecture, parameters = Architecture(origin.model_of(graph, USER)), origin.parameters(graph, USER)
-    return architecture, {architecture.tensor_name(name): parameter for name, parameter in parameters.items()}
+@dataclass(frozen=True)
+class _Group:
+    """Parameters that must have one type, as they share a tensor or one holds several; and those tensors."""
+
+    parameters: frozenset[str]
+    tensors: frozenset[str]
 
 
 @dataclass(frozen=True)
 class GgufTarget(qcore.Target):
     #: As `llama-quantize` spells it.
     mix: str = "Q4_K_M"
+    #: The float file that describes the model, unless its family's table does.
+    base: Path | None = None
+
+    def describe(self, source: Source) -> Description:
+        return base.describe(source, self.base) if self.base else layout.describe(source)
 
     def adjust(self, graph: Graph, config: QuantConfig, requested: Mapping[Operation, RequestedFormat]) -> None:
         """Give each matrix the type that a rule asks for, or else the mix's; or its substitute, if it does not fit."""
-        architecture, tensors = tensors_of(graph)
-        mix = mixes.Mix(self.mix, architecture.blocks, architecture.heads // architecture.key_heads)
-        asked = {name: requested[tensor.operation].weights for name, tensor in tensors.items()}
-        is_tied = tensors[TABLE].value(graph).equal(tensors[HEAD].value(graph))
-        for name, tensor in tensors.items():
-            if (quantizer := tensor.quantizer(config)) is None:
+        source = Source(graph)
+        description = self.describe(source)
+        mix, groups = mixes.Mix(self.mix, description), _groups(description)
+        choices: dict[_Group, tuple[str | None, str]] = {}
+        for name, parameter in source.parameters.items():
+            if (quantizer := parameter.quantizer(config)) is None:
                 continue
-            # A tied table and head are stored once, so what is asked for either holds for both.
-            names = (name, HEAD, TABLE) if is_tied and name in (TABLE, HEAD) else (name,)
-            pinned = next((str(asked[other].kind) for other in names if asked[other].kind), None)
-            wanted = pinned or mix.type_of("output" if len(names) > 1 else role(name), block_of(name))
-            length = graph.constants[tensor.operation.inputs[tensor.index]].shape[quantizer.spec.axis]
-            chosen = None if wanted in mixes.FLOATS else mixes.fitting(wanted, length)
-            if role(name) == "position_embd":
-                chosen, reason = None, "llama.cpp adds positions in float"
-            elif not all(asked[other].quantize for other in names):
-                chosen, reason = None, "it is tied to a weight that stays float"
-            elif not fits_float16(tensor.value(graph)):
-                chosen, reason = None, "float32, as its weights lie outside the range of float16"
-            elif chosen != wanted and wanted not in mixes.FLOATS:
-                reason = f"{chosen or 'float16'}, as the blocks of {wanted} do not divide rows of {length}"
-            else:
-                reason = (pinned and requested[tensor.operation].reason) or wanted
-            config.reasons[tensor.operation.name] = reason
+            if (group := groups.get(name)) and group not in choices:
+                choices[group] = _choose(group, source, description, mix, requested)
+            chosen, reason = choices[group] if group else (None, "llama.cpp takes it as it is")
+            config.reasons[parameter.operation.name] = reason
             if chosen:
                 quantizer.spec = spec_of(chosen, quantizer.spec.axis)
             else:
-                config.set_input(tensor.operation, tensor.index, None)
+                config.set_input(parameter.operation, parameter.index, None)
+
+
+def _groups(description: Description) -> dict[str, _Group]:
+    """By parameter, for those in tensors that may be quantized."""
+    groups: dict[str, _Group] = {}
+    for name, tensor in description.tensors.items():
+        if not (isinstance(tensor, Matrix) and mixes.is_quantized(name, tensor.shape)):
+            continue
+        tied = {other for other, stored in description.ties.items() if stored in tensor.parameters}
+        earlier = [groups[parameter] for parameter in tensor.parameters if parameter in groups]
+        group = _Group(
+            frozenset(tensor.parameters).union(tied, *(other.parameters for other in earlier)),
+            frozenset({name}).union(*(other.tensors for other in earlier)),
+        )
+        groups.update(dict.fromkeys(group.parameters, group))
+    return groups
+
+
+def _choose(
+    group: _Group,
+    source: Source,
+    description: Description,
+    mix: mixes.Mix,
+    requested: Mapping[Operation, RequestedFormat],
+) -> tuple[str | None, str]:
+    """A type, or None for float, and the reason. Where the mix has several for a group, the narrowest."""
+    operations = [source.parameters[name].operation for name in sorted(group.parameters)]
+    asked = [requested[operation] for operation in operations if operation in requested]
+    if len(asked) < len(operations) or not all(request.weights.quantize for request in asked):
+        return None, "it is stored with a weight that stays float"
+    if not all(map(source.fits_float16, group.parameters)):
+        return None, "float32, as its weights lie outside the range of float16"
+    pinned = next((request for request in asked if request.weights.kind), None)
+    wanted = str(pinned.weights.kind) if pinned else max(map(mix.type_of, group.tensors), key=mixes.ORDER.index)
+    length = description.tensors[min(group.tensors)].shape[-1]
+    chosen = mixes.fitting(wanted, length)
+    if chosen != wanted and wanted not in mixes.FLOATS:
+        return chosen, f"{chosen or 'float16'}, as the blocks of {wanted} do not divide rows of {length}"
+    return chosen, (pinned and pinned.reason) or wanted

@@ -1,109 +1,125 @@
-"""Writing a GGUF file, one tensor at a time."""
+"""Writing a description's file with the model's matrices, some rows at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
 import gguf
-import numpy as np
 import torch
+from gguf import GGUFValue, GGUFValueType
 from torch import Tensor
 
-from qcore import Graph, InputError, QuantConfig, Quantizer
+from qcore import InputError, QuantConfig, Quantizer
 from qcore.accuracy import compare_layer
-from qcore.graph import release
 from qcore_transformers import origin
-from qcore_transformers.llama.families import HEAD, TABLE, Architecture, role
-from qcore_transformers.llama.formats import BlockFormat
-from qcore_transformers.llama.halves import fits_float16
-from qcore_transformers.llama.placement import USER, tensors_of
-from qcore_transformers.llama.vocabulary import Vocabulary
+from qcore_transformers.llama import mixes
+from qcore_transformers.llama.container import FLOAT_TYPES, Stored, as_bytes, read_file, write_file
+from qcore_transformers.llama.description import Description, Matrix
+from qcore_transformers.llama.placement import spec_of
+from qcore_transformers.llama.source import USER, Source
+from qcore_transformers.llama.types import TYPES
 
 #: Rounding scales to float16 leaves a tensor above this SQNR.
 _SAME_DB = 30.0
+#: Where a tensor's columns move, its superblocks are others, whose scales are rounded again.
+_SAME_DB_IF_MOVED = 15.0
 
 
-@dataclass(frozen=True)
-class _Entry:
-    """A tensor of the file, whose content is computed only as it is written."""
-
-    shape: torch.Size
-    type: str
-    content: Callable[[], Tensor]
-
-
-def write_gguf(graph: Graph, config: QuantConfig, path: Path, mix: str) -> None:
+def write_gguf(source: Source, config: QuantConfig, description: Description, path: Path, mix_name: str) -> None:
     origin.refuse_corrections(config, USER)
-    architecture, tensors = tensors_of(graph)
-    if tensors[HEAD].equals(tensors[TABLE], graph, config):
-        del tensors[HEAD]
-    elif not architecture.has_own_head:
-        raise InputError(f"llama.cpp's {architecture.name} takes the embedding for the head, but the two now differ")
-    entries = {name: _Entry(tensor.shape, "F32", tensor.float) for name, tensor in architecture.rope_tensors().items()}
-    for name, tensor in tensors.items():
-        shape = architecture.arranged(name, tensor.value(graph).to("meta")).shape
-        if quantizer := tensor.quantizer(config):
-            content = partial(_blocks, architecture, name, graph, tensor, quantizer)
-            entries[name] = _Entry(shape, quantizer.spec.format.name, content)
-        else:
-            is_wide = mix == "F32" or len(shape) == 1 or role(name) == "position_embd"
-            is_wide = is_wide or not fits_float16(tensor.value(graph))
-            type_name, dtype = ("F32", torch.float32) if is_wide else ("F16", torch.half)
-            entries[name] = _Entry(shape, type_name, partial(_floats, architecture, name, tensor.value(graph), dtype))
-
-    file = gguf.GGUFWriter(path, architecture.name)
-    quantized = bool(config.quantizers())
-    file.add_file_type(gguf.LlamaFileType["ALL_F32" if mix == "F32" else f"MOSTLY_{mix if quantized else 'F16'}"])
-    file.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    architecture.describe(file)
-    Vocabulary(origin.model_of(graph, USER)).describe(file)
-    for name, entry in entries.items():
-        kind = gguf.GGMLQuantizationType[entry.type]
-        shape_in_bytes = gguf.quant_shape_to_byte_shape(entry.shape, kind)
-        file.add_tensor_info(name, shape_in_bytes, np.dtype(np.uint8), int(np.prod(shape_in_bytes)), kind)
-    try:
-        file.write_header_to_file()
-        file.write_kv_data_to_file()
-        file.write_ti_data_to_file()
-        for name, entry in entries.items():
-            file.write_tensor_data(entry.content().contiguous().numpy())
-            if name in tensors:
-                release(tensors[name].value(graph))
-    finally:
-        file.close()
+    if not config.quantizers() and mix_name not in mixes.FLOATS:
+        mix_name = "F16"
+    mix = mixes.Mix(mix_name, description)
+    tensors = {
+        name: _of_model(source, config, name, tensor, mix)
+        if isinstance(tensor, Matrix)
+        else _of_file(name, tensor, mix)
+        for name, tensor in description.tensors.items()
+    }
+    file_type = gguf.LlamaFileType["ALL_F32" if mix_name == "F32" else f"MOSTLY_{mix_name}"]
+    keys = description.keys | {
+        "general.file_type": GGUFValue(file_type, GGUFValueType.UINT32),
+        "general.quantization_version": GGUFValue(gguf.GGML_QUANT_VERSION, GGUFValueType.UINT32),
+    }
+    write_file(path, keys, tensors)
 
 
-def first_wrong_tensor(graph: Graph, config: QuantConfig, path: Path) -> str | None:
-    """The first tensor that gguf's own decoder reads otherwise than it was simulated."""
-    architecture, tensors = tensors_of(graph)
-    stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
-    for name, tensor in tensors.items():
-        if name not in stored:  # a tied head
+def _of_model(source: Source, config: QuantConfig, name: str, matrix: Matrix, mix: mixes.Mix) -> Stored:
+    quantizers = [source.parameters[parameter].quantizer(config) for parameter in matrix.parameters]
+    types = {quantizer and quantizer.spec.format.name for quantizer in quantizers}
+    if len(types) > 1:
+        raise InputError(f'"{name}" holds {" and ".join(matrix.parameters)}, which must therefore have one type')
+    type, values = types.pop(), partial(matrix.values, source.value)
+    if type is None:
+        is_wide = mix.name == "F32" or not all(map(source.fits_float16, matrix.parameters))
+        return _rounded(matrix.shape, "F32" if is_wide else "F16", values)
+    if type not in TYPES:
+        raise InputError(f'{USER} cannot store "{name}" in {type}; quantize the model with this backend')
+    if not matrix.keeps_blocks(TYPES[type].defaults["block"]):
+        return _rounded(matrix.shape, type, values)
+    return Stored(matrix.shape, type, partial(_blocks, source, config, matrix, type))
+
+
+def _of_file(name: str, tensor: Stored, mix: mixes.Mix) -> Stored:
+    """A matrix that the model does not have, such as one for drafting, still gets the mix's type."""
+    if tensor.type not in FLOAT_TYPES or not mixes.is_quantized(name, tensor.shape):
+        return tensor
+    type = mixes.fitting(mix.type_of(name), tensor.shape[-1])
+    return _rounded(tensor.shape, type, tensor.rows) if type else tensor
+
+
+def _rounded(shape: tuple[int, ...], type: str, rows: Callable[[], Iterable[Tensor]]) -> Stored:
+    """Each weight to the nearest value of the type."""
+
+    def pieces() -> Iterator[Tensor]:
+        for values in rows():
+            if type in FLOAT_TYPES:
+                yield as_bytes(values, type)
+                continue
+            spec, values = spec_of(type, axis=1), values.float()
+            low, high = spec.extremes(values)
+            scale, offset = spec.format.fit(spec, low.clamp(max=0), high.clamp(min=0))
+            yield _packed(type, Quantizer(spec, scale, offset).encode(values), scale, offset)
+
+    return Stored(shape, type, pieces)
+
+
+def _blocks(source: Source, config: QuantConfig, matrix: Matrix, type: str) -> Iterator[Tensor]:
+    def coded(name: str) -> tuple[Tensor, Tensor, Tensor]:
+        quantizer = source.parameters[name].quantizer(config)
+        assert quantizer is not None
+        return source.parameters[name].coded(source.graph, quantizer)
+
+    for (codes, scale, offset), factors in matrix.pieces(coded):
+        yield _packed(type, codes, *TYPES[type].storable(spec_of(type, axis=1), scale * factors, offset * factors))
+
+
+def _packed(type: str, codes: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    spans = codes.numel() // TYPES[type].span
+    return torch.cat(TYPES[type].pack(*(part.reshape(spans, -1).contiguous() for part in (codes, scale, offset))), 1)
+
+
+def first_wrong_tensor(source: Source, config: QuantConfig, description: Description, path: Path) -> str | None:
+    """The first matrix that gguf's own decoder reads otherwise than it was simulated."""
+
+    def simulated(name: str) -> Tensor:
+        if (quantizer := source.parameters[name].quantizer(config)) is None:
+            return source.value(name)
+        codes, scale, offset = source.parameters[name].coded(source.graph, quantizer)
+        for axis, (length, blocks) in enumerate(zip(codes.shape, scale.shape, strict=True)):
+            scale, offset = (part.repeat_interleave(length // blocks, axis) for part in (scale, offset))
+        return quantizer.spec.format.decode(quantizer.spec, codes.float(), scale, offset)
+
+    _, stored = read_file(path)
+    for name, matrix in description.tensors.items():
+        if not isinstance(matrix, Matrix):
             continue
-        weight, quantizer = graph.constants[tensor.operation.inputs[tensor.index]], tensor.quantizer(config)
-        simulated = quantizer(weight) if quantizer else weight
-        expected = _floats(architecture, name, simulated.t() if tensor.transposed else simulated, torch.float32)
-        found = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
-        if found.shape != expected.shape or compare_layer(expected, found).decibels < _SAME_DB:
+        if name not in stored or stored[name].shape != matrix.shape:
             return name
-        release(weight)
+        least = _SAME_DB if matrix.columns is None else _SAME_DB_IF_MOVED
+        for expected, found in zip(matrix.values(simulated), stored[name].rows(), strict=True):
+            if compare_layer(expected.float(), found.float()).decibels < least:
+                return name
     return None
-
-
-def _floats(architecture: Architecture, name: str, value: Tensor, dtype: torch.dtype) -> Tensor:
-    arranged = architecture.arranged(name, value.detach().cpu())
-    return ((arranged + architecture.offset(name)) * architecture.factor(name)).to(dtype)
-
-
-def _blocks(
-    architecture: Architecture, name: str, graph: Graph, tensor: origin.Parameter, quantizer: Quantizer
-) -> Tensor:
-    format, spec, factor = quantizer.spec.format, replace(quantizer.spec, axis=1), architecture.factor(name)
-    assert isinstance(format, BlockFormat)
-    codes, scale, offset = (architecture.arranged(name, part) for part in tensor.coded(graph, quantizer))
-    scale, offset = format.storable(spec, scale * factor, offset * factor)
-    spans = codes.numel() // format.span
-    return torch.cat(format.pack(*(part.reshape(spans, -1).contiguous() for part in (codes, scale, offset))), 1)

@@ -1,0 +1,40 @@
+"""All that a GGUF file needs of a graph."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from qcore import Graph
+from qcore.graph import release
+from qcore_transformers import origin
+from qcore_transformers.llama import halves
+
+USER = "the backend gguf"
+
+
+class Source:
+    """A model's parameters, by their names in its module. Each is read when it is asked for, and not kept."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.model = graph, origin.model_of(graph, USER)
+        #: Those that reach the output. A tied one is there under each of its names.
+        self.parameters = origin.parameters(graph, USER)
+        self.shapes = {name: tuple(parameter.value(graph).shape) for name, parameter in self.parameters.items()}
+
+    def value(self, name: str) -> Tensor:
+        """As the module holds it, in any float type."""
+        return self.parameters[name].value(self.graph).detach().cpu()
+
+    def is_table(self, name: str) -> bool:
+        """Whether rows are looked up in it, as opposed to a head with the same values."""
+        return self.parameters[name].operation.kind == "Gather"
+
+    def fits_float16(self, name: str) -> bool:
+        return halves.fits_float16(self.parameters[name].value(self.graph))
+
+    def are_equal(self, one: str, other: str) -> bool:
+        """Whether two can be stored as one. A config may call them tied though the checkpoint has both."""
+        first, second = (self.parameters[name].value(self.graph) for name in (one, other))
+        is_equal = first.equal(second)
+        release(first, second)
+        return is_equal
