@@ -119,13 +119,17 @@ class Evaluator:
             self._open_file = outer
 
     def _run_file(self, opener: FileOpener, samples: Samples) -> Evaluation:
-        job, required = self._job, self.requirements()
-        exact, names = job.executor(quantized=False), list(required.requirements)
-        expected = (self._in_float(exact, batch, names) for batch in samples.batches)
-        with opener(names) as run:
+        with opener(self._shown()) as run:
             if run:
-                return job.team.agree(self.measure(run, lambda feed: next(expected), samples, required))
+                return self._job.team.agree(self.evaluate_run(run, samples))
         return self._simulate(samples)
+
+    def evaluate_run(self, run: Run, samples: Samples) -> Evaluation:
+        """The figures of another form of the job's model, such as its file. It must give the `judged` values."""
+        required = self.requirements()
+        exact, names = self._job.executor(quantized=False), list(required.requirements)
+        expected = (self._in_float(exact, batch, names) for batch in samples.batches)
+        return self.measure(run, lambda feed: next(expected), samples, required)
 
     def _simulate(self, samples: Samples) -> Evaluation:
         job, evaluation, own = self._job, self.requirements(), self._job.team.share(samples)
@@ -140,7 +144,7 @@ class Evaluator:
                 evaluation.merge(other)
 
             def step(float_feed: Feed, feed: Feed) -> tuple[Values, Values]:
-                expected = self.float_run(wanted)(float_feed)
+                expected = self._float_run(wanted)(float_feed)
                 return expected, _run_beside(quantized, feed, expected, names)
 
             if evaluation.states:
@@ -163,12 +167,11 @@ class Evaluator:
                 evaluation.add(feed, expected, found, numbers)
             assert evaluation is not None, "there are no samples"
             if blank:
-                exact = self.float_run(list(blank.requirements)) if into else reference
+                exact = self._float_run(list(blank.requirements)) if into else reference
                 self._add_stream(evaluation, blank, lambda float_feed, feed: (exact(float_feed), run(feed)), samples)
         return evaluation
 
-    def float_run(self, names: Sequence[str]) -> Run:
-        """What gives the values that these are judged against."""
+    def _float_run(self, names: Sequence[str]) -> Run:
         executor = self._job.executor(quantized=False)
         return lambda feed: self._as_original(feed, executor.run(feed, names))
 

@@ -69,7 +69,7 @@ def prove_file(job: Job, backend: Backend, path: Path) -> Proof:
     judged = [name for name, requirement in required.requirements.items() if requirement.judged]
     try:
         with open_showing(job, backend, path, judged) as runner:
-            proof = _measure(job, runner, required)
+            proof = _measure(job, runner)
     except MissingRuntime as error:
         return prove_simulation(job, str(error))
     except InputError as error:
@@ -86,13 +86,12 @@ def prove_file(job: Job, backend: Backend, path: Path) -> Proof:
     return replace(proof, speed=time_export(job, backend, path, single) if job.recipe.quantizes else {})
 
 
-def _measure(job: Job, runner: Runner, required: Evaluation) -> Proof:
+def _measure(job: Job, runner: Runner) -> Proof:
     samples = runner.accepted(proof_samples(job))
     if unrepeatable_values(job.graph):
         runner.run(samples[0])
         return prove_simulation(job, "the file runs, but what it draws or chooses on the way differs from float's")
-    exact = job.evaluator.float_run(list(required.requirements))
-    evaluation = job.evaluator.measure(runner.run, exact, samples, required)
+    evaluation = job.evaluator.evaluate_run(runner.run, samples)
     labels = job.scorer.score(job, runner.run) if job.scorer else None
     return Proof(judge(job, evaluation), evaluation, samples, runner.runtime, runner.is_stand_in, labels=labels)
 

@@ -62,8 +62,9 @@ def finish(job: Job) -> Result:
     job.run_through("finalize")
     if job.data is None and job.earlier.get("passes") == job.history:
         return Result(job.graph, job.config, job.recipe, job.backend, job.earlier, job.registry)
-    alone = replace(job, team=ProcessGroup())  # only one process exports, so it measures by itself
-    return Result(job.graph, job.config, job.recipe, job.backend, registry=job.registry, job=alone)
+    if job.team.size > 1:
+        job = replace(job, team=ProcessGroup())  # only one process exports, so it measures by itself
+    return Result(job.graph, job.config, job.recipe, job.backend, registry=job.registry, job=job)
 
 
 def _refuse_early(request: Request, resolved: Resolved) -> None:
