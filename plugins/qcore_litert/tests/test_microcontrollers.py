@@ -21,7 +21,8 @@ def file(write, request):
     block = net.op("Relu", net.op("Add", net.conv(inner, 8, 1), stem))
     features = net.op("Flatten", net.op("GlobalAveragePool", block))
     logits = net.linear(net.op("Relu", net.linear(features, 16)), 10)
-    return write(net.build(features, logits, net.op("Softmax", logits)), net.samples(4), request.param, "integer_io")
+    graph = net.build(features, logits, net.op("Softmax", logits))
+    return write(graph, net.samples(4), request.param, "integer_io", passes={"step-back": None})  # one width throughout
 
 
 def test_tflite_micro_gives_the_codes_of_the_reference_kernels(file):
