@@ -83,10 +83,10 @@ class InputScaling:
         rows, quantizer = self._drawn.rows / factors, Quantizer(spec)
         if spec.granularity != "row":
             # The few rows would understate a range that is taken over a whole batch.
-            extremes = torch.stack([self.whole.low, self.whole.high]).float() / factors
-            rows = torch.cat([extremes, rows])
-            quantizer.fit(extremes)
-        return _squared_errors(quantizer, rows)[-len(self._drawn.rows) :].mean(0) * factors.square()
+            quantizer.fit(torch.stack([self.whole.low, self.whole.high]).float() / factors)
+        # Zero is on every grid, and behind a Relu nearly all values may be zero: 98% in DETR's feed-forward layers.
+        errors = _squared_errors(quantizer, rows) * (rows != 0)
+        return errors.mean(0) * factors.square()
 
     def divide(self, factors: Tensor, suffix: str) -> None:
         """Put a Mul before the layers, named after the first of them, and undo it in their weights."""

@@ -146,3 +146,17 @@ def test_an_outlying_channel_is_scaled_before_a_static_range_too():
     scaled, plain = (qcore.quantize(graph, feeds, recipe, passes=p) for p in ((), {"scale-channels": None}))
     assert scaled.report["layers"][0]["mode"] == "integer"
     assert decibels(scaled) > decibels(plain) + 10
+
+
+def test_a_layer_behind_a_relu_that_seldom_opens_loses_nothing_by_channel_scaling():
+    """As in a detection transformer. Its zeros are exact, so there is little noise to move into the weights."""
+    net = GraphBuilder()
+    hidden = net.op("MatMul", net.input("batch", 32, 64), net.random(64, 512, scale=1 / 8))
+    sparse = net.op("Mul", net.op("Relu", net.op("Sub", hidden, torch.tensor(2.5))), net.random(512).exp())
+    graph, feeds = net.build(net.linear(sparse, 128, bias=False, name="layer")), net.samples(16)
+    recipe = {"extends": "int8", "rules": [{"position": "first", "weights": {"quantize": False}}]}
+    scaled, plain = (
+        qcore.quantize(graph, feeds, recipe, passes={"step-back": None, "scale-channels": options})
+        for options in ({"min_gain": 0}, None)
+    )
+    assert decibels(scaled) > decibels(plain) - 1

@@ -21,8 +21,11 @@ def random(*shape, seed=0):
         (None, QuantSpec(signed=False, symmetric=False, dynamic=True, granularity="row")),
     ],
 )
-def test_the_estimated_noise_is_that_of_the_real_product(weights, inputs):
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_estimated_noise_is_that_of_the_real_product(weights, inputs, sparse):
     rows, weight = random(512, 64) * random(64, seed=1).exp(), random(64, 96, seed=2)
+    if sparse:  # as behind a Relu that seldom opens
+        rows = rows.abs() * (random(512, 64, seed=4) > 1.2)
     factors = (0.3 * random(64, seed=3)).exp()  # mild, as values that all round to zero are meant to count for more
     sides = [
         Quantizer(spec).fit(side)(side) if spec else side
