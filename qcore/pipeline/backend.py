@@ -34,7 +34,7 @@ class Backend(Protocol):
     """A table of rules, and a writer.
 
     It may also meet any of these protocols of `qcore.pipeline`: `Runnable` or `Timeable`, `Reproducible`, `Locating`,
-    `Checking`, `Screening`, `WithSideFiles`, `WithCompanions` and `KeepsParts`.
+    `Checking`, `Screening`, `WithInputs`, `WithSideFiles`, `WithCompanions` and `KeepsParts`.
     """
 
     @property
@@ -98,6 +98,15 @@ class Screening(Protocol):
 
     def validate(self, model: Any, data: Any, recipe: Recipe) -> None:
         """Raise an `InputError` for what `quantize` was given, if it cannot be written."""
+
+
+@runtime_checkable
+class WithInputs(Protocol):
+    """A backend that reads files of the user's, which no output may replace."""
+
+    @property
+    def inputs(self) -> Sequence[Path]:
+        """Those files."""
 
 
 @runtime_checkable
@@ -184,6 +193,7 @@ def plan_export(plan: FilePlan, backend: str, graph: Graph, registry: Registry) 
     plan.add_sources(graph)
     if plan.model is not None:
         writer, output = load_backend(backend, registry), Path(plan.model).expanduser()
+        plan.add_inputs(writer.inputs if isinstance(writer, WithInputs) else ())
         side_files = writer.side_files(graph, output) if isinstance(writer, WithSideFiles) else []
         plan.describe_model(folder=backend_entry(backend, registry).folder, side_files=side_files)
     plan.check()

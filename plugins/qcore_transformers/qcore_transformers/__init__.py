@@ -29,10 +29,12 @@ _MODEL_ENDING = re.compile(
 
 
 def is_model(source: object) -> float:
-    """A folder with the config of a model or of an adapter, or a name that is not a mistyped file."""
+    """A folder with the config of a model or of an adapter, a GGUF file, or a name that is not a mistyped file."""
     if not isinstance(source, str | os.PathLike):
         return 0.0
     path = Path(source).expanduser()
+    if path.is_file():
+        return 0.9 if path.suffix.casefold() == ".gguf" else 0.0
     if path.exists():
         return 0.9 if (path / "config.json").is_file() or (path / "adapter_config.json").is_file() else 0.0
     ending = _FILE_ENDING if path.parent.is_dir() else _MODEL_ENDING

@@ -94,6 +94,8 @@ class Checkpoint:
         self.mismatched: dict[str, tuple[list[int], list[int]]] = {}
         #: What is wrong with the tensors' types, each as the end of a sentence.
         self.faults: list[str] = []
+        #: The checkpoint's names, by the module's, of the tensors that are only renamed.
+        self.renamed: dict[str, str] = {}
         self._take_all()
 
     def _take_all(self) -> None:
@@ -129,6 +131,8 @@ class Checkpoint:
 
     def _take(self, name: str, key: str) -> None:
         stored, wanted = self._stored[key], self._wanted[name]
+        if key != name:
+            self.renamed[name] = key
         if stored.shape != wanted.shape:
             self.mismatched[name] = list(stored.shape), list(wanted.shape)
         elif wanted.is_floating_point():

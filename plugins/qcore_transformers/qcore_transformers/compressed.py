@@ -23,7 +23,7 @@ from qcore.execute import put_aside
 from qcore.graph import release
 from qcore.pipeline import WrittenFile
 from qcore.quant import Format, RequestedFormat, Rule
-from qcore_transformers import attachments, compressed_experts, origin, weights
+from qcore_transformers import attachments, compressed_experts, compressed_fused, origin, weights
 from qcore_transformers.bits import interleave
 from qcore_transformers.running import InTransformers
 
@@ -79,6 +79,8 @@ class _Target(qcore.Target):
                 weight.spec = _dividing(weight.spec, graph.constants[operation.inputs[1]].shape[weight.spec.axis])
             if data and weight and not (weight.spec.bits == 8 and weight.spec.symmetric and weight.spec.signed):
                 raise InputError(f'"{operation.name}" has integer activations, which need symmetric 8-bit weights')
+        layers = {name: parameters[f"{name}.weight"].operation for name in origin.linear_layers(graph)}
+        compressed_fused.adjust(config, layers)
         if experts:
             compressed_experts.adjust(graph, config, experts, origin.model_of(graph, _USER).skeleton())
 
@@ -187,7 +189,8 @@ def _quantization_config(graph: Graph, config: QuantConfig, layers: Mapping[str,
         schemes[json.dumps(scheme | {"format": _layout(weight.spec, data)}), bool(layer.experts)].append(name)
     is_mixed = sum(not of_experts for _, of_experts in schemes) > 1
     groups = [
-        {"targets": [compressed_experts.TARGET] if of_experts else names if is_mixed else ["Linear"]} | json.loads(text)
+        {"targets": [compressed_experts.TARGET] if of_experts else _in_both(graph, names) if is_mixed else ["Linear"]}
+        | json.loads(text)
         for (text, of_experts), names in schemes.items()
     ]
     layouts = {group["format"] for group in groups}
@@ -196,14 +199,22 @@ def _quantization_config(graph: Graph, config: QuantConfig, layers: Mapping[str,
         "quantization_status": "compressed",
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
-        "ignore": [name for name in origin.linear_layers(graph, every=True) if name not in layers],
+        "ignore": _in_both(graph, [name for name in origin.linear_layers(graph, every=True) if name not in layers]),
     }
+
+
+def _in_both(graph: Graph, layers: list[str]) -> list[str]:
+    """transformers knows layers by their names in its module, and vLLM by those in the checkpoint."""
+    renamed = origin.Origin.of(graph).renamed
+    own = [renamed.get(f"{name}.weight", name).removesuffix(".weight") for name in layers]
+    return list(dict.fromkeys([*layers, *own]))
 
 
 def _tensors(
     graph: Graph, config: QuantConfig, parameters: Mapping[str, origin.Parameter]
 ) -> Iterator[tuple[str, Tensor]]:
-    dtype = origin.stored_type(graph)
+    """Under the checkpoint's own names, which every runtime knows."""
+    dtype, renamed = origin.stored_type(graph), origin.Origin.of(graph).renamed
     skeleton = cache(origin.model_of(graph, _USER).skeleton)
     for name, parameter in parameters.items():
         if (weight := parameter.quantizer(config)) and parameter.experts:
@@ -215,11 +226,12 @@ def _tensors(
             parts = _linear(*parameter.coded(graph, weight), weight.spec, config.input(parameter.operation, 0))
         else:
             parts = {"weight": parameter.value(graph)}
+        own = renamed.get(name, name)
         for part, tensor in parts.items():
-            yield name if part == "weight" else name.removesuffix("weight") + part, _narrowed(tensor, dtype)
+            yield own if part == "weight" else own.removesuffix("weight") + part, _narrowed(tensor, dtype)
         release(parameter.value(graph))
     for name, tensor in origin.unused_parameters(graph):
-        yield name, _narrowed(tensor, dtype)
+        yield renamed.get(name, name), _narrowed(tensor, dtype)
 
 
 def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 from qcore import Graph, InputError, ReaderEntry
 from qcore_transformers import attachments, hub, origin, weights
 from qcore_transformers.capture import capture, whole_example
+from qcore_transformers.gguf_model import open_model
 from qcore_transformers.modules import replay
 from qcore_transformers.modules.hollow import Hollow
 from qcore_transformers.modules.outline import outline_of
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TransformersFrontend:
-    """A model of the transformers library: `owner/name[@revision]` on the Hugging Face Hub, or a folder."""
+    """A model of the transformers library: `owner/name[@revision]` on the Hugging Face Hub, a folder or a GGUF."""
 
     #: Whether a model may run the Python code that comes with it.
     trust_remote_code: bool = False
@@ -53,7 +54,7 @@ class TransformersFrontend:
     def _model(self, source: Any, data: Any) -> Pretrained:
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"the frontend transformers takes a name or a folder, not a {type(source).__name__}")
-        model = Pretrained(hub.full_name(source), self.trust_remote_code)
+        model = open_model(source, self.trust_remote_code)
         if is_raw(model.medium, data):
             ProcessorReader().check(model, Path(data).expanduser())
         return model

@@ -17,6 +17,7 @@ from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, Result
 from qcore.graph import rearranged, stored
 from qcore_transformers import earlier, hub, is_model
 from qcore_transformers.captured import Captured
+from qcore_transformers.gguf_model import open_model
 from qcore_transformers.pretrained import Loaded, Pretrained
 
 #: This plugin's key in `Graph.metadata`.
@@ -45,6 +46,8 @@ class Origin:
     structure: str
     #: For each parameter that holds the matrices of experts, their number.
     experts: dict[str, int] = field(default_factory=dict)
+    #: The checkpoint's name for each parameter that transformers renames as it loads.
+    renamed: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, graph: Graph) -> Origin:
@@ -145,6 +148,7 @@ def remember(graph: Graph, model: Pretrained, loaded: Loaded, sites: Sites, expe
         linear={name: layer is not head and f"{name}.weight" in multiplied for name, layer in linear.items()},
         structure=_structure(graph, sites),
         experts=dict(experts),
+        renamed=dict(loaded.renamed),
     ).store(graph)
 
 
@@ -202,7 +206,7 @@ def model_of(source: Any, user: str) -> Pretrained:
         raise InputError(
             f"{user} needs a model from transformers; give its name on the Hugging Face Hub, or its folder"
         )
-    return Pretrained(hub.full_name(source))
+    return open_model(source)
 
 
 def parameters(graph: Graph, user: str) -> dict[str, Parameter]:

@@ -6,7 +6,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from qcore import InputError
 from qcore.errors import first_line
 from qcore.scratch import scratch_folder
 from qcore_transformers import adapter, attachments, hub, weights
-from qcore_transformers.checkpoint import Checkpoint, tensors_in
+from qcore_transformers.checkpoint import Checkpoint, StoredTensor, tensors_in
 from qcore_transformers.modules import experts
 
 Task = Literal["decoder", "encoder", "encoder-decoder"]
@@ -49,6 +49,8 @@ class Loaded:
     dropped: Mapping[str, int]
     #: The parameters that the checkpoint lacks, which must not reach the output.
     absent: frozenset[str]
+    #: The checkpoint's names, by the module's, where they differ.
+    renamed: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -231,8 +233,11 @@ class Pretrained:
                 holder.config._experts_implementation_internal = experts.IMPLEMENTATION
         return module
 
+    def stored_tensors(self) -> dict[str, StoredTensor]:
+        return tensors_in(self.checkpoint)
+
     def _read(self, module: Any) -> Checkpoint:
-        stored, quantizer = tensors_in(self.checkpoint), None
+        stored, quantizer = self.stored_tensors(), None
         with self._building("weights"):
             if self.quantization:
                 quantizer = AutoHfQuantizer.from_config(self.quantization | {"dequantize": True}, pre_quantized=True)
@@ -250,7 +255,7 @@ class Pretrained:
         if self.adapter_files or checkpoint.mismatched or _needed(missing):
             loaded = self.load()
             return replace(loaded, module=module)
-        return Loaded(module, tensors, checkpoint.dropped, frozenset(missing))
+        return Loaded(module, tensors, checkpoint.dropped, frozenset(missing), checkpoint.renamed)
 
     def load(self) -> Loaded:
         """The module that `from_pretrained` gives, with any adapter merged."""
@@ -272,7 +277,13 @@ class Pretrained:
             raise InputError(f'the checkpoint of "{self}" has "{name}" as {given}, but its config makes it {wanted}')
         if needed := _needed(missing):
             raise self.lacks(needed[0])
-        return Loaded(module.requires_grad_(False), module.state_dict(), checkpoint.dropped, frozenset(missing))
+        return Loaded(
+            module.requires_grad_(False),
+            module.state_dict(),
+            checkpoint.dropped,
+            frozenset(missing),
+            checkpoint.renamed,
+        )
 
     def lacks(self, parameter: str) -> InputError:
         return InputError(f'the checkpoint of "{self}" lacks "{parameter}", which {self.architecture.__name__} needs')

@@ -18,7 +18,14 @@ from qcore_transformers.llama.families import FAMILIES
 
 #: A dense model, one of experts, a hybrid, and one of embeddings.
 QUICK = ["llama", "granitemoe", "qwen3_5_text", "bert_embedding"]
-ALL = [*(name for name in FAMILIES if name != "bert"), "gemma3", "gemma4", "mistral3", "bert_embedding", "qwen3_embedding"]
+ALL = [
+    *(name for name in FAMILIES if name != "bert"),
+    "gemma3",
+    "gemma4",
+    "mistral3",
+    "bert_embedding",
+    "qwen3_embedding",
+]
 MODELS = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ALL]
 REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"]
 TEXT = "The café holds 2024 rows,  it's über 東京\nand ünseen: a small model of Paris"

@@ -54,6 +54,26 @@ def test_w8a8_has_a_scale_for_each_token_and_the_divergence_of_the_summary(zoo, 
         qcore.verify(graph, folder, samples)
 
 
+def test_layers_that_vllm_fuses_have_one_format(zoo):
+    rules = [{"name": "*0.self_attn.k_proj", "weights": {"bits": 8, "granularity": "channel"}}]
+    recipe = {"extends": "w4", "rules": rules, "passes": {"gptq": False}}
+    result = qcore.quantize(zoo.folder("llama"), None, recipe, "compressed-tensors", keep_float=["*1.mlp.up_proj"])
+    weights = {layer["name"].removeprefix("model.layers."): layer["weights"] for layer in result.report["layers"]}
+    assert weights["0.self_attn.q_proj"] == weights["0.self_attn.k_proj"] == weights["0.self_attn.v_proj"]
+    assert weights["0.self_attn.q_proj"] != weights["1.self_attn.q_proj"] == weights["0.mlp.gate_proj"]
+    assert result.config.input("model.layers.1.mlp.gate_proj", 1) is None
+
+
+def test_the_tensors_keep_the_names_of_the_checkpoint(zoo, tmp_path):
+    export = qcore.quantize(zoo.folder("gemma3"), zoo.text, "w8", "compressed-tensors", samples=4).export(
+        tmp_path / "o"
+    )
+    given, written = (safetensors.torch.load_file(f / "model.safetensors") for f in (zoo.folder("gemma3"), export.path))
+    assert "language_model.model.layers.0.mlp.up_proj.weight_packed" in written
+    assert {name.rpartition(".")[0] for name in written} == {name.rpartition(".")[0] for name in given}
+    assert (export.verdict, export.report["measured_on"]) == ("passed", "file")
+
+
 def test_what_compressed_tensors_cannot_hold_is_refused(zoo):
     with pytest.raises(InputError, match="GPT2LMHeadModel has none"):
         qcore.quantize(zoo.graph("gpt2"), recipe="w8", backend="compressed-tensors")

@@ -12,8 +12,6 @@ from qcore.cli import main
 from qcore.testing import GraphBuilder, sqnr
 from qcore_transformers.llama import programs
 
-RELATIVES = ["mistral", "qwen2", "qwen3", "gemma", "gemma3_text", "phi3"]
-FAMILIES = ["llama", "gemma2", "gpt2", *(pytest.param(name, marks=pytest.mark.slow) for name in RELATIVES)]
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
 TEXT = "The café holds 2024 rows,  it's über 東京\nand ünseen: a small model of Paris"
 
@@ -24,16 +22,6 @@ def tensors(path):
 
 def kl(output):
     return next(row["error"] for row in output["outputs"] if row["name"] == "logits")
-
-
-@pytest.mark.usefixtures("llama_cpp")
-@pytest.mark.parametrize("family", FAMILIES)
-def test_llama_cpp_gives_the_tokens_and_the_logits_of_transformers(zoo, tmp_path, family):
-    qcore.quantize(zoo.graph(family), recipe="float", backend="gguf:type=F32").export(file := tmp_path / "m.gguf")
-    tokens = programs.tokenize(file, TEXT)
-    assert tokens == zoo.tokenizer(family)(TEXT)["input_ids"]
-    expected = zoo.module(family)(torch.tensor([tokens])).logits[0]
-    assert sqnr(expected, programs.logits(file, TEXT, len(tokens))) > 50
 
 
 @pytest.mark.usefixtures("llama_cpp")

@@ -83,7 +83,9 @@ def test_a_space_that_only_llama_cpp_puts_after_markers_is_reported(changed):
 
 
 def test_generation_stops_at_each_of_three_tokens_and_a_fourth_is_reported(changed):
-    folder, tokenizer = changed("qwen3", markers("<|a|>", "<|b|>", "<|im_end|>", "<|c|>"), eos_token_id=[2, 370, 371, 372, 373])
+    folder, tokenizer = changed(
+        "qwen3", markers("<|a|>", "<|b|>", "<|im_end|>", "<|c|>"), eos_token_id=[2, 370, 371, 372, 373]
+    )
     written = export(folder)
     command = ["llama-tokenize", "-m", written.path, "-p", "a"]
     log = subprocess.run(command, capture_output=True, text=True, errors="replace", check=True).stderr

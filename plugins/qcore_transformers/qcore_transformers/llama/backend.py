@@ -12,9 +12,11 @@ from qcore import Graph, InputError, QuantConfig, Recipe, Registry
 from qcore.pipeline import WrittenFile
 from qcore.quant import Format, Rule
 from qcore_transformers import attachments, origin
+from qcore_transformers.gguf_model import FILE_SETTING
 from qcore_transformers.llama import general, mixes, running, tokens
 from qcore_transformers.llama.architecture import Architecture, caveats
 from qcore_transformers.llama.base import check_base
+from qcore_transformers.llama.container import shards_of
 from qcore_transformers.llama.description import Description
 from qcore_transformers.llama.placement import GgufTarget, spec_of
 from qcore_transformers.llama.source import USER, Source
@@ -62,11 +64,15 @@ class Gguf:
             base=self._base,
         )
 
+    @property
+    def inputs(self) -> list[Path]:
+        return shards_of(self._base) if self._base else []
+
     def validate(self, model: Any, data: Any, recipe: Recipe) -> None:
         pretrained = origin.model_of(model, USER)
         if self._base:
             check_base(self._base, pretrained)
-        else:
+        elif FILE_SETTING not in pretrained.settings:
             Architecture(pretrained)
             Vocabulary(pretrained)
             general.pooling(pretrained)
@@ -75,7 +81,7 @@ class Gguf:
 
     def _describe(self, source: Source) -> Description:
         description = self.target.describe(source)
-        return description if self._base else general.completed(description, source.model)
+        return description if self.target.base_for(source) else general.completed(description, source.model)
 
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         source = Source(graph)

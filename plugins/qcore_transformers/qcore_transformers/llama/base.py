@@ -20,13 +20,11 @@ from torch import Tensor
 from qcore import Graph, InputError
 from qcore.graph import release
 from qcore_transformers.llama import mixes
-from qcore_transformers.llama.container import FLOAT_TYPES, Keys, Stored, read_file, rows_at_once
+from qcore_transformers.llama.container import FLOAT_TYPES, PUBLISHED, Stored, read_float_file, rows_at_once
 from qcore_transformers.llama.description import HEAD, TABLE, Description, Matrix, as_rows, block_of
 from qcore_transformers.llama.source import Source
 from qcore_transformers.pretrained import Pretrained
 
-#: Models are published in this type, so a converter's file holds it too. Such tensors are kept as they are.
-_PUBLISHED = "MXFP4"
 #: A parameter with a shorter side is no layer's weight, and a converter may do anything to it.
 _SHORTEST_SIDE = 32
 #: A scaled row is this near to its parameter's, after rounding to bfloat16.
@@ -39,22 +37,10 @@ _known: WeakKeyDictionary[Graph, dict[object, Description]] = WeakKeyDictionary(
 
 def check_base(path: Path, model: Pretrained) -> None:
     """Refuse what can be told without the model's weights."""
-    width = _read_base(path)[1][TABLE].shape[-1]
+    width = read_float_file(path)[1][TABLE].shape[-1]
     config = model.config.get_text_config()
     if width != (own := getattr(config, "embedding_size", None) or getattr(config, "hidden_size", width)):
         raise InputError(f'the base "{path}" is of another model: it is {width:,} features wide, and "{model}" {own:,}')
-
-
-def _read_base(path: Path) -> tuple[Keys, dict[str, Stored]]:
-    keys, tensors = read_file(path)
-    for name, tensor in tensors.items():
-        if tensor.type not in (*FLOAT_TYPES, _PUBLISHED) and not tensor.type.startswith(("I8", "I16", "I32", "I64")):
-            raise InputError(
-                f'"{path}" is quantized already: it holds "{name}" in {tensor.type}; give a file in F16, BF16 or F32'
-            )
-    if TABLE not in tensors:
-        raise InputError(f'"{path}" has no embedding of tokens, so it is no language model, but perhaps a part of one')
-    return keys, tensors
 
 
 def describe(source: Source, path: Path) -> Description:
@@ -65,7 +51,7 @@ def describe(source: Source, path: Path) -> Description:
 
 
 def _describe(source: Source, path: Path) -> Description:
-    keys, stored = _read_base(path)
+    keys, stored = read_float_file(path)
     finder = _Finder(source, stored)
     found = finder.find_all()
     missed = [name for name in finder.sought if name not in found and mixes.is_quantized(name, stored[name].shape)]
@@ -74,7 +60,7 @@ def _describe(source: Source, path: Path) -> Description:
     unused = [name for name in finder.matrices if name not in used]
     ties = {name: table for name in unused for table in tables if source.are_equal(name, table)}
 
-    has_kept = any(tensor.type == _PUBLISHED for tensor in stored.values())
+    has_kept = any(tensor.type == PUBLISHED for tensor in stored.values())
     needed = [name for name in unused if name not in ties and _is_needed(source, name, experts=not has_kept)]
     if needed or not found:
         raise _mismatch(source, path, needed, len(found), len(missed))

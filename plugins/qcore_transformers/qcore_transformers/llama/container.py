@@ -26,6 +26,8 @@ from qcore import InputError
 Keys = dict[str, GGUFValue]
 
 FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+#: Models are published in this type, so a converter's float file may hold it. Such tensors are kept as they are.
+PUBLISHED = "MXFP4"
 #: The weights that are in memory at once, while a tensor is read or written.
 PIECE = 1 << 20
 #: How `struct` spells each of GGUF's types of number. The gaps are strings and arrays.
@@ -122,6 +124,18 @@ def read_file(path: Path) -> tuple[Keys, dict[str, Stored]]:
         tensors |= found_tensors
     if "general.architecture" not in keys:
         raise InputError(f'"{path}" names no architecture, so it is no model')
+    return keys, tensors
+
+
+def read_float_file(path: Path) -> tuple[Keys, dict[str, Stored]]:
+    keys, tensors = read_file(path)
+    for name, tensor in tensors.items():
+        if tensor.type not in (*FLOAT_TYPES, PUBLISHED, "I8", "I16", "I32", "I64"):
+            raise InputError(
+                f'"{path}" is quantized already: it holds "{name}" in {tensor.type}; give a file in F16, BF16 or F32'
+            )
+    if "token_embd.weight" not in tensors:
+        raise InputError(f'"{path}" has no embedding of tokens, so it is no language model, but perhaps a part of one')
     return keys, tensors
 
 

@@ -67,7 +67,7 @@ def _size_label(shapes: Mapping[str, tuple[int, ...]]) -> str:
 def pooling_folder(model: Pretrained) -> str | None:
     """That of the module of sentence-transformers which makes one embedding of the tokens', if the model has one."""
     modules = json.loads(model.files.get("modules.json", b"[]"))
-    return next((module["path"] for module in modules if module["type"].endswith("Pooling")), None)
+    return next((module["path"] for module in modules if module.get("type", "").endswith("Pooling")), None)
 
 
 def pooling(model: Pretrained) -> PoolingType | None:

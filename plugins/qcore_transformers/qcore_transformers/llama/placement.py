@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import qcore
-from qcore import Graph, Operation, QuantConfig, QuantSpec
+from qcore import Graph, InputError, Operation, QuantConfig, QuantSpec
 from qcore.quant import RequestedFormat
+from qcore_transformers.gguf_model import FILE_SETTING
 from qcore_transformers.llama import base, layout, mixes
 from qcore_transformers.llama.description import Description, Matrix
 from qcore_transformers.llama.source import Source
@@ -34,8 +35,17 @@ class GgufTarget(qcore.Target):
     #: The float file that describes the model, unless its family's table does.
     base: Path | None = None
 
+    def base_for(self, source: Source) -> Path | None:
+        """A model that was read from a GGUF file has that for its base, as its config lacks some of the file's keys."""
+        if self.base or not (name := source.model.settings.get(FILE_SETTING)):
+            return self.base
+        if file := next((path for path in source.graph.sources if path.name == name), None):
+            return file
+        raise InputError(f"this model was read from a GGUF file, whose keys it needs; give --backend gguf:base={name}")
+
     def describe(self, source: Source) -> Description:
-        return base.describe(source, self.base) if self.base else layout.describe(source)
+        file = self.base_for(source)
+        return base.describe(source, file) if file else layout.describe(source)
 
     def adjust(self, graph: Graph, config: QuantConfig, requested: Mapping[Operation, RequestedFormat]) -> None:
         """Give each matrix the type that a rule asks for, or else the mix's; or its substitute, if it does not fit."""

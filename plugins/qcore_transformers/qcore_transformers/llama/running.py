@@ -30,10 +30,12 @@ class LlamaCpp(Runner):
     timed_work = "a token, against F16"
 
     def __init__(self, file: WrittenFile, describe: Callable[[Source], Description]) -> None:
-        self._generates = "logits" in file.graph.outputs
+        self._file, self._source, self._describe = file, Source(file.graph), describe
+        self._generates = self._source.model.task == "decoder"
+        if not self._generates and list(file.graph.outputs) != ["last_hidden_state"]:
+            raise MissingRuntime("llama.cpp's programs give only the logits of a decoder, or hidden states")
         for program in ("llama-tokenize", "llama-results" if self._generates else "llama-debug"):
             programs.find(program)
-        self._file, self._source, self._describe = file, Source(file.graph), describe
         model, (keys, self._tensors) = self._source.model, read_file(file.path)
         self._tokenizer, self._rows = model.tokenizer, model.config.get_text_config().vocab_size
         self._context = unseen_window(model) or key(keys, "{arch}.context_length")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from qcore import Graph
-from qcore.graph import release
+from qcore.graph import release, stored
 from qcore_transformers import origin
 from qcore_transformers.llama import halves
 
@@ -19,11 +19,11 @@ class Source:
         self.graph, self.model = graph, origin.model_of(graph, USER)
         #: Those that reach the output. A tied one is there under each of its names.
         self.parameters = origin.parameters(graph, USER)
-        self.shapes = {name: tuple(parameter.value(graph).shape) for name, parameter in self.parameters.items()}
+        self.shapes = {name: tuple(parameter.shape(graph)) for name, parameter in self.parameters.items()}
 
     def value(self, name: str) -> Tensor:
         """As the module holds it, in any float type."""
-        return self.parameters[name].value(self.graph).detach().cpu()
+        return stored(self.parameters[name].value(self.graph)).detach().cpu()
 
     def is_table(self, name: str) -> bool:
         """Whether rows are looked up in it, as opposed to a head with the same values."""
