@@ -33,7 +33,8 @@ class SelfCalibrate:
     """Let a decoder write texts from random first tokens, which tuning then fits on beside the samples.
 
     Error feedback moves a weight's error to where the calibration text has no signal, and other kinds of text may have
-    it there. The model's own texts are as varied as what it was trained on. Nothing is judged on them.
+    it there. The model's own texts are as varied as what it was trained on. Nothing is judged on them. An encoder of
+    text writes none, and is tuned on the samples alone.
     """
 
     #: How many tokens it writes for each token of the samples.
@@ -47,13 +48,15 @@ class SelfCalibrate:
 
     def validate(self, job: qcore.Job) -> None:
         is_decoder = origin.is_known(job.graph) and "input_ids" in job.graph.inputs and "logits" in job.graph.outputs
-        if not (is_decoder and decoder_of(job)):
+        if not (_only_reads(job) or (is_decoder and decoder_of(job))):
             raise InputError('the pass "self-calibrate" needs a decoder from transformers, with its key-value cache')
 
     def estimate(self, job: qcore.Job, size: ModelSize) -> Effort:
-        return Effort(_PASSES * self.share * size.tokens * size.products)
+        return Effort(0 if _only_reads(job) else _PASSES * self.share * size.tokens * size.products)
 
     def run(self, job: qcore.Job) -> None:
+        if _only_reads(job):
+            return
         texts = job.team.agree(self._texts(job) if job.team.leads else None)
         assert texts is not None
         feeds = [feed_for(job.graph, {"input_ids": part}) for part in texts.split(_TOKENS_IN_A_FEED // texts.shape[1])]
@@ -83,6 +86,11 @@ class SelfCalibrate:
         parts = starts.tensor_split(math.ceil(count / together))
         with job.progress(range(len(parts) * (length - starts.shape[1])), "writing text") as bar:
             return torch.cat([_write(decoder, part, length, generator, bar.update) for part in parts])
+
+
+def _only_reads(job: qcore.Job) -> bool:
+    is_of_text = origin.is_known(job.graph) and "input_ids" in job.graph.inputs
+    return is_of_text and origin.model_of(job.graph, "self-calibrate").task == "encoder"
 
 
 def _save(texts: Tensor, file: Path) -> None:

@@ -126,7 +126,7 @@ def test_a_float_file_is_a_model_and_its_own_base(zoo, floats, tmp_path):
     assert all(sqnr(wanted[name].value(), tensors[name].value()) > 35 for name in wanted)
 
     result.save(run := tmp_path / "run.qcore")
-    with pytest.raises(InputError, match="base=llama.gguf"):
+    with pytest.raises(InputError, match=r"base=llama\.gguf"):
         qcore.load_result(run).export(tmp_path / "again.gguf")
     with pytest.raises(InputError, match="quantized already"):
         quick(tmp_path / "m.gguf", tmp_path / "twice.gguf", "type=Q2_K")

@@ -40,8 +40,8 @@ def test_tuning_fits_on_the_texts_but_judges_only_on_the_samples(zoo):
     assert not held.without(job.samples)
 
 
-def test_an_encoder_or_a_share_of_nothing_is_refused(zoo):
+def test_a_model_of_images_or_a_share_of_nothing_is_refused(zoo):
     with pytest.raises(InputError, match="needs a decoder"):
-        qcore.start(zoo.graph("bert"), zoo.samples("bert"), passes=["self-calibrate"])
+        qcore.start(zoo.graph("vit"), zoo.samples("vit"), passes=["self-calibrate"])
     with pytest.raises(InputError, match="above 0"):
         started(zoo, share=0)

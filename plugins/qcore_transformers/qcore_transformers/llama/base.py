@@ -27,8 +27,8 @@ from qcore_transformers.pretrained import Pretrained
 
 #: A parameter with a shorter side is no layer's weight, and a converter may do anything to it.
 _SHORTEST_SIDE = 32
-#: A scaled row is this near to its parameter's, after rounding to bfloat16.
-_SCALED_TOLERANCE = 0.005
+#: The most that rounding to 16 bits changes a scaled weight: by this share, or by this much.
+_ROUNDING, _SMALLEST = 2.0**-6, 2.0**-23
 #: What a fingerprint is taken of, given rows in 16 bits.
 View = Callable[[Tensor], Tensor]
 #: Finding reads both the file and the model, and a search asks for each of its trials.
@@ -177,10 +177,11 @@ class _Finder:
         for given, wanted in zip(matrix.values(self._source.value), tensor.rows(), strict=True):
             given, wanted = given.double(), wanted.double()
             factor = ((given * wanted).sum(1) / given.square().sum(1)).nan_to_num(1)
-            if (wanted - given * factor[:, None]).norm() > _SCALED_TOLERANCE * wanted.norm():
+            if not torch.allclose(given * factor[:, None], wanted, _ROUNDING, _SMALLEST):
                 return None
             factors.append(factor.float())
-        return replace(matrix, factors=torch.cat(factors))
+        is_scaled = (torch.cat(factors) - 1).abs().max() > _ROUNDING  # as opposed to trained a little further
+        return replace(matrix, factors=torch.cat(factors)) if is_scaled else None
 
 
 class _Index:

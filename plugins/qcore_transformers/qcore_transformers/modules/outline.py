@@ -62,6 +62,8 @@ class Outline:
             words = batch if seen.value.ndim > 2 and "input_ids" in axes else batch[:1]
             graph.outputs[name] = _type_of(seen.value, words)
             graph.bypass(graph.add("Identity", [self._names[seen]], [name]))
+        graph.prune()  # a layer may run and reach no output, as BERT's pooler does
+        self.sites = {name: site for name, site in self.sites.items() if site[0] in graph}
 
     def _add(self, step: Product | Part) -> None:
         if isinstance(step, Product):
