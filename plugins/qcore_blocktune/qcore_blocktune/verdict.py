@@ -14,7 +14,8 @@ _MOST_DOUBT = 1.0
 def hold_back(job: qcore.Job, steps: int | None) -> tuple[qcore.Samples, qcore.Samples]:
     """Samples to fit on, and about an eighth to judge on, to which the job's checks now keep. One feed is both."""
     size = job.samples.size
-    job.check_samples = min(job.check_samples, max(size // 8, min(size // 4, 4), 1))
+    eighth = max(size // 8, min(size // 4, 4), 1)
+    job.check_samples = min(job.check_samples, eighth, job.evaluator.enough_samples(4 * eighth, 2))  # few long texts
     held = job.held_out()
     training = qcore.Samples([*job.samples.without(held).batches, *job.synthetic.batches])
     return training[:steps] or held, held

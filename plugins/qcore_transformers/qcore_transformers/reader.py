@@ -24,6 +24,8 @@ _FILES = {"text": TEXT, "audio": AUDIO, "images": IMAGES}
 _EXAMPLES = {"text": ".txt, .jsonl", "audio": "such as .wav", "images": "such as .jpg"}
 #: How many samples are taken unless a number is asked for.
 _SAMPLES = {"decoder": 64, "encoder": 256, "encoder-decoder": 64}
+#: Of those, a decoder takes only enough for this many tokens for each of its hidden features, and for this many in all.
+_TOKENS_PER_FEATURE, _FEWEST_TOKENS = 24, 16384
 #: The longest clip, for a processor that has no length of its own.
 _SECONDS = 10
 #: Little audio is cut into shorter clips, so that some are left to check on, but not into shorter ones than this.
@@ -63,10 +65,17 @@ class ProcessorReader:
         if request.images:
             raise InputError(f'"{model}" has a processor of its own, so the options for images do not apply')
         request.sources += (files := self._files(model, Path(source).expanduser(), request.notes))
-        inputs = self._inputs(model, files, request.limit or _SAMPLES[model.task], request)
+        inputs = self._inputs(model, files, request.limit or self._usual_count(model), request)
         if model.task == "encoder-decoder":
             inputs = _with_answers(model, inputs)
         return [feed_for(request.graph, given) for given in inputs]
+
+    def _usual_count(self, model: Pretrained) -> int:
+        """A narrow decoder has smaller Hessians to estimate, so less text serves it as well."""
+        most, width = _SAMPLES[model.task], getattr(model.config.get_text_config(), "hidden_size", None)
+        if model.task != "decoder" or not width:
+            return most
+        return min(math.ceil(max(_TOKENS_PER_FEATURE * int(width), _FEWEST_TOKENS) / self.length), most)
 
     def _files(self, model: Pretrained, path: Path, notes: list[str]) -> list[Path]:
         if path.exists() and not count_files(path, _FILES[model.medium]):

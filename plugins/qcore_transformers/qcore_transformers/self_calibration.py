@@ -21,8 +21,8 @@ from qcore_transformers.decoding import Decoder, decoder_of
 
 #: Many short texts cover more subjects than a few long ones.
 _LENGTH = 128
-#: The most that the key-value cache of the texts that are written together may take.
-_CACHE_BYTES = 1 << 30
+#: The most that the key-value cache of the texts that are written together may take, unless a weight takes more.
+_CACHE_BYTES = 256 << 20
 _TOKENS_IN_A_FEED = 512
 #: Writing a token and then tuning on it takes as long as this many float passes.
 _PASSES = 8
@@ -38,7 +38,7 @@ class SelfCalibrate:
     """
 
     #: How many tokens it writes for each token of the samples.
-    share: float = 0.5
+    share: float = 0.35
     #: The same seed gives the same texts on one machine.
     seed: int = 0
 
@@ -82,7 +82,8 @@ class SelfCalibrate:
     def _continued(self, job: qcore.Job, starts: Tensor, length: int, generator: torch.Generator) -> Tensor:
         decoder, count = decoder_of(job), len(starts)
         assert decoder is not None
-        together = max(_CACHE_BYTES // (length * decoder.cache_bytes), 1)
+        room = max(_CACHE_BYTES, *(weight.nbytes for weight in job.graph.constants.values()))
+        together = max(room // (length * decoder.cache_bytes), 1)
         parts = starts.tensor_split(math.ceil(count / together))
         with job.progress(range(len(parts) * (length - starts.shape[1])), "writing text") as bar:
             return torch.cat([_write(decoder, part, length, generator, bar.update) for part in parts])
