@@ -21,8 +21,8 @@ LayerWatch = Callable[[Layer, Tensor, Tensor], None]
 class Block(Protocol):
     """A part of a model that gives its layers, and runs inputs to outputs while a pass watches.
 
-    `qcore.execute.GraphBlock` is a slice of a graph. A module can be a block too, and run its own code: its layers are
-    then the operations of a graph that only lists its matrices, and need not connect them.
+    `qcore.execute.GraphBlock` is a slice of a graph. In that of a model which was not traced, the operations between
+    the layers run the module's own code.
     """
 
     @property

@@ -41,5 +41,7 @@ class Annotations:
     always_zero: list[str] = field(default_factory=list)
     #: The operations that hold the grids of integer inputs and outputs.
     borders: list[str] = field(default_factory=list)
+    #: What follows an ONNX file's name in that of its file of weights.
+    weights_ending: str = ".data"
     #: The frontend whose operators run the model's own code between the layers, if it was not traced.
     untraced_by: str = ""

@@ -40,7 +40,7 @@ def to_onnx(graph: Graph, write_tensor: WriteTensor = tensors.fill_proto) -> Mod
 def onnx_side_files(graph: Graph, path: Path) -> list[Path]:
     """What `write_onnx` puts beside the model: a file of weights, if they are large."""
     is_large = sum(tensor.nbytes for tensor in graph.constants.values()) > INLINE_BYTES
-    return [path.with_name(f"{path.name}.data")] if is_large else []
+    return [path.with_name(path.name + graph.annotations.weights_ending)] if is_large else []
 
 
 def write_onnx(graph: Graph, path: str | os.PathLike[str]) -> None:

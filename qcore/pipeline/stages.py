@@ -19,6 +19,7 @@ from qcore.execute.reading import read_samples
 from qcore.execute.samples import Divisible, Samples
 from qcore.execute.screening import screen
 from qcore.execute.splitting import choose_untouched, in_order, mixed
+from qcore.graph.graph import Graph
 from qcore.pipeline import checks, forecast
 from qcore.pipeline.backend import Screening, backend_entry, plan_export
 from qcore.pipeline.job import Job
@@ -102,7 +103,7 @@ def _load(request: Request, resolved: Resolved) -> Job:
     job.executor(quantized=False).check()
     if data is not None:
         _read_samples(job, data, request)
-    if job.graph.annotations.untraced_by and os.environ.get("RANK", "0") == "0":
+    if job.graph.annotations.untraced_by and not isinstance(model, Graph) and os.environ.get("RANK", "0") == "0":
         forecast.announce(job, resolved.passes)
     if job.recipe.quantizes and not resolved.continues:
         checks.check_finite(job)

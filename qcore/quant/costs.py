@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from qcore.graph.operation import Operation, ValueInfo
 from qcore.plugin.entries import WeightInput
 from qcore.quant.config import Mode
+from qcore.quant.spec import QuantSpec
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,10 @@ class Costs:
             return work.products + (work.inputs + work.outputs) * self.element
         ranging = 2 * self.conversion(work.inputs) if mode == "dynamic" else 0
         return work.products * self.integer_product + (work.inputs + work.outputs) * self.element / 2 + ranging
+
+    def weight_time(self, spec: QuantSpec | None) -> float:
+        """For a runtime whose speed follows the weights' format: the time of a product, in any unit. None is float."""
+        return 0.0
 
     def wide_time(self, work: Work) -> float:
         """With 16-bit activations. A runtime without such kernels converts them, and computes in float."""

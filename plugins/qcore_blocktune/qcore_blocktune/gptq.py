@@ -20,7 +20,7 @@ from qcore_blocktune.feedback import FactoredHessian, round_with_feedback, stres
 from qcore_blocktune.moments import Moments
 from qcore_blocktune.statistics import ExpertStatistics, LayerFit, Statistics, gather_statistics
 from qcore_blocktune.sweep import BlockTask, Sweep, SweepOptions
-from qcore_blocktune.ties import Ties
+from qcore_blocktune.ties import COARSE_HEAD_BITS, Ties
 from qcore_blocktune.trials import round_by_trial, run_length
 
 #: The damping that is added for each feature per row. It keeps feedback from trusting correlations seen on few rows.
@@ -29,6 +29,7 @@ _SCARCITY = 0.5
 _TIED_DAMPING = 1.0
 #: Scales stay large enough for a bias to take no more codes than this, of the 2³¹ that int32 has.
 _BIAS_CODES = 2.0**29
+_HUGE_WEIGHTS = 1 << 27
 #: Both streams and the statistics take as long as this many float passes, and rounding a weight this many products.
 _PASSES, _ROUNDING = 5, 10_000
 
@@ -64,6 +65,7 @@ class Gptq(SweepOptions):
         for block in blocks:
             # The matrices of a stack share their scales and their bias, which are solved here for each group.
             layers = [layer for layer in block.layers if layer.routing or (layer.is_linear and not layer.stack)]
+            layers = [layer for layer in layers if not _is_huge_and_fine(layer)]
             if any(layer.quantizer and sweep.ties.may_change(layer.quantizer) for layer in layers):
                 fits[block] = [_fit_of(block, layer, info, job.target) for layer in layers]
         sweep.run(list(fits), [1] * len(fits), lambda task: self.round_block(task, fits[task.block], sweep.ties))
@@ -158,6 +160,11 @@ def _round_by_trial(layer: Layer, weight: Tensor, factored: FactoredHessian, run
 def _quantizer(layer: Layer) -> Quantizer:
     assert layer.quantizer, "a block lists only quantized layers"
     return layer.quantizer
+
+
+def _is_huge_and_fine(layer: Layer) -> bool:
+    """Such a head adds little error, and its statistics would take more memory than all else."""
+    return layer.weight.numel() // layer.groups > _HUGE_WEIGHTS and _quantizer(layer).spec.bits > COARSE_HEAD_BITS
 
 
 def _least_scale(layer: Layer) -> Tensor | None:

@@ -13,7 +13,7 @@ from qcore import Layer, Operation, Quantizer
 from qcore.graph import release
 
 #: A head that is tied to a table is large and slow to tune, and with more bits than this it adds little error.
-_COARSE_HEAD_BITS = 5
+COARSE_HEAD_BITS = 5
 
 
 class _Use(NamedTuple):
@@ -43,7 +43,7 @@ def _equal_weights(layers: Iterable[Layer]) -> list[list[_Use]]:
 def _is_transposed(use: _Use, owner: _Use) -> bool | None:
     """Whether a use takes the owner's codes transposed, or as they are. None if it cannot take them."""
     spec, own = use.quantizer.spec, owner.quantizer.spec
-    if use.is_table and own.bits > _COARSE_HEAD_BITS:
+    if use.is_table and own.bits > COARSE_HEAD_BITS:
         return None
     if spec == own and use.weight.equal(owner.weight):
         return False

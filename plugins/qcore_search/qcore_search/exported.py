@@ -48,6 +48,9 @@ class Exported:
 def exported(result: qcore.Result, values: Iterable[str] = ()) -> Iterator[Exported]:
     """The result's file in a scratch folder, with these values among its outputs."""
     result = replace(result, graph=with_outputs(result.graph, values))
+    if result.graph.annotations.untraced_by and not result.config.quantizers():  # the float model has no ONNX file
+        yield Exported(result, [], None)
+        return
     with scratch_folder() as folder, ExitStack() as stack:
         export = result.export(folder / f"model{_ending(result)}", measure=False)
         file = WrittenFile(export.path, result.graph, result.registry, torch.get_num_threads())

@@ -28,6 +28,7 @@ _OBJECTIVES = ("time", "size")
 _TRIALS, _SLACK = 7, 0.2
 #: The share of a noisy layer's noise that scaling its channels must remove.
 _LEAST_GAIN = 0.3
+_NOTABLY_SLOWER = 0.95
 
 
 @full_precision()
@@ -105,6 +106,9 @@ def _within_size(variants: Variants, found: FormatSearch, most: int, ending: str
         _details(miss.result)["search"] = about | {"met": False, "figure": miss.best}
         raise
     changed = _layer_changes(variants.job, changes)
+    if (speed := found.speed(result.config)) < _NOTABLY_SLOWER:
+        assert result.job is not None
+        result.job.notes.append(f"By its types, this mix should run at {speed:.2f} of the speed of {result.backend}.")
     _details(result)["search"] = about | {"met": True, "figure": size, "changed": changed}
     return result
 

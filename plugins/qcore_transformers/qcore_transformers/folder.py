@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,7 +35,7 @@ class OnnxFolder:
 
     def side_files(self, graph: Graph, path: Path) -> list[Path]:
         models = [path / name for name in ((_ENCODER, _DECODER) if _is_in_two(graph) else (_MODEL,))]
-        data = [file for model in models for file in onnx_side_files(graph, model)]
+        data = [file for model in models for file in onnx_side_files(_for_the_hub(graph), model)]
         genai = [path / GENAI_CONFIG] if _is_decoder(graph) else []
         names = {*origin.files(graph), *attachments.READ_BY_LOADERS} if origin.is_known(graph) else origin.files(graph)
         return [*models, *data, *genai, *(path / name for name in sorted(names))]
@@ -49,7 +50,7 @@ class OnnxFolder:
         files = {_ENCODER: encoder_of(graph), _DECODER: decoder_of(graph)} if _is_in_two(graph) else {_MODEL: graph}
         notes = []
         for name, part in files.items():
-            notes += self._runtime(registry).write(part, restricted(config, part), path / name, registry)
+            notes += self._runtime(registry).write(_for_the_hub(part), restricted(config, part), path / name, registry)
         return list(dict.fromkeys(notes))
 
     def open(self, file: WrittenFile) -> qcore.Runner:
@@ -62,6 +63,13 @@ class OnnxFolder:
     def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
         self.write(file.graph, QuantConfig(), scratch, file.registry)
         return self.open(replace(file, path=scratch))
+
+
+def _for_the_hub(graph: Graph) -> Graph:
+    """optimum and transformers.js fetch a file of weights only under this name."""
+    named = copy.copy(graph)
+    named.annotations = replace(graph.annotations, weights_ending="_data")
+    return named
 
 
 def _is_in_two(graph: Graph) -> bool:

@@ -1,6 +1,9 @@
 """Models that are run block by block, by their own code."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -154,6 +157,7 @@ def test_its_own_text_is_drawn_from_what_transformers_predicts(zoo, saved, monke
 def test_a_stopped_run_goes_on_unasked_to_the_same_bytes(zoo, saved, tmp_path, monkeypatch):
     gptq = pytest.importorskip("qcore_blocktune.gptq").Gptq
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(self_calibration, "_LENGTH", 8)
     monkeypatch.setattr("qcore.pipeline.checkpoints._LONG_SECONDS", 0)
     tuned(zoo, folder := saved("mixtral"), "self-calibrate").export(tmp_path / "unbroken", measure=False)
     rounded, round_block = [], gptq.round_block
@@ -198,3 +202,48 @@ def test_a_checkpoint_that_changes_under_a_run_is_refused(zoo, saved, tmp_path):
 def test_onnx_refuses_experts_in_one_line_that_names_the_other_backends(saved):
     with pytest.raises(InputError, match=r"\A.*cannot be traced.*gguf and compressed-tensors.*\Z"):
         qcore.quantize(saved("qwen3_5_text"), recipe="w8", backend="onnx-folder")
+
+
+ON_A_DEVICE = """
+import sys, qcore, pretend, torch
+torch.accelerator.get_memory_info = lambda device: (1 << 30, 1 << 30)
+with pretend.Pretending():
+    for device in ("cpu", pretend.DEVICE):
+        job = qcore.start(*sys.argv[1:], recipe="gguf", backend="gguf:type=Q4_0", samples=4, device=device)
+        print(qcore.finish(job).job.details["gptq"]["after"])
+print(pretend.usage.peak)
+"""
+
+
+@pytest.mark.slow
+def test_another_device_tunes_as_well_as_the_cpu(zoo, saved):
+    words = [sys.executable, "-c", ON_A_DEVICE, saved("mixtral"), zoo.text]
+    done = subprocess.run(words, cwd=Path(__file__).parents[3] / "tests/machines", stdout=subprocess.PIPE, check=True)
+    on_cpu, elsewhere, peak = map(float, done.stdout.split())
+    assert elsewhere == pytest.approx(on_cpu, rel=0.3)
+    assert peak > 0
+
+
+@pytest.mark.slow
+def test_two_processes_tune_experts_as_well_as_one(zoo, saved, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    words = ["quantize", saved("mixtral"), "--data", zoo.text, "--samples=12", "--backend=compressed-tensors", "--json"]
+    words += ["--pass=self-calibrate", "-o", tmp_path / "out"]
+    done = subprocess.run([*torchrun, "--nproc-per-node=2", "-m", "qcore", *words], stdout=subprocess.PIPE)
+    alone = tuned(zoo, saved("mixtral"), "self-calibrate").job.details["gptq"]
+    assert json.loads(done.stdout)["details"]["gptq"]["after"] == pytest.approx(alone["after"], rel=0.3)
+
+
+def test_a_search_avoids_a_type_that_is_too_slow_and_says_when_it_cannot(zoo, saved, monkeypatch):
+    search, speeds = pytest.importorskip("qcore_search").search, "qcore_transformers.llama.speeds._ARITHMETIC"
+    settings = {"recipe": "gguf-quick", "backend": "gguf:type=Q4_0", "samples": 2, "ending": ".gguf"}
+
+    def types(formats, **times):
+        monkeypatch.setattr(speeds, {"Q4_0": 1, "Q8_0": 1, "Q5_0": 1} | times)
+        result = search(saved("mixtral"), zoo.text, max_size="1MB", formats=formats, **settings)
+        return set(result.job.details["search"]["changed"].values()), " ".join(result.job.notes)
+
+    chosen, notes = types("Q5_0,Q8_0")
+    assert "Q8_0" in chosen
+    assert "of the speed of gguf:type=Q4_0" in notes
+    assert "Q8_0" not in types("Q5_0,Q8_0", Q8_0=1e4)[0]

@@ -154,6 +154,7 @@ def test_a_folders_files_are_known_before_they_are_written(zoo, tmp_path, monkey
     declared = writer.side_files(graph := zoo.graph(name), tmp_path)
     writer.write(graph, qcore.QuantConfig(), tmp_path, qcore.Registry())
     assert {tmp_path / name for name in OWN} < set(tmp_path.iterdir()) <= set(declared)
+    assert backend != "onnx-folder" or list(tmp_path.glob("*.onnx_data"))
 
 
 def test_a_failure_to_write_weights_is_an_oserror(zoo, tmp_path, monkeypatch):

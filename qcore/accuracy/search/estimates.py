@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from qcore.accuracy.search.noise import Noise
 from qcore.accuracy.search.steps import KEEP
@@ -44,6 +44,18 @@ class Estimates:
         self.size = sum(self._size(unit, config) for unit in self.units.values())
         of_time, of_size = OBJECTIVES[objective]
         self._per_time, self._per_byte = of_time / (time or 1), of_size / (self.size or 1)
+        # Where only bytes are bounded, a mix that is 1% slower must have 1% less noise.
+        weights_time = self.weights_time(config) if objective == "bytes" else 0
+        self._noise_per_time = sum(noise.present.values()) / weights_time if weights_time else 0.0
+
+    def weights_time(self, config: QuantConfig, operations: Iterable[Operation] | None = None) -> float:
+        """By the target's `weight_time`, for these operations or for all."""
+        costs, time = self._job.target.costs, 0.0
+        for operation in self._work if operations is None else operations:
+            for layer in self._layers[operation]:
+                quantizer = config.input(operation, layer.layout.index)
+                time += self._work[operation].products * costs.weight_time(quantizer.spec if quantizer else None)
+        return time
 
     def _units(self, operations: list[Operation]) -> list[list[Operation]]:
         """Each operation alone, but a table goes with the layer that has the same weight, which is stored once."""
@@ -64,7 +76,8 @@ class Estimates:
 
     def _options(self, unit: list[Operation]) -> Iterator[Option]:
         job, first = self._job, unit[0]
-        yield Option(KEEP, first in self._static, self._cost(unit, job.config), sum(map(self._noise.own, unit)))
+        noise = sum(map(self._noise.own, unit)) + self._noise_per_time * self.weights_time(job.config, unit)
+        yield Option(KEEP, first in self._static, self._cost(unit, job.config), noise)
         if not self._fixed.isdisjoint(unit):
             return
         # Estimates are rough, so a change must be worth at least the calls of the two conversions around it.
@@ -75,6 +88,7 @@ class Estimates:
                 seen.add(self._signature(unit, plan))
                 inside = plan.mode(job.graph, first) == "integer" and not _widens(self._steps[name])
                 noise = sum(self._noise.own(operation, name) for operation in unit)
+                noise += self._noise_per_time * self.weights_time(plan, unit)
                 yield Option(name, inside, self._cost(unit, plan) + change, noise)
 
     def _takes(self, operation: Operation, step: Rule, plan: QuantConfig) -> bool:

@@ -16,7 +16,7 @@ from qcore.execute.samples import Samples
 from qcore.graph.operation import Operation
 from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.job import Job
-from qcore.quant.config import Port
+from qcore.quant.config import Port, QuantConfig
 from qcore.quant.rules import FLOAT, Format, Rule
 
 #: A layer's input counts as noisy from this share of all the noise.
@@ -73,6 +73,11 @@ class FormatSearch:
     def extra_bytes(self, choice: Choice) -> float:
         """The reverse of `within`."""
         return (choice.cost - self.present.cost) * self._estimates.size
+
+    def speed(self, config: QuantConfig) -> float:
+        """How many times as fast as the job's own formats these are, where speed follows the weights' formats."""
+        time = self._estimates.weights_time(config)
+        return self._estimates.weights_time(self._job.config) / time if time else 1.0
 
     def climb(
         self,

@@ -20,6 +20,7 @@ from qcore_transformers.llama.container import shards_of
 from qcore_transformers.llama.description import Description
 from qcore_transformers.llama.placement import GgufTarget, spec_of
 from qcore_transformers.llama.source import USER, Source
+from qcore_transformers.llama.speeds import GgufCosts
 from qcore_transformers.llama.types import TYPES
 from qcore_transformers.llama.vocabulary import Vocabulary
 from qcore_transformers.llama.writer import first_wrong_tensor, write_gguf
@@ -60,6 +61,7 @@ class Gguf:
             weight_only=True,
             fixed_graph=True,
             fallbacks={name: Rule(weights=Format(kind=kind), reason=name) for name, kind in reversed(TYPES.items())},
+            costs=GgufCosts(),
             mix=self._mix,
             base=self._base,
         )
