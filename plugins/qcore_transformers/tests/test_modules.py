@@ -238,12 +238,12 @@ def test_a_search_avoids_a_type_that_is_too_slow_and_says_when_it_cannot(zoo, sa
     search, speeds = pytest.importorskip("qcore_search").search, "qcore_transformers.llama.speeds._ARITHMETIC"
     settings = {"recipe": "gguf-quick", "backend": "gguf:type=Q4_0", "samples": 2, "ending": ".gguf"}
 
-    def types(formats, **times):
-        monkeypatch.setattr(speeds, {"Q4_0": 1, "Q8_0": 1, "Q5_0": 1} | times)
-        result = search(saved("mixtral"), zoo.text, max_size="1MB", formats=formats, **settings)
-        return set(result.job.details["search"]["changed"].values()), " ".join(result.job.notes)
+    def searched(time):
+        monkeypatch.setattr(speeds, {"Q4_0": 1, "Q8_0": 1, "Q5_0": time})
+        job = search(saved("mixtral"), zoo.text, max_size="1MB", formats="Q5_0", **settings).job
+        return len(job.details["search"]["changed"]), "of the speed of gguf:type=Q4_0" in " ".join(job.notes)
 
-    chosen, notes = types("Q5_0,Q8_0")
-    assert "Q8_0" in chosen
-    assert "of the speed of gguf:type=Q4_0" in notes
-    assert "Q8_0" not in types("Q5_0,Q8_0", Q8_0=1e4)[0]
+    changed, is_said = searched(time=1.1)
+    assert changed > 4
+    assert is_said
+    assert searched(time=1e4) == (0, False)
