@@ -52,6 +52,10 @@ class Evaluation:
         """By how many dB the noise could grow before any value fails. Below 0, one does, or may on other samples."""
         return min([EXACT_DB, *(requirement.headroom(margin) for requirement in self.requirements.values())])
 
+    def task_headroom(self) -> float:
+        """The same, without the usual floors that only add to the limit of a task."""
+        return min([EXACT_DB, *(requirement.task_headroom() for requirement in self.requirements.values())])
+
     def weakest(self) -> Requirement | None:
         """The float value that is nearest to failing; where nothing is required, the noisiest."""
         floats = [item for item in self.requirements.values() if item.sqnr.is_float and item.sqnr.count]

@@ -101,6 +101,13 @@ def load_recipe(
     return with_formats(source, registry) if isinstance(source, Recipe) else _load(source, registry, Path(), ())
 
 
+def load_default_recipe(name: str, registry: Registry) -> tuple[Recipe, list[str]]:
+    """A recipe that the user did not name, without its passes that are not installed; and those."""
+    missing: list[str] = []
+    recipe = _load(name, registry, Path(), (), missing)
+    return replace(recipe, name=f"{name} without {' and '.join(missing)}") if missing else recipe, missing
+
+
 def parse_recipe(data: Mapping[str, Any], name: str, registry: Registry) -> Recipe:
     """Read back `Recipe.to_dict`, whether or not the passes and observers that it names are installed."""
     return with_formats(_Parser(name, None).extend(Recipe(name), data), registry)
@@ -117,7 +124,10 @@ def with_formats(recipe: Recipe, registry: Registry) -> Recipe:
     return replace(found(recipe), rules=tuple(map(found, recipe.rules)))
 
 
-def _load(source: Any, registry: Registry, folder: Path, within: tuple[Path, ...]) -> Recipe:
+def _load(
+    source: Any, registry: Registry, folder: Path, within: tuple[Path, ...], missing: list[str] | None = None
+) -> Recipe:
+    """If there is a list for them, passes that are not installed go into `missing`, and are no error."""
     name = "custom"
     if isinstance(source, str) and not re.search(r"(?i)\.toml$|[/\\]", source):
         name = source if registry.find(RecipeEntry, source) else source.strip().casefold()
@@ -132,16 +142,16 @@ def _load(source: Any, registry: Registry, folder: Path, within: tuple[Path, ...
         folder, within = path.parent, (*within, path.resolve())
         if not data:
             raise InputError(f'the recipe "{path}" is empty; start it with extends = "int8"')
-    parser = _Parser(f'the recipe "{name}"', registry)
+    parser = _Parser(f'the recipe "{name}"', registry, missing)
     with parser.at("extends"):
         parent = options.convert(data.get("extends", "float"), str | None)
-    base = Recipe() if parent is None else _load(parent, registry, folder, within)
+    base = Recipe() if parent is None else _load(parent, registry, folder, within, missing)
     return parser.extend(replace(base, name=name, sources=base.sources or within), data)
 
 
 class _Parser:
-    def __init__(self, owner: str, registry: Registry | None) -> None:
-        self.owner, self.registry = owner, registry
+    def __init__(self, owner: str, registry: Registry | None, missing: list[str] | None = None) -> None:
+        self.owner, self.registry, self.missing = owner, registry, missing
 
     @contextmanager
     def at(self, place: str) -> Iterator[None]:
@@ -178,6 +188,9 @@ class _Parser:
         for name, value in _table("passes", passes).items():
             settings = {} if isinstance(value, bool) else _table(name, value)
             if self.registry:
+                if self.missing is not None and not self.registry.find(PassEntry, name):
+                    self.missing.append(name)
+                    continue
                 entry = self.registry.get(PassEntry, name)
                 options.checked(entry.load(), settings, f'the pass "{name}"')
                 if entry.holds_limits:

@@ -165,6 +165,12 @@ class Requirement:
         """By how many dB the noise could grow before it fails, keeping at most `margin` in hand."""
         return min((room.decibels - min(room.doubt, margin) for room in self._rooms()), default=math.inf)
 
+    def task_headroom(self) -> float:
+        """As `headroom`, but where the usual floor only adds to the limit of a task, that of this limit alone."""
+        if self.limit is None or self.least_sqnr is None or self.floor_asked or self.ruined:
+            return self.headroom()
+        return self.metric.power * decibels(self.limit, self.metric.mean)
+
     @property
     def missed_asked_bound(self) -> bool:
         """Whether it misses a floor or a tolerance that the user has set."""

@@ -11,10 +11,10 @@ from typing import Any
 from qcore.errors import InputError
 from qcore.pipeline import saved
 from qcore.pipeline.backend import Backend, backend_entry, choose_backend, load_writer
-from qcore.pipeline.recipe import Recipe, load_recipe
+from qcore.pipeline.recipe import Recipe, load_default_recipe, load_recipe
 from qcore.pipeline.request import PassChoice, Request
 from qcore.pipeline.result import Result, load_result
-from qcore.plugin import options
+from qcore.plugin import catalog, options
 from qcore.plugin.entries import STAGES, PassEntry
 from qcore.plugin.registry import Registry
 from qcore.quant.rules import FLOAT, Rule
@@ -45,6 +45,8 @@ class Resolved:
     earlier: Result | None
     #: Whether that run's formats and scales are kept.
     continues: bool
+    #: Sentences for the summary.
+    notes: list[str]
 
     @property
     def needs_tracing(self) -> bool:
@@ -63,10 +65,15 @@ def resolve(request: Request) -> Resolved:
     target = writer.target
 
     inherited = earlier.recipe if earlier and request.recipe is None else None
-    named = backend_entry(backend, registry).recipe if request.recipe is None else request.recipe
     asked = _asked_passes(request.passes, registry)
-    recipe = _for_target(inherited or load_recipe(named, registry), target, registry)
-    recipe = _with_request(recipe, request, asked, registry)
+    missing: list[str] = []
+    if request.recipe is not None:
+        recipe = load_recipe(request.recipe, registry)
+    elif inherited:
+        recipe = inherited
+    else:
+        recipe, missing = load_default_recipe(target.recipe or backend_entry(backend, registry).recipe, registry)
+    recipe = _with_request(_for_target(recipe, target, registry), request, asked, registry)
 
     implied = _implied_passes(request, recipe, target, registry, asked)
     at_load = [name for name in {**implied, **recipe.passes} if _stage_of(name, registry) == "load"]
@@ -84,7 +91,14 @@ def resolve(request: Request) -> Resolved:
         recipe = replace(recipe, rules=tuple(rule for rule in recipe.rules if not rule.automatic))
     _check_recipe(recipe, target)
     passes = _ordered(names, registry)
-    return Resolved(registry, backend, writer, recipe, new_rules, load_passes, passes, earlier, continues)
+    notes = [_note_on_missing(missing)] if missing else []
+    return Resolved(registry, backend, writer, recipe, new_rules, load_passes, passes, earlier, continues, notes)
+
+
+def _note_on_missing(passes: list[str]) -> str:
+    packages = catalog.offered(PassEntry.kind)
+    wanted = " and ".join(dict.fromkeys(packages.get(name, f'the plugin with "{name}"') for name in passes))
+    return f"For more accuracy, install {wanted}: the default recipe then runs {' and '.join(passes)} too."
 
 
 def _asked_passes(passes: Iterable[PassChoice], registry: Registry) -> Choices:

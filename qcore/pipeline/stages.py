@@ -175,6 +175,7 @@ def _takes_smaller_feeds(job: Job) -> bool:
 
 def _set_up(job: Job, request: Request, resolved: Resolved) -> None:
     job.pending = list(resolved.passes)
+    job.notes += resolved.notes
     if resolved.earlier and resolved.continues:
         job.config, job.earlier = resolved.earlier.config.copy(), resolved.earlier.report
         job.details, job.history = dict(job.earlier["details"]), list(job.earlier["passes"])

@@ -68,6 +68,8 @@ class Target:
     same_inputs: frozenset[str] = frozenset()
     #: Whether the runtime builds the model itself from its parameters, so that no pass may add an operation or a bias.
     fixed_graph: bool = False
+    #: The default recipe, if it is not that of the backend's entry.
+    recipe: str = ""
 
     def stores(self, format: NumberFormat, role: Role) -> bool:
         """Whether the backend's files can hold a number format."""

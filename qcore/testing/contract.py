@@ -111,7 +111,7 @@ def check_backend(
             assert layers[wide]["mode"] in ("integer", "dynamic"), f"{name} gives a plain layer no integer kernel"
         if all(quantizer.spec.bits >= 8 for quantizer in result.config.quantizers()):
             worst = min(output["sqnr_db"] for output in result.report["outputs"])
-            assert worst >= _USABLE_DB, f"{entry.recipe} on {name} leaves an output at {worst} dB"
+            assert worst >= _USABLE_DB, f"{result.recipe.name} on {name} leaves an output at {worst} dB"
         unchecked += _check_export(job, result, graph, suffix)
     graph, feeds = cases[-1]
     for role, pin in [*_PINS, ("activations", {"dynamic": True})] if target.dynamic else _PINS:

@@ -90,6 +90,7 @@ class LiteRtTarget(qcore.Target):
             fallbacks=_INTEGER_FALLBACKS if integer_io else _FALLBACKS,
             passes=("fix-shapes", "prepare-litert"),
             min_opset=20,  # which has Gelu
+            recipe="int8-npu" if integer_io else "",
             channels_last=channels_last,
             split_outputs=split_outputs,
         )

@@ -55,6 +55,7 @@ class ChipTarget(qcore.Target):
             fallbacks=fallback_formats(chip),
             passes=("partitions",),
             same_inputs=operators.same_inputs,
+            recipe="int8-npu" if operators.whole_graph else "",
             chip=chip,
         )
 

@@ -66,6 +66,10 @@ class FormatSearch:
     def cheapest(self) -> Choice:
         return self._tradeoff.around(lambda choice: True)[0]
 
+    def for_extra_cost(self, share: float) -> Choice:
+        """The most accurate choice that costs at most this share of the job's own time more."""
+        return self._tradeoff.affordable(self.present.cost + share)
+
     def within(self, extra_bytes: float) -> Choice:
         """Under the objective "bytes": the most accurate choice whose weights grow by at most this, or shrink by it."""
         return self._tradeoff.affordable(self.present.cost + extra_bytes / self._estimates.size)

@@ -34,7 +34,7 @@ class ByNoise:
         if fails_in_float(job):
             return Advice(remedies=["without the passes that change the float model, or train it with their changes"])
         blamed = _noisiest_layers(job, evaluation, samples)
-        return Advice(blamed, [next(_remedies(job, blamed))])
+        return Advice(blamed, [next(_remedies(job, evaluation, blamed))])
 
 
 def _noisiest_layers(job: Job, evaluation: Evaluation, samples: Samples) -> list[tuple[str, float]]:
@@ -58,7 +58,7 @@ def _layer_of(job: Job, port: Port, layers: set[str]) -> str:
     return before.name if before and is_fused else operation.name
 
 
-def _remedies(job: Job, blamed: Sequence[tuple[str, float]]) -> Iterator[str]:
+def _remedies(job: Job, evaluation: Evaluation, blamed: Sequence[tuple[str, float]]) -> Iterator[str]:
     """The most promising first. There is always one."""
     is_static = any(job.config.mode(job.graph, layer) == "integer" for layer in job.layers())
     count = job.given.size
@@ -74,8 +74,15 @@ def _remedies(job: Job, blamed: Sequence[tuple[str, float]]) -> Iterator[str]:
     if has_float and job.recipe.name != "int8" and "step-back" not in job.recipe.passes:
         yield "--recipe int8, which steps noisy layers back"
     if is_static:
-        yield from _unused(job, "equalize")
+        by_channel = job.recipe.weights.spec(job.target.weights).granularity == "channel"
+        yield from _unused(job, "equalize-activations" if by_channel else "equalize")
     yield from _unused(job, "gptq")
+    has_budget = job.recipe.passes.get("step-back", {}).get("extra_time") is not None
+    if has_budget and evaluation.task_headroom() > evaluation.headroom():
+        yield (
+            f"--min-sqnr {job.recipe.min_sqnr:g}, which steps back whatever that costs; "
+            "or check the model with --labels, and accept it with --skip step-back"
+        )
     yield "qcore analyze, which shows what each layer does to the outputs"
 
 

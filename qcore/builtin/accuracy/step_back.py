@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from qcore.accuracy.search.search import FormatSearch
@@ -16,7 +18,8 @@ from qcore.builtin.accuracy.remedies import (
     scale_channels,
     undo_harmful_passes,
 )
-from qcore.errors import check_counts
+from qcore.errors import InputError, check_counts
+from qcore.pipeline.evaluation import Evaluation
 from qcore.pipeline.job import Job
 from qcore.pipeline.requirement import FEWEST_CHECKED
 from qcore.pipeline.trial import Trial
@@ -57,9 +60,14 @@ class StepBack:
     rounds: int = 2
     #: How many samples the outputs are judged on. Of long texts, 64 tokens count as one.
     samples: int = 32
+    #: The share of estimated time that steps may add for the usual floor of an output whose task has a limit too, such
+    #: as a classifier's. If that is not enough, they are taken only for the task's limit, and the floor is missed.
+    extra_time: float | None = None
 
     def __post_init__(self) -> None:
         check_counts(rounds=self.rounds, samples=self.samples)
+        if self.extra_time is not None and not 0 <= self.extra_time < math.inf:
+            raise InputError(f'"extra_time" must be finite and at least 0, not {self.extra_time}')
 
     def run(self, job: Job) -> None:
         if job.data is None:
@@ -80,10 +88,24 @@ class StepBack:
         search = _search(job)
         if search and scale_channels(job, search.noisy_inputs()):
             search = _search(job)
-        if search:
-            self._climb(job, search)
+        if search and self._is_floor_too_dear(job, search):
+            job.notes.append(
+                f"The floor would take over {self.extra_time:.0%} more time, so layers stepped back only as far as "
+                "the task's own limit needs."
+            )
+            self._climb(job, search, Evaluation.task_headroom)
+        elif search:
+            self._climb(job, search, Evaluation.headroom)
 
-    def _climb(self, job: Job, search: FormatSearch) -> None:
+    def _is_floor_too_dear(self, job: Job, search: FormatSearch) -> bool:
+        start = job.evaluator.evaluate()
+        if self.extra_time is None or start.task_headroom() <= start.headroom():
+            return False
+        with job.trial() as trial:
+            search.apply(job, search.rules(search.for_extra_cost(self.extra_time), str))
+            return trial.after.headroom() < 0
+
+    def _climb(self, job: Job, search: FormatSearch, room: Callable[[Evaluation], float]) -> None:
         start, steps = job.evaluator.evaluate(), fallback_formats(job.target)
         weakest = start.weakest()
         cause = f'"{weakest.name}" had {weakest.brief()}' if weakest else ""
@@ -93,7 +115,7 @@ class StepBack:
             rules = search.rules(choice, lambda step: f"stepped back to {steps[step].reason or step}, as {cause}")
             with job.trial() as trial:
                 search.apply(job, [replace(rule, automatic=True) for rule in rules])
-                headroom = trial.after.headroom()
+                headroom = room(trial.after)
             log.info("%d steps back leave %.1f dB in hand", len(search.changes(choice)), headroom)
             tried.append((choice, trial))
             return headroom
@@ -101,15 +123,15 @@ class StepBack:
         # To leave an NPU is never negligible, nor worth a floor that is missed anyway.
         negligible = 0.0 if job.target.whole_graph else _NEGLIGIBLE
         passed = search.climb(
-            search.present, start.headroom(), measure, trials=self.rounds, slack=_SLACK, negligible=negligible
+            search.present, room(start), measure, trials=self.rounds, slack=_SLACK, negligible=negligible
         )
         if passed:
             tried = [(choice, trial) for choice, trial in tried if choice is passed]
         elif job.target.whole_graph:
             tried = [(choice, trial) for choice, trial in tried if "float" not in search.changes(choice).values()]
         changes = {}
-        best = max(tried, key=lambda pair: pair[1].after.headroom(), default=None)
-        if best and best[1].after.headroom() > start.headroom():
+        best = max(tried, key=lambda pair: room(pair[1].after), default=None)
+        if best and room(best[1].after) > room(start):
             choice, trial = best
             trial.keep()
             changes = search.changes(choice)
