@@ -103,9 +103,11 @@ def load_recipe(
 
 def load_default_recipe(name: str, registry: Registry) -> tuple[Recipe, list[str]]:
     """A recipe that the user did not name, without its passes that are not installed; and those."""
-    missing: list[str] = []
-    recipe = _load(name, registry, Path(), (), missing)
-    return replace(recipe, name=f"{name} without {' and '.join(missing)}") if missing else recipe, missing
+    recipe = _load(name, registry, Path(), (), lenient=True)
+    installed = {name: given for name, given in recipe.passes.items() if registry.find(PassEntry, name)}
+    if missing := [name for name in recipe.passes if name not in installed]:
+        recipe = replace(recipe, name=f"{recipe.name} without {' and '.join(missing)}", passes=installed)
+    return recipe, missing
 
 
 def parse_recipe(data: Mapping[str, Any], name: str, registry: Registry) -> Recipe:
@@ -124,10 +126,8 @@ def with_formats(recipe: Recipe, registry: Registry) -> Recipe:
     return replace(found(recipe), rules=tuple(map(found, recipe.rules)))
 
 
-def _load(
-    source: Any, registry: Registry, folder: Path, within: tuple[Path, ...], missing: list[str] | None = None
-) -> Recipe:
-    """If there is a list for them, passes that are not installed go into `missing`, and are no error."""
+def _load(source: Any, registry: Registry, folder: Path, within: tuple[Path, ...], *, lenient: bool = False) -> Recipe:
+    """If `lenient`, a pass that is not installed is no error."""
     name = "custom"
     if isinstance(source, str) and not re.search(r"(?i)\.toml$|[/\\]", source):
         name = source if registry.find(RecipeEntry, source) else source.strip().casefold()
@@ -142,16 +142,16 @@ def _load(
         folder, within = path.parent, (*within, path.resolve())
         if not data:
             raise InputError(f'the recipe "{path}" is empty; start it with extends = "int8"')
-    parser = _Parser(f'the recipe "{name}"', registry, missing)
+    parser = _Parser(f'the recipe "{name}"', registry, lenient=lenient)
     with parser.at("extends"):
         parent = options.convert(data.get("extends", "float"), str | None)
-    base = Recipe() if parent is None else _load(parent, registry, folder, within, missing)
+    base = Recipe() if parent is None else _load(parent, registry, folder, within, lenient=lenient)
     return parser.extend(replace(base, name=name, sources=base.sources or within), data)
 
 
 class _Parser:
-    def __init__(self, owner: str, registry: Registry | None, missing: list[str] | None = None) -> None:
-        self.owner, self.registry, self.missing = owner, registry, missing
+    def __init__(self, owner: str, registry: Registry | None, *, lenient: bool = False) -> None:
+        self.owner, self.registry, self.lenient = owner, registry, lenient
 
     @contextmanager
     def at(self, place: str) -> Iterator[None]:
@@ -187,10 +187,7 @@ class _Parser:
             passes = dict(options.parse(str(text)) for text in passes)
         for name, value in _table("passes", passes).items():
             settings = {} if isinstance(value, bool) else _table(name, value)
-            if self.registry:
-                if self.missing is not None and not self.registry.find(PassEntry, name):
-                    self.missing.append(name)
-                    continue
+            if self.registry and (not self.lenient or self.registry.find(PassEntry, name)):
                 entry = self.registry.get(PassEntry, name)
                 options.checked(entry.load(), settings, f'the pass "{name}"')
                 if entry.holds_limits:

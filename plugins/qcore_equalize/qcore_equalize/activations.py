@@ -56,8 +56,8 @@ class EqualizeActivations:
     """Even out the channels of activations with static ranges, without changing the float function.
 
     The factors fold into the layers on both sides, and are those that leave the least rounding noise in the outputs.
-    They cross swish and hard-swish at the price of one Mul, and ReLU6 at that of one Min. Layers whose weights have one
-    scale for the tensor, or one for each block, are left alone.
+    They cross swish and hard-swish at the price of one Mul, and stop at a ReLU6. Layers whose weights have one scale
+    for the tensor, or one for each block, are left alone.
     """
 
     #: How many of the samples the channels' ranges are measured on.
@@ -73,11 +73,11 @@ class EqualizeActivations:
     def run(self, job: Job) -> None:
         plan, layers = job.plan(), editable_layers(job)
         grids = static_grids(job, plan)
-        groups = groups_between_layers(job, layers, self.layers, through_gates=True)
-        groups = [
-            group for group in groups if not grids.keys().isdisjoint(group.values) and _takes_factors(group, plan)
-        ]
-        if not groups or job.target.fixed_graph:
+        groups = groups_between_layers(job, layers, self.layers, through_relu6=False, through_gates=True)
+        rounded = [group for group in groups if not grids.keys().isdisjoint(group.values)]
+        groups = [group for group in rounded if _weights_take_factors(group, plan) and _gates_can_open(group, job)]
+        job.details["equalize-activations"] = {"groups": 0, "operations": 0}
+        if not groups:
             return
         survey = Survey(job, plan, layers, groups)
         survey.measure(job.fitting(self.samples))
@@ -90,7 +90,14 @@ class EqualizeActivations:
         job.details["equalize-activations"] = {"groups": len(taken), "operations": len(job.graph.walk()) - count}
 
 
-def _takes_factors(group: Group, plan: QuantConfig) -> bool:
+def _gates_can_open(group: Group, job: Job) -> bool:
+    """Whether the target has integer kernels for what each gate would become."""
+    kinds = {gate.kind for gate in group.operations("gate")}
+    needed = {"Mul", "HardSigmoid"} if "HardSwish" in kinds else {"Mul"}
+    return not kinds or (needed <= job.target.requantizing and not job.target.fixed_graph)
+
+
+def _weights_take_factors(group: Group, plan: QuantConfig) -> bool:
     weights = (plan.input(layer, 1) for layer in group.layers)
     return all(weight is None or weight.spec.granularity == "channel" for weight in weights)
 
@@ -108,19 +115,18 @@ def _offers(job: Job, plan: QuantConfig, survey: Survey, groups: list[Group]) ->
             steps = min(int(spec.highest) if spec.symmetric else steps_of(spec) for spec in specs)
             factors = storable_factors(factors, [tap.labels for tap in gates], steps)
         before, after = (total_noise(roundings, tried) for tried in (torch.ones_like(factors), factors))
-        extra = sum(_extra_time(job, operation, work[operation]) for operation in group.operations("gate", "bound"))
-        log.info("%s: noise %.3g -> %.3g, for %.1f%% of time", group.layers[0].name, before, after, 100 * extra / whole)
+        factors, before, after = job.team.agree((factors, before, after))
+        extra = sum(_extra_time(job, gate, work[gate]) for gate in group.operations("gate"))
+        log.debug("%s: noise %.3g -> %.3g, for %.1f%% of time", group.layers[0].name, before, after, 100 * extra / whole)
         offers.append(Offer(group, factors, before, after, extra / whole))
     return offers
 
 
-def _extra_time(job: Job, operation: Operation, work: Work) -> float:
-    """What a gate or a bound costs more once it has a constant for each channel."""
+def _extra_time(job: Job, gate: Operation, work: Work) -> float:
+    """What a gate costs more once a Mul gives it its input back."""
     costs, size = job.target.costs, work.outputs
-    if operation.kind in ("Min", "Max", "Clip"):
-        return costs.time(Work("Min", size, size), "integer")
     steps = [Work("Mul", size, size)]
-    if operation.kind != "HardSwish":
+    if gate.kind != "HardSwish":
         return costs.time(steps[0], "integer")
     steps += [Work("HardSigmoid", size, size), Work("Mul", 2 * size, size)]
     return sum(costs.time(step, "integer") for step in steps) - costs.time(work, "integer")

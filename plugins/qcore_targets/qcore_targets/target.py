@@ -29,6 +29,12 @@ def naming(names: list[str]) -> str:
     return listing((f'"{name}"' for name in names), 3)
 
 
+def _default_recipe(chip: Chip) -> str:
+    if not chip.operators.whole_graph:
+        return ""
+    return "int8-npu-per-tensor" if chip.weights.default.granularity == "tensor" else "int8-npu"
+
+
 @dataclass(frozen=True, kw_only=True)
 class ChipTarget(qcore.Target):
     chip: Chip
@@ -55,7 +61,7 @@ class ChipTarget(qcore.Target):
             fallbacks=fallback_formats(chip),
             passes=("partitions",),
             same_inputs=operators.same_inputs,
-            recipe="int8-npu" if operators.whole_graph else "",
+            recipe=_default_recipe(chip),
             chip=chip,
         )
 

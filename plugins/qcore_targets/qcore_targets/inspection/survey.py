@@ -59,6 +59,8 @@ def _placed(model: Any, data: Any, loaded: qcore.Graph, settings: dict[str, Any]
         if data is None and "failed on inputs of shape" in str(error):
             raise qcore.InputError(f"{error}; that was on a made-up sample, so give --input-shape or --data") from error
         raise
+    if data is None:  # it moves nothing off the chip, and a made-up sample would mislead it
+        job.pending = [name for name in job.pending if name != "equalize-activations"]
     job.run_through("place")
     return job
 
