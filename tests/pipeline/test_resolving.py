@@ -1,11 +1,12 @@
 """Which passes a run gets without naming them, and what a plugin can put in their place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 import qcore
+from qcore.pipeline.backend import load_backend
 from qcore.quant import Format, Rule
 from qcore.testing import GraphBuilder
 
@@ -70,3 +71,15 @@ def test_a_recipe_can_bring_its_own_placement(graph):
 def test_what_is_missing_names_its_package(graph, settings, package):
     with pytest.raises(qcore.InputError, match=package):
         qcore.start(**{"model": graph, "recipe": "w8"} | settings, registry=qcore.Registry(discover=False))
+
+
+def test_a_default_recipe_does_without_plugins_and_names_them(graph, monkeypatch):
+    registry, feeds = qcore.Registry(discover=False), [{"x": torch.ones(2, 64)}]
+    target = qcore.start(graph, feeds, registry=registry).target
+    monkeypatch.setattr(type(load_backend("onnxruntime", registry)), "target", replace(target, recipe="int8-npu"))
+    job = qcore.start(graph, feeds, registry=registry)
+    assert job.recipe.name == "int8-npu without equalize-activations and gptq"
+    assert "ranges-by-effect" in job.pending
+    assert any("install qcore-equalize and qcore-blocktune" in note for note in job.notes)
+    with pytest.raises(qcore.InputError, match="qcore-equalize, which is not installed"):
+        qcore.start(graph, feeds, recipe="int8-npu", registry=registry)

@@ -116,6 +116,8 @@ def _settings(job: qcore.Job, options: Mapping[str, Any]) -> str:
     """What shaped the config so far. Later passes may differ: a finished `gptq` serves any `blocktune`."""
     recipe = {key: value for key, value in job.recipe.to_dict().items() if key not in ("by_task", "lossy")}
     earlier = [name for name in job.history if name not in _RANGE_PASSES]
+    # Checkpoints that are older than the option "samples" must still match.
+    options = {key: value for key, value in options.items() if (key, value) != ("samples", None)}
     passes = [(name, recipe["passes"].get(name, {})) for name in earlier] + [("", options)]
     recipe["passes"] = [(name, {k: v for k, v in own.items() if k not in _CIRCUMSTANCES}) for name, own in passes]
     return json.dumps([job.backend, recipe], sort_keys=True, default=str)

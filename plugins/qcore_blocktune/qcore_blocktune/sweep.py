@@ -35,6 +35,8 @@ class SweepOptions:
     layers: tuple[str, ...] = ()
     #: The most batches that are fitted on.
     steps: int | None = None
+    #: The most samples that are fitted on, whatever the size of a batch.
+    samples: int | None = None
     #: Where the values between blocks wait: auto, device, cpu or disk.
     cache: Literal["auto", "device", "cpu", "disk"] = "auto"
     #: The bytes past which "auto" moves those values to disk.
@@ -48,7 +50,7 @@ class SweepOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        self.require("steps", "time_limit", above=0)
+        self.require("steps", "samples", "time_limit", above=0)
         self.require("cache_limit", "seed", least=0)
 
     def validate(self, job: qcore.Job) -> None:
@@ -110,6 +112,8 @@ class Sweep:
         self.job, self.name, self.options = job, name, options
         self.deadline = time.monotonic() + (options.time_limit or math.inf)
         self.training, self.held = hold_back(job, options.steps)
+        if options.samples and self.training.size > options.samples:
+            self.training = self.training.first(options.samples)
         if len(self.training) < job.team.size:
             raise InputError(
                 f"{name} has {len(self.training)} batches to fit on, fewer than the {job.team.size} processes; "

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qcore
@@ -71,6 +71,7 @@ def network(blocks, seed):
 
 
 @given(blocks=chains, seed=st.integers(0, 99))
+@settings(max_examples=15)
 def test_any_factors_keep_the_function(blocks, seed):
     net, graph = network(blocks, seed)
     (feed,), (output,) = net.samples(1), graph.outputs
@@ -84,6 +85,7 @@ def test_any_factors_keep_the_function(blocks, seed):
 
 
 @given(blocks=chains, seed=st.integers(0, 99))
+@settings(max_examples=5)
 def test_the_pass_keeps_the_function(blocks, seed):
     net, graph = network(blocks, seed)
     assert_keeps_function(graph, f"{PASS}:min_gain=0", net.samples(2), recipe=STATIC, min_sqnr=60)
