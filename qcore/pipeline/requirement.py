@@ -166,10 +166,14 @@ class Requirement:
         return min((room.decibels - min(room.doubt, margin) for room in self._rooms()), default=math.inf)
 
     def task_headroom(self) -> float:
-        """As `headroom`, but where the usual floor only adds to the limit of a task, that of this limit alone."""
+        """As `headroom`, but where the usual floor only adds to the limit of a task, that of this limit alone.
+
+        Doubt then counts for the model: it is below 0 only if the limit is clearly missed.
+        """
         if self.limit is None or self.least_sqnr is None or self.floor_asked or self.ruined:
             return self.headroom()
-        return self.metric.power * decibels(self.limit, self.metric.mean)
+        *_, of_task = self._rooms()
+        return of_task.decibels + (0 if of_task.asked else min(of_task.doubt, LARGEST_MARGIN))
 
     @property
     def missed_asked_bound(self) -> bool:

@@ -108,7 +108,8 @@ def check_backend(
         if target.weight_only or not result.recipe.activations.quantize:
             assert layers[wide]["mode"] == "weight-only", f"{name} leaves the weight of a plain layer in float"
         else:
-            assert layers[wide]["mode"] in ("integer", "dynamic"), f"{name} gives a plain layer no integer kernel"
+            has_kernel = layers[wide]["mode"] in ("integer", "dynamic") or wide in job.details.get("step-back", ())
+            assert has_kernel, f"{name} gives a plain layer no integer kernel"
         if all(quantizer.spec.bits >= 8 for quantizer in result.config.quantizers()):
             worst = min(output["sqnr_db"] for output in result.report["outputs"])
             assert worst >= _USABLE_DB, f"{result.recipe.name} on {name} leaves an output at {worst} dB"

@@ -117,7 +117,9 @@ def _offers(job: Job, plan: QuantConfig, survey: Survey, groups: list[Group]) ->
         before, after = (total_noise(roundings, tried) for tried in (torch.ones_like(factors), factors))
         factors, before, after = job.team.agree((factors, before, after))
         extra = sum(_extra_time(job, gate, work[gate]) for gate in group.operations("gate"))
-        log.debug("%s: noise %.3g -> %.3g, for %.1f%% of time", group.layers[0].name, before, after, 100 * extra / whole)
+        log.debug(
+            "%s: noise %.3g -> %.3g, for %.1f%% of time", group.layers[0].name, before, after, 100 * extra / whole
+        )
         offers.append(Offer(group, factors, before, after, extra / whole))
     return offers
 

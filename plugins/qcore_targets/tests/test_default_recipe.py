@@ -34,7 +34,8 @@ def test_what_is_worth_16_bits(gain, settings, steps_back):
     assert any(quantizer.spec.bits == 16 for quantizer in result.config.quantizers()) == steps_back
     if not steps_back:
         assert "below the floor of 21 dB" in str(result)
-        assert "--min-sqnr 21" in str(result)
+        assert "Try: --min-sqnr 21" in str(result)
+        assert "Try: --skip step-back" in str(result)
 
 
 @pytest.mark.parametrize(

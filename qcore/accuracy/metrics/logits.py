@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qcore.accuracy.metrics.sources import has_offset, source_of
 from qcore.graph.graph import Graph
+from qcore.graph.operation import Operation
 from qcore.pipeline.metric import Claim, Example, Metric
 
 #: Probabilities below this count as this, so that one which rounds to zero does not make the divergence infinite.
@@ -47,7 +48,16 @@ def is_logits(graph: Graph, name: str, sample: Tensor) -> bool:
         return False
     if has_offset(sample) and sample.shape[-1] > 8:  # an offset that differs from row to row would hide their noise
         return True
-    before = source_of(graph, source.inputs[0])  # an image classifier's last layer follows a pooling
+    return _follows_pooling(graph, source)
+
+
+def _follows_pooling(graph: Graph, layer: Operation) -> bool:
+    """An image classifier's last layer does. In MobileNetV3 and its kin, a layer with a swish lies between them."""
+    before = source_of(graph, layer.inputs[0])
+    if before and before.kind in ("HardSwish", "Mul"):
+        factors = filter(None, (source_of(graph, name) for name in before.inputs))
+        hidden = next((factor for factor in factors if factor.kind in ("Conv", "Gemm", "MatMul")), None)
+        before = source_of(graph, hidden.inputs[0]) if hidden else None
     return before is not None and before.kind in ("GlobalAveragePool", "AveragePool", "ReduceMean")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from qcore.accuracy.sensitivity import output_noise
 from qcore.builtin.accuracy.remedies import fails_in_float
@@ -34,7 +35,8 @@ class ByNoise:
         if fails_in_float(job):
             return Advice(remedies=["without the passes that change the float model, or train it with their changes"])
         blamed = _noisiest_layers(job, evaluation, samples)
-        return Advice(blamed, [next(_remedies(job, evaluation, blamed))])
+        remedies = [*islice(_remedies(job, blamed), 1), *_beyond_the_budget(job, evaluation)]
+        return Advice(blamed, remedies or ["qcore analyze, which shows what each layer does to the outputs"])
 
 
 def _noisiest_layers(job: Job, evaluation: Evaluation, samples: Samples) -> list[tuple[str, float]]:
@@ -58,8 +60,8 @@ def _layer_of(job: Job, port: Port, layers: set[str]) -> str:
     return before.name if before and is_fused else operation.name
 
 
-def _remedies(job: Job, evaluation: Evaluation, blamed: Sequence[tuple[str, float]]) -> Iterator[str]:
-    """The most promising first. There is always one."""
+def _remedies(job: Job, blamed: Sequence[tuple[str, float]]) -> Iterator[str]:
+    """The most promising first."""
     is_static = any(job.config.mode(job.graph, layer) == "integer" for layer in job.layers())
     count = job.given.size
     has_float = not job.target.whole_graph
@@ -77,13 +79,14 @@ def _remedies(job: Job, evaluation: Evaluation, blamed: Sequence[tuple[str, floa
         by_channel = job.recipe.weights.spec(job.target.weights).granularity == "channel"
         yield from _unused(job, "equalize-activations" if by_channel else "equalize")
     yield from _unused(job, "gptq")
+
+
+def _beyond_the_budget(job: Job, evaluation: Evaluation) -> Iterator[str]:
+    """The two ways on, where `step-back` has let a floor go to keep the model fast."""
     has_budget = job.recipe.passes.get("step-back", {}).get("extra_time") is not None
     if has_budget and evaluation.task_headroom() > evaluation.headroom():
-        yield (
-            f"--min-sqnr {job.recipe.min_sqnr:g}, which steps back whatever that costs; "
-            "or check the model with --labels, and accept it with --skip step-back"
-        )
-    yield "qcore analyze, which shows what each layer does to the outputs"
+        yield "--skip step-back, which accepts this model as lossy; --labels tells its accuracy"
+        yield f"--min-sqnr {job.recipe.min_sqnr:g}, which steps layers back however slow that makes them"
 
 
 def _unused(job: Job, name: str) -> Iterator[str]:

@@ -61,7 +61,7 @@ class StepBack:
     #: How many samples the outputs are judged on. Of long texts, 64 tokens count as one.
     samples: int = 32
     #: The share of estimated time that steps may add for the usual floor of an output whose task has a limit too, such
-    #: as a classifier's. If that is not enough, they are taken only for the task's limit, and the floor is missed.
+    #: as a classifier's. If that is not enough, they are taken only while that limit is clearly missed.
     extra_time: float | None = None
 
     def __post_init__(self) -> None:
@@ -90,8 +90,7 @@ class StepBack:
             search = _search(job)
         if search and self._is_floor_too_dear(job, search):
             job.notes.append(
-                f"The floor would take over {self.extra_time:.0%} more time, so layers stepped back only as far as "
-                "the task's own limit needs."
+                f"To reach the floor would take over {self.extra_time:.0%} more time, so step-back did not aim at it."
             )
             self._climb(job, search, Evaluation.task_headroom)
         elif search:

@@ -144,3 +144,13 @@ def test_a_wrong_judge_is_refused_before_any_pass(judge, words):
     graph = net.build(net.linear(net.input("batch", 8), 8))
     with pytest.raises(qcore.InputError, match=words):
         qcore.start(graph, net.samples(), judge=[judge])
+
+
+@pytest.mark.parametrize("pooled", [True, False])
+def test_a_mobile_networks_head_is_a_classifiers(pooled):
+    net = GraphBuilder()
+    x = net.conv(net.input("batch", 3, 1, 1), 8)
+    hidden = net.op("HardSwish", net.conv(net.op("GlobalAveragePool", x) if pooled else x, 16, 1))
+    graph = net.build(net.linear(net.op("Flatten", hidden), 10))
+    (output,) = qcore.quantize(graph, net.samples(2), "w8").report["outputs"]
+    assert (output["metric"] == "logits") == pooled
