@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,14 +66,15 @@ class Classification:
     def review(self, outcomes: Sequence[Outcome]) -> tuple[list[str], list[str]]:
         answers = Counter((self.folders[outcome.photo], outcome.before) for outcome in outcomes)
 
-        def right(numbering: Numbering) -> int:
-            return sum(answers[pair] for pair in numbering.classes.items())
+        def right(pairs: Iterable[tuple[str, int]]) -> int:
+            return sum(answers[pair] for pair in pairs)
 
-        best = max(self.numberings, key=right)
-        if _is_clearly_more(right(best), right(self.numberings[0])):
+        best = max(self.numberings, key=lambda numbering: right(numbering.classes.items()))
+        rival, likeliest = best.classes.items(), self.numberings[0].classes.items()
+        if _is_clearly_more(right(rival - likeliest), right(likeliest - rival)):  # only where they differ
             self.numberings = [best]
         classes, note = self.numberings[0]
-        found, warnings = right(self.numberings[0]), []
+        found, warnings = right(classes.items()), []
         doubt = f"check --mean, --std and --resize, and the order of the classes, which a {CLASSES_FILE} can give"
         mistaken = [
             pair for pair, n in answers.most_common() if _is_clearly_more(n, answers[pair[0], classes[pair[0]]])

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from qcore.accuracy.metrics.boxes import Boxes
 from qcore.accuracy.metrics.detections import Candidates, suppress
-from qcore.builtin.labels.names import CLASSES_FILE, classes_named, listed_names, model_names, model_properties
+from qcore.builtin.labels.names import classes_file, classes_named, folded, listed_names, model_names, model_properties
 from qcore.builtin.labels.precision import Matches, joined, match, mean_average_precision
 from qcore.builtin.labels.scoring import Outcome
 from qcore.builtin.labels.yolo import Box, Pairs, pair_files, read_boxes
@@ -139,8 +139,10 @@ def _visible(corners: Tensor, frame: Frame) -> Tensor:
 def _in_models_classes(objects: dict[Path, list[Box]], pairs: Pairs, names: list[str]) -> dict[Path, list[Box]]:
     """A labelling tool's classes.txt may have the model's names in another order."""
     numbers = {box.number for boxes in objects.values() for box in boxes}
-    path = pairs.labels / CLASSES_FILE
-    listed = dict(enumerate(listed_names(path))) if names and path.is_file() else {}
+    path = classes_file(pairs.labels)
+    if not path and folded(pairs.labels.name) == "labels":  # Label Studio leaves it beside that folder
+        path = classes_file(pairs.labels.parent)
+    listed = dict(enumerate(listed_names(path))) if names and path else {}
     classes = classes_named(listed.values(), names)
     if all(listed.get(number) in classes for number in numbers):
         return {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -20,6 +21,17 @@ CLASSES_FILE = "classes.txt"
 #: The keys of Ultralytics, transformers and timm.
 _KEYS = ("names", "id2label", "label_names")
 _WORDNET_ID = re.compile(r"n\d{8}\b")
+#: As in "0 cat", "0: cat" and "0,cat".
+_NUMBERED = re.compile(r"(\d+)[ :,.)]+")
+
+
+def folded(name: str) -> str:
+    """Equal for names that Windows or macOS take for the same: in another case, or with accents stored apart."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def classes_file(folder: Path) -> Path | None:
+    return min((path for path in folder.iterdir() if folded(path.name) == CLASSES_FILE), default=None)
 
 
 def listed_names(path: Path) -> list[str]:
@@ -66,7 +78,9 @@ def classes_named(words: Iterable[str], names: Sequence[str]) -> dict[str, int]:
     parts: dict[str, set[int]] = defaultdict(set)
     for number, name in enumerate(map(_plain, names)):
         whole[name].add(number)
-        for part in [*_WORDNET_ID.findall(name), *_WORDNET_ID.sub("", name).split(",")]:
+        prefix = _NUMBERED.match(name)
+        rest = name[prefix.end() :] if prefix and int(prefix[1]) in (number, number + 1) else name
+        for part in [*_WORDNET_ID.findall(rest), *_WORDNET_ID.sub("", rest).split(",")]:
             parts[part.strip()].add(number)
     found = {}
     for word in words:
@@ -79,4 +93,4 @@ def classes_named(words: Iterable[str], names: Sequence[str]) -> dict[str, int]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name.casefold()).strip()
+    return re.sub(r"[\s_-]+", " ", folded(name)).strip()

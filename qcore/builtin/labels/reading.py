@@ -31,10 +31,10 @@ class ReadLabels:
     class a folder is:
 
     1. Its name, in a `classes.txt` beside the folders, which has a line for each of the model's classes in order. A
-       line may hold several names, as in `n01440764 tench, Tinca tinca`.
+       line may hold several names, as in `n01440764 tench, Tinca tinca`, and may start with its number.
     2. Its name, in the model's metadata (`names`, `id2label`) or its config.json.
     3. Its number.
-    4. Its place among the sorted names, if there is a folder for each class.
+    4. Its place among the sorted names, if there is a folder for each class. It may be empty.
 
     Numbers may be off by one, and "10" may be sorted before "2". Such a reading is taken, and stated, only if the float
     model is right far more often by it.
@@ -52,6 +52,8 @@ class ReadLabels:
         request: Request | None = self.request
         if request is None or request.labels is None:
             raise InputError('the pass "labels" is not asked for by name; give --labels')
+        if not request.labels:
+            raise InputError("--labels is empty; give the folder of the labels")
         path = Path(request.labels).expanduser()
         if not path.exists():
             raise missing(path, "folder of labels")

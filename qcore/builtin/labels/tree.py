@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qcore.builtin.labels.names import CLASSES_FILE, classes_named, listed_names
+from qcore.builtin.labels.names import CLASSES_FILE, classes_file, classes_named, listed_names
 from qcore.errors import InputError, listing, suggest
 from qcore.folders import IMAGES, count_files, list_files, natural_order
 
@@ -47,14 +47,16 @@ def photos_by_class(root: Path) -> dict[Path, str]:
 
 def numberings(root: Path, folders: Sequence[str], count: int, model_names: Sequence[str]) -> list[Numbering]:
     """The ways in which the folders can be some of a model's `count` classes, the likeliest first."""
-    if (listed := root / CLASSES_FILE).is_file():
+    if listed := classes_file(root):
         return [_by_list(listed, folders, count)]
     named = classes_named(folders, model_names) if len(model_names) == count else {}
     if len(named) == len(folders):
         return [Numbering(named)]
-    possible = [*_by_number(folders, count), *_by_order(folders, count)]
+    with_empty = [path.name for path in root.iterdir() if path.is_dir() and not path.name.startswith((".", "__"))]
+    possible = [*_by_number(folders, count), *(_by_order(folders, count) or _by_order({*folders, *with_empty}, count))]
     if agreeing := [numbering for numbering in possible if named.items() <= numbering.classes.items()]:
         return agreeing
+    listed = root / CLASSES_FILE
     cure = f"name each folder by its class's number, or list the model's {count} classes in order in \"{listed}\""
     if named:
         unknown = next(folder for folder in folders if folder not in named)
@@ -70,7 +72,9 @@ def _by_list(path: Path, folders: Sequence[str], count: int) -> Numbering:
     if count == _WITH_BACKGROUND == len(names) + 1:
         names.insert(0, "")
     if len(names) != count:
-        raise InputError(f'"{path}" lists {len(names)} classes, but the model has {count}; list them all, in its order')
+        raise InputError(
+            f'"{path}" lists {len(names)} classes, but the model has {count}; give each a line, in the model\'s order'
+        )
     classes = classes_named(folders, names)
     if not classes and (numbered := _by_number(folders, count)):
         return numbered[0]
@@ -87,8 +91,8 @@ def _by_number(folders: Sequence[str], count: int) -> list[Numbering]:
     return [numbering for numbering in shifted if all(0 <= number < count for number in numbering.classes.values())]
 
 
-def _by_order(folders: Sequence[str], count: int) -> list[Numbering]:
-    """As torchvision and Keras sort the folders, and as timm does."""
+def _by_order(folders: Collection[str], count: int) -> list[Numbering]:
+    """As torchvision and Keras sort the folders, and as timm does. A class's folder may be empty."""
     first = int(count == _WITH_BACKGROUND == len(folders) + 1)
     if first + len(folders) != count:
         return []

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from qcore.builtin.labels.names import CLASSES_FILE
+from qcore.builtin.labels.names import CLASSES_FILE, folded
 from qcore.errors import InputError
 from qcore.files import read_lines
 from qcore.folders import IMAGES, count_files, list_files
@@ -50,14 +50,16 @@ def pair_files(given: Path, data: Path) -> Pairs:
     else:
         photos, labels = _twin(given, "labels", "images") or data, given
     listed = list_files(labels, _LABELS, []) if count_files(labels, _LABELS) else []
-    files = {_key(file, labels): file for file in listed if file.name != CLASSES_FILE}
+    files = {_key(file, labels): file for file in listed if folded(file.name) != CLASSES_FILE}
     if not files:
         raise InputError(f'this model is a detector, but "{labels}" has no label files, which end in ".txt"')
     keys = {photo: _key(photo, photos) for photo in list_files(photos, IMAGES, [])}
     if data.is_dir() and data.resolve().is_relative_to(photos.resolve()):  # one part of a whole data set
         part = photos / data.resolve().relative_to(photos.resolve())
         photos, keys = part, {photo: key for photo, key in keys.items() if photo.is_relative_to(part)}
-    paired = {photo: files.get(key) for photo, key in keys.items()}
+    taken = set(keys.values())
+    spare = {tuple(map(folded, key)): file for key, file in files.items() if key not in taken}
+    paired = {photo: files.get(key) or spare.get(tuple(map(folded, key))) for photo, key in keys.items()}
     if not any(paired.values()):
         paired = _by_stem(keys, files.values())
     if not any(paired.values()):
@@ -69,9 +71,10 @@ def pair_files(given: Path, data: Path) -> Pairs:
 def _twin(folder: Path, name: str, other: str) -> Path | None:
     """The folder with `other` for the last `name` in its path, if there is one."""
     parts = list(folder.absolute().parts)
-    if name not in parts:
+    places = [index for index, part in enumerate(parts) if folded(part) == name]
+    if not places:
         return None
-    parts[len(parts) - 1 - parts[::-1].index(name)] = other
+    parts[places[-1]] = other.title() if parts[places[-1]].istitle() else other
     twin = Path(*parts)
     return twin if count_files(twin, IMAGES if other == "images" else _LABELS) else None
 
@@ -79,7 +82,7 @@ def _twin(folder: Path, name: str, other: str) -> Path | None:
 def _key(file: Path, root: Path) -> tuple[str, ...]:
     """What a photo and its label file have in common."""
     folders = file.relative_to(root).parts[:-1]
-    return (*(name for name in folders if name not in ("images", "labels")), file.stem)
+    return (*(name for name in folders if folded(name) not in ("images", "labels")), file.stem)
 
 
 def _by_stem(photos: Iterable[Path], files: Iterable[Path]) -> dict[Path, Path | None]:
@@ -87,7 +90,7 @@ def _by_stem(photos: Iterable[Path], files: Iterable[Path]) -> dict[Path, Path |
     labels: dict[str, list[Path]] = defaultdict(list)
     for group, paths in ((owners, photos), (labels, files)):
         for path in paths:
-            group[path.stem].append(path)
+            group[folded(path.stem)].append(path)
     for stem in sorted(owners.keys() & labels.keys()):
         if len(rivals := max(owners[stem], labels[stem], key=len)) > 1:
             raise InputError(

@@ -167,3 +167,29 @@ def test_the_summary_has_a_line_on_the_labels(tmp_path, capsys, command):
     data, photos = tree(tmp_path / "data", {".": [0, 1] * 24}), tree(tmp_path / "photos", {"0": [0, 0, 1], "1": [1]})
     assert main([*command, *map(str, [model, "--data", data, "--labels", photos, "-o", tmp_path / "int8.onnx"])]) == 0
     assert "Labels: top-1 75.0 -> 75.0 (3 -> 3 of 4 untouched photos)\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("classes.txt", "größe\ncafé\n"),
+        ("Classes.TXT", "Größe\ncafé\n"),
+        ("classes.txt", "0 größe\n1 café\n"),
+        ("classes.txt", "1: größe\n2: café\n"),
+    ],
+)
+def test_folders_from_a_mac_are_found_in_any_usual_list(tmp_path, name, text):
+    photos = tree(tmp_path / "photos", {"gro\u0308ße": [0, 0], "cafe\u0301": [1]})
+    (photos / name).write_bytes(text.encode())
+    assert scored(classifier(tmp_path / "float.onnx", range(2)), photos)["float"]["right"] == 3
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_an_empty_folder_is_a_class_if_the_model_has_one_more(tmp_path, count):
+    photos = tree(tmp_path / "photos", {"ant": [0], "bee": [], "cow": [count - 1] * 2, ".cache": []})
+    assert scored(classifier(tmp_path / "float.onnx", range(count)), photos)["float"]["right"] == 3
+
+
+def test_two_orders_are_told_apart_by_the_folders_in_which_they_differ(tmp_path):
+    photos = tree(tmp_path / "photos", {"Ant": [0] * 20, "bee": [1] * 6, "Cow": [2] * 6, "doe": [3] * 20})
+    assert scored(classifier(tmp_path / "float.onnx", range(4)), photos)["float"]["top1"] == 100

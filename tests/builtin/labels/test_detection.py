@@ -111,12 +111,13 @@ def test_objects_that_are_cropped_away_are_counted_aloud(tmp_path):
     assert "the input leaves out 1 of the objects" in report["text"]
 
 
-def test_classes_follow_their_names_and_must_be_the_models(tmp_path):
+@pytest.mark.parametrize("listed", ["labels/classes.txt", "classes.txt"])
+def test_classes_follow_their_names_and_must_be_the_models(tmp_path, listed):
     model = detector(tmp_path / "float.onnx", (32, 32, 16, 16, 0.9, 0), names="{0: 'cat', 1: 'dog'}")
     write(tmp_path, {"images/a.png": "", "labels/a.txt": "2 0.5 0.5 0.25 0.25"})
     with pytest.raises(qcore.InputError, match="has class 2, but the model's classes are 0 to 1"):
         qcore.start(model, tmp_path / "images", labels=tmp_path / "labels")
-    write(tmp_path, {"labels/classes.txt": "dog\nbird\ncat\n"})
+    write(tmp_path, {listed: "dog\nbird\ncat\n"})
     assert scored(model, model, tmp_path)["float"]["map50"] == 100
 
 
@@ -139,6 +140,9 @@ VAL = {"images/val/1.png": "labels/val/1.txt"}
         (SPLITS, "images/val", "images/val", VAL),
         (SPLITS, "images/val", ".", VAL),
         (["val/images/1.png", "val/labels/1.txt"], "val", "val", {"val/images/1.png": "val/labels/1.txt"}),
+        (["Images/1.png", "Labels/1.txt"], "Images", "Images", {"Images/1.png": "Labels/1.txt"}),
+        (["p/e\u0301.png", "t/É.TXT", "t/Classes.txt"], "p", "t", {"p/e\u0301.png": "t/É.TXT"}),
+        (["p/a.png", "p/B.png", "t/a.txt", "t/b.txt"], "p", "t", {"p/a.png": "t/a.txt", "p/B.png": "t/b.txt"}),
         (["p/a.b.png", "p/a.b.txt", "p/classes.txt"], "p", "p", {"p/a.b.png": "p/a.b.txt"}),
         (["p/day/a.png", "p/day/b.png", "t/a.txt"], "p", "t", {"p/day/a.png": "t/a.txt", "p/day/b.png": None}),
     ],
