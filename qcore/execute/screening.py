@@ -1,4 +1,4 @@
-"""What each sample holds, and which would mislead: one far larger than the rest, all alike, or a constant zero."""
+"""What each sample holds, and which would mislead: one far larger than the rest, copies, or a constant zero."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _ODD_RATIO = 10.0
 _UNUSUAL_RATIO = 1.25
 #: Fewer samples than this say nothing about what is usual.
 _FEWEST_TO_COMPARE = 10
+#: With this many different samples, copies among them do no harm.
+_ENOUGH_DISTINCT = 100
 #: From this size a value is a mask's, and not data.
 _MASK = 1e18
 
@@ -70,6 +72,11 @@ def screen(samples: Samples, *, divide: bool = True) -> Screening:
             f"{cause}, so ranges and figures say nothing about other inputs; give a few hundred real ones"
         )
         return found
+    distinct = sum({piece.digest: piece.batch.size for piece in found.pieces}.values())
+    if distinct < min(samples.size / 2, _ENOUGH_DISTINCT):
+        found.warnings.append(
+            f"only {distinct} of the {samples.size} samples differ, and copies add nothing; give a few hundred"
+        )
     found.always_zero = [name for name, sizes in peaks.items() if not any(sizes)]
     for name in found.always_zero:
         found.warnings.append(

@@ -51,17 +51,31 @@ def choose_untouched(pieces: Sequence[Piece], enough: Callable[[int], int]) -> s
 
 
 def in_order(samples: Samples, pieces: list[Piece]) -> Samples:
-    """Some pieces of the samples, in new feeds."""
-    return _in_feeds(samples, _stretches(pieces))
+    """Some pieces of the samples, in new feeds. Copies are left out, as they would pass for more evidence."""
+    firsts = [piece for piece, earlier in _earlier_copies(pieces).items() if not earlier]
+    return _in_feeds(samples, _stretches(firsts))
 
 
 def mixed(samples: Samples, pieces: Iterable[Piece]) -> Samples:
-    """Likewise, but shuffled by their digests. The largest odd ones follow the first feed, to be held out."""
-    shuffled = sorted(pieces, key=lambda piece: piece.digest)
+    """Some pieces in new feeds, shuffled by their digests, with copies last so that the first feeds differ.
+
+    The largest odd ones follow the first feed, to be held out.
+    """
+    earlier = _earlier_copies(pieces)
+    shuffled = sorted(earlier, key=lambda piece: (earlier[piece], piece.digest))
     odd = sorted((piece for piece in shuffled if piece.is_odd), key=lambda piece: -piece.peak)[:_ODD_HELD_OUT]
     rest = [piece for piece in shuffled if piece not in odd]
     lead = rest[0].room if odd and rest else 0
     return _in_feeds(samples, [rest[:lead], odd, *_stretches(rest[lead:])])
+
+
+def _earlier_copies(pieces: Iterable[Piece]) -> dict[Piece, int]:
+    """For each piece, how many before it hold the same."""
+    seen, earlier = Counter[bytes](), {}
+    for piece in pieces:
+        earlier[piece] = seen[piece.digest]
+        seen[piece.digest] += 1
+    return earlier
 
 
 def _stretches(pieces: list[Piece]) -> list[list[Piece]]:

@@ -64,6 +64,8 @@ def of_another_file(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _figures(job: Job, proof: Proof) -> dict[str, Any]:
+    untouched = bool(job.untouched) or not job.recipe.quantizes
+    is_flattered = not untouched and proof.verdict.outcome == "passed"
     return {
         "verdict": proof.verdict.outcome,
         "measured_on": "file" if proof.runtime else "simulation",
@@ -71,8 +73,8 @@ def _figures(job: Job, proof: Proof) -> dict[str, Any]:
         "stand_in": proof.is_stand_in,
         "not_run": proof.not_run,
         "measured_samples": proof.samples.size,
-        "untouched": bool(job.untouched) or not job.recipe.quantizes,
-        "too_few": bool(proof.evaluation and proof.evaluation.too_few),
+        "untouched": untouched,
+        "too_few": is_flattered or bool(proof.evaluation and proof.evaluation.too_few),
         "reasons": list(proof.verdict.reasons),
         "blamed": [{"name": name, "share": round(share, 3)} for name, share in proof.advice.blamed],
         "remedies": list(proof.advice.remedies),

@@ -78,9 +78,9 @@ def test_samples_of_a_model_without_a_batch_axis_stay_whole():
     assert [feed["x"].shape for feed in job.untouched] == [(16,)] * 8
 
 
-def test_no_copy_of_an_untouched_sample_is_worked_with():
+def test_no_copy_of_an_untouched_sample_is_worked_with_or_counted():
     job = qcore.start(model("batch", 16), noise(64, 16).repeat(3, 1))
-    assert job.untouched.size == 3 * 16
+    assert job.untouched.size == 16
     assert set(rows(job.untouched)[:, 0].tolist()).isdisjoint(rows(job.samples)[:, 0].tolist())
 
 
@@ -91,9 +91,17 @@ def test_a_text_is_the_same_sample_however_it_is_padded():
     graph = net.build(net.linear(net.op("Gather", net.random(200, 16), ids), 16))
     texts = torch.randint(1, 200, (32, 6), generator=torch.Generator().manual_seed(0))
     feeds = [{"input_ids": x, "attention_mask": x.sign()} for x in (texts, torch.nn.functional.pad(texts, (0, 4)))]
-    apart = numbers(qcore.start(graph, feeds).untouched)
-    assert len(apart) == 16
-    assert apart[8:] == [number + 32 for number in apart[:8]]
+    job = qcore.start(graph, feeds)
+    apart = numbers(job.untouched)
+    assert len(apart) == 8
+    assert set(range(64)) - set(numbers(job.samples)) == {*apart, *(number + 32 for number in apart)}
+
+
+def test_copies_do_not_crowd_the_other_samples_out_of_a_check():
+    job = qcore.start(model("batch", 16), noise(12, 16).repeat_interleave(40, 0))
+    assert len(rows(job.held_out()).unique(dim=0)) == 12
+    assert job.warnings[0].startswith("only 12 of the 480 samples differ")
+    assert qcore.finish(job).report["too_few"]
 
 
 def test_the_order_of_the_samples_does_not_change_the_file(tmp_path):
