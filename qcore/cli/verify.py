@@ -110,8 +110,8 @@ class Verify:
         add_data_arguments(parser, required=True)
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
-        if math.isnan(arguments.min_sqnr or 0):
-            raise InputError('--min-sqnr takes a number, not "nan"')
+        if not math.isfinite(arguments.min_sqnr or 0):
+            raise InputError(f'--min-sqnr takes a number, not "{arguments.min_sqnr}"')
 
         from qcore.builtin.verify.report import verify
 
@@ -125,10 +125,11 @@ class Verify:
 
 def _summarize(report: Mapping[str, Any], verbose: bool) -> Iterator[str]:
     from qcore.builtin.verify.dumps import describe_dumps
-    from qcore.pipeline.summary import describe_outputs, describe_reasons, describe_sizes, describe_speed
+    from qcore.pipeline.summary import TOO_FEW, describe_outputs, describe_reasons, describe_sizes, describe_speed
 
-    where = f" on {report['samples']} samples in {report['runtime']}" if report["measured_on"] else ""
-    yield f"{report['verdict'].capitalize()}{where}."
+    noun = "sample" if report["samples"] == 1 else "samples"
+    where = f" on {report['samples']} {noun} in {report['runtime']}" if report["measured_on"] else ""
+    yield f"{report['verdict'].capitalize()}{where}." + (f" {TOO_FEW}" if report["too_few"] else "")
     yield from describe_reasons(report["failures"])
     yield from describe_outputs(report["outputs"], verbose=verbose)
     if "labels" in report:

@@ -67,6 +67,8 @@ class Evaluation:
 
     def caveats(self) -> list[str]:
         """A sentence for each value whose metric finds the samples lacking."""
+        if not any(item.judged for item in self.requirements.values()):
+            return ["no output is judged, so the verdict says nothing about accuracy"]
         judged = (item for item in self.requirements.values() if item.judged and item.sqnr.count)
         return [f'for "{item.name}", {item.metric.caveat}' for item in judged if item.metric.caveat]
 

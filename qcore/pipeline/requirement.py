@@ -25,8 +25,16 @@ FEWEST_CHECKED = 8
 _MOST_OF_CHANCE, _RUIN = 1 / 3, 0.6
 #: Fewer changed labels than this may all be close calls.
 _FEWEST_MISSES = 4
+#: A miss by this many dB beyond its doubt is clear, however few the samples.
+_CLEAR_MISS = 10.0
 #: A value whose cosine with the float one is below this is negated, whatever its metric makes of that.
 _NEGATED = -0.5
+_SUBJECTS = {
+    "whole": "",
+    "varying": "what varies between the samples in ",
+    "small": "a small-valued part of ",
+    "typical": "the typical sample of ",
+}
 
 
 def allowed_noise(floor: float | None) -> float:
@@ -76,6 +84,8 @@ class Requirement:
     #: The length of the stream that it was also measured over, and whether these figures are the stream's.
     stream_steps: int = 0
     streamed: bool = False
+    #: A sample's shape in the float model and in the other one, if they have differed.
+    other_shapes: tuple[list[int], list[int]] | None = None
 
     @property
     def has_task(self) -> bool:
@@ -104,7 +114,8 @@ class Requirement:
     def limit(self) -> float | None:
         """The largest mean error of the task's metric, if one holds."""
         metric = self.metric
-        if not (self.binding and self.has_task and (metric.suffices or self.floor is None or metric.power == 1)):
+        holds = self.tolerance_asked or metric.suffices or self.floor is None or metric.power == 1
+        if not (self.binding and self.has_task and holds):
             return None
         if self.tolerance_asked or not self._metric_tells:
             return metric.tolerance
@@ -119,6 +130,8 @@ class Requirement:
         reference, found = self._decoded(reference), self._decoded(found)
         for number, expected, given in self._samples(feed, reference[self.name], found[self.name], samples):
             self.sqnr.add(number, expected, given)
+            if expected.shape != given.shape:
+                self.other_shapes = list(expected.shape), list(given.shape)
         if not self.has_task:
             return
         before, after = self.metric.read(reference, self.name), self.metric.read(found, self.name)
@@ -149,6 +162,7 @@ class Requirement:
 
     def merge(self, other: Requirement) -> None:
         self.sqnr.merge(other.sqnr)
+        self.other_shapes = self.other_shapes or other.other_shapes
         if self.has_task:
             self.metric.merge(other.metric)
 
@@ -185,7 +199,7 @@ class Requirement:
         """Whether other samples could well give the other answer: these are a handful, or a limit is within doubt."""
         rooms = list(self._rooms())
         if rooms and 0 < len(self.sqnr.errors) < FEWEST_CHECKED:
-            return True
+            return all(room.decibels > -room.doubt - _CLEAR_MISS for room in rooms)
         clearly_fails = self.ruined or any(room.decibels < -room.doubt for room in rooms)
         return not clearly_fails and any(room.decibels < room.doubt for room in rooms)
 
@@ -212,22 +226,23 @@ class Requirement:
     def failure(self) -> str | None:
         """How it fails on these samples, in words."""
         reason = self._missed_limit() or (self._ruin() if self.ruined else None)
+        if reason and self.other_shapes:
+            expected, given = self.other_shapes
+            reason = f'"{self.name}" has the shape {given} for a sample, where the float model has {expected}'
         return f"over a stream of {self.stream_steps} steps, {reason}" if reason and self.streamed else reason
 
     def _missed_limit(self) -> str | None:
         sqnr, metric, floor, name = self.sqnr, self.metric, self.least_sqnr, f'"{self.name}"'
         if not sqnr.is_float and self._labels_miss(_MOST_OF_CHANCE):
             return f"{name} equals the float model's in only {sqnr.equal} of {sqnr.count}"
+        if self.judged and (label := sqnr.vanished_label) is not None:
+            return f"{name} keeps the label {label} in only {sqnr.kept[label]:,} of its {sqnr.labels[label]:,} places"
         if self.judged and sqnr.has_nan:
             return f"{name} has NaN or infinity where the float model has numbers"
-        for subject, ratio in (
-            (name, sqnr.overall),
-            (f"what varies between the samples in {name}", sqnr.varying),
-            (f"a small-valued part of {name}", sqnr.worst),
-            (f"the typical sample of {name}", sqnr.typical),
-        ):
-            if floor is not None and ratio < floor:
-                return f"{subject} has {ratio:.1f} dB, below the floor of {floor:g} dB"
+        lowest, part = sqnr.lowest
+        if floor is not None and lowest < floor:
+            figure = f"{lowest:.1f}" if round(lowest, 1) < floor else f"{math.floor(lowest * 100) / 100:.2f}"
+            return f"{_SUBJECTS[part]}{name} has {figure} dB, below the floor of {floor:g} dB"
         if (limit := self.limit) is not None and metric.mean > limit:
             return f"{name} has {self._task_figure()}, past the limit of {metric.show(limit)}"
         return None
@@ -242,7 +257,7 @@ class Requirement:
 
     def brief(self) -> str:
         """The figure that it is judged by."""
-        return self._task_figure() if self.by_task else f"{min(self.sqnr.worst, self.sqnr.typical):.1f} dB"
+        return self._task_figure() if self.by_task else f"{self.sqnr.lowest[0]:.1f} dB"
 
     def _task_figure(self) -> str:
         return f"{self.metric.title} {self.metric.show(self.metric.mean)}"

@@ -29,6 +29,10 @@ _FEWEST_FOR_STUCK = 4
 _MASK = 5000.0
 #: The squares of many errors of this size still sum to a float32.
 _LARGEST_ERROR = 1e15
+#: A class has vanished if it keeps less than this share of its places, of which it had at least so many.
+VANISHED_SHARE, FEWEST_TO_VANISH = 0.25, 256
+#: A label that is rarer than this may be a speck that was a close call.
+_RARE_LABEL = 1e-3
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -60,6 +64,11 @@ def _signal_and_error(reference: Tensor, found: Tensor) -> tuple[Tensor, Tensor]
 def _are_alike(one: Tensor, other: Tensor) -> bool:
     """But for the rounding that another place in a batch may bring."""
     return one.shape == other.shape and torch.allclose(one, other, rtol=1e-6, atol=0)
+
+
+def _count_labels(labels: Tensor) -> dict[int, int]:
+    values, counts = labels.long().unique(return_counts=True)
+    return dict(zip(values.tolist(), counts.tolist(), strict=True))
 
 
 def _share(signal: float, noise: float) -> float:
@@ -116,8 +125,9 @@ class Sqnr(Metric):
         self.count = self.equal = 0
         #: Whether it has NaN or infinity where the float model has a number.
         self.has_nan = False
-        #: For integers: how often the float model gives each.
+        #: For integers: how often the float model gives each, and how often the other one gives it in the same place.
         self.labels: Counter[int] = Counter()
+        self.kept: Counter[int] = Counter()
         #: False where its offset counts as signal.
         self.centred = True
         self._variation = Variation()
@@ -144,8 +154,9 @@ class Sqnr(Metric):
     def add(self, sample: int, reference: Tensor, found: Tensor) -> None:
         unmasked, signal, noise = self._sum_up(reference, found)
         if not self.is_float:
-            values, counts = reference.long().unique(return_counts=True)
-            self.labels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
+            self.labels.update(_count_labels(reference))
+            if reference.shape == found.shape:
+                self.kept.update(_count_labels(reference.long()[reference == found]))
             return
         share = _share(signal, noise)
         self._compare_with_earlier(found)
@@ -230,6 +241,7 @@ class Sqnr(Metric):
         self.has_nan |= other.has_nan
         self.equal += other.equal
         self.labels += other.labels
+        self.kept += other.kept
         self.rows += other.rows
         self.same_top += other.same_top
         self._variation.merge(other._variation)
@@ -245,11 +257,18 @@ class Sqnr(Metric):
 
     def describe(self) -> str:
         """The ratio of the whole, and the lowest of the others if a reader would miss it."""
-        lowest = min(self.worst, self.typical)
-        if lowest > self.overall - 1:
+        lowest, part = self.lowest
+        if part == "whole":
             return f"SQNR {lowest:.1f} dB"
-        where = {self.worst: "its small-valued part", self.varying: "what varies", self.typical: "the typical sample"}
-        return f"SQNR {self.overall:.1f} dB, {lowest:.1f} dB in {where[lowest]}"
+        where = {"small": "its small-valued part", "varying": "what varies", "typical": "the typical sample"}
+        return f"SQNR {self.overall:.1f} dB, {lowest:.1f} dB in {where[part]}"
+
+    @property
+    def lowest(self) -> tuple[float, str]:
+        """The lowest ratio, and what it is of: "small", "varying" or "typical"; or "whole", if that is within 1 dB."""
+        parts = {self.worst: "small", self.varying: "varying", self.typical: "typical"}
+        lowest = min(parts)
+        return lowest, "whole" if lowest > self.overall - 1 else parts[lowest]
 
     @property
     def overall(self) -> float:
@@ -306,6 +325,13 @@ class Sqnr(Metric):
     def agreement(self) -> float:
         """For integers: the share that is equal."""
         return self.equal / self.count if self.count else 1.0
+
+    @property
+    def vanished_label(self) -> int | None:
+        """For integers: one that is all but gone. A small class changes too few of them to show in `agreement`."""
+        fewest = max(FEWEST_TO_VANISH, self.count * _RARE_LABEL)
+        common = (label for label, count in self.labels.items() if count >= fewest)
+        return next((label for label in common if self.kept[label] < self.labels[label] * VANISHED_SHARE), None)
 
     @property
     def top1_agreement(self) -> float | None:

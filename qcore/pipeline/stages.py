@@ -74,6 +74,8 @@ def _refuse_early(request: Request, resolved: Resolved) -> None:
         request.plan.describe_model(folder=backend_entry(resolved.backend, resolved.registry).folder)
     for name in resolved.passes:
         build_pass(name, resolved.recipe.passes.get(name, {}), resolved.registry)
+    if request.data is None and (request.min_sqnr is not None or request.judge):
+        raise InputError("--min-sqnr and --judge cannot be checked without samples; give them with --data")
     if isinstance(resolved.writer, Screening):
         resolved.writer.validate(resolved.earlier or request.model, request.data, resolved.recipe)
 

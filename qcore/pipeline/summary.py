@@ -18,6 +18,7 @@ _MODES = {
     "float": "float",
 }
 _MOST_OUTPUTS, _MOST_REASONS = 4, 3
+TOO_FEW = "That is too few to tell; give more."
 
 
 def summarize(report: Report, path: Path | None = None, *, verbose: bool = False) -> list[str]:
@@ -70,7 +71,7 @@ def _measured(report: Report) -> str:
     else:
         line = f"{where} on {count} {noun} that the model was also fitted to, as none could be spared."
     if report["too_few"]:
-        line += " That is too few to tell; give more."
+        line += f" {TOO_FEW}"
     return line + (f" The file was not measured: {report['not_run'].rstrip('.')}." if report["not_run"] else "")
 
 
@@ -112,6 +113,8 @@ def _plain_text(output: Report) -> str:
 
 
 def describe_gain(ratio: float, better: str, worse: str) -> str:
+    if round(ratio, 2) == 1:
+        return f"no {better}"
     return f"{ratio:.2f}x {better}" if ratio >= 1 else f"{1 / max(ratio, 1e-3):.2f}x {worse}"
 
 

@@ -387,3 +387,12 @@ def test_kernels_that_round_their_own_input_are_compared_one_by_one(files):
     gaps = compare_layers(files.quantized, feeds[0])
     assert [gap.layers for gap in gaps] == [("a",), ("b",), ("c",)]
     assert max(gap.steps for gap in gaps) < 0.1
+
+
+def test_one_sample_is_too_few_and_a_floor_must_be_finite(files, capsys):
+    net = GraphBuilder()
+    graph = net.build(net.linear(net.input("batch", 16), 8))
+    files.write(graph, graph, net.samples(1, size=1))
+    assert files.command() == 0
+    assert capsys.readouterr().out.startswith("Passed on 1 sample in onnxruntime. That is too few to tell")
+    assert files.command("--min-sqnr", "inf", "--json") == 2

@@ -191,3 +191,60 @@ def test_beside_logits_only_an_output_that_feeds_back_goes_unjudged(name, source
     logits = named(net, net.linear(net.op("ReduceMean", image, torch.tensor([1]), keepdims=0), 16), "logits")
     job = qcore.start(net.build(logits, named(net, other, name)), net.samples())
     assert job.evaluator.requirements().requirements[name].judged == judged
+
+
+def test_a_handful_is_enough_to_tell_a_clear_miss():
+    assert not Task("regressor", 4).measure(DAMAGES["not a number"]).too_few
+
+
+def test_a_tolerance_that_was_asked_for_holds_however_little_the_samples_show():
+    found = Task("tags", 8, judge=["*=masks:tolerance=0.001"]).with_noise(5)
+    assert found.rows()[0]["text"].count("(limit 0.999)") == 1
+    assert found.missed_asked_bound
+
+
+@pytest.mark.parametrize("decibels", [-3, 8, 20])
+def test_a_failure_gives_the_figure_of_its_row(decibels):
+    found = Task("image").with_noise(decibels)
+    figure = found.failures()[0].split(" has ")[1].split(",")[0]
+    assert figure in found.rows()[0]["text"]
+
+
+def test_a_figure_just_below_its_floor_is_not_rounded_up_to_it():
+    lowest = Task("image").with_noise(30).weakest().sqnr.lowest[0]
+    found = Task("image", min_sqnr=30).with_noise(30 + 29.975 - lowest)
+    assert "has 29.97 dB, below the floor of 30 dB" in found.failures()[0]
+
+
+def test_an_output_of_another_shape_is_said_to_be_that():
+    found = Task("regressor").measure(lambda value, _: value.repeat(1, 2))
+    assert "has the shape [1, 2] for a sample, where the float model has [1, 1]" in found.failures()[0]
+    assert "RMS error 0" not in found.rows()[0]["text"]
+
+
+def test_a_label_that_vanishes_from_a_map_fails():
+    net = GraphBuilder()
+    labels = net.op("ArgMax", net.input("batch", 3, 32, 32), axis=1)
+    scores = net.random(16, 3, 32, 32) - torch.tensor([0, 0, 2.0])[:, None, None]
+    job = qcore.start(net.build(labels), scores)
+    run = job.executor(quantized=False).run
+    found = Evaluator(job).measure(lambda feed: {labels: run(feed)[labels] % 2}, run, job.given)
+    assert found.rows()[0]["agreement"] > 0.95
+    assert "keeps the label 2 in only 0 of" in found.failures()[0]
+
+
+@pytest.mark.parametrize("metric", ["logits:axis=5", "logits:axis=0", "boxes", "ctc:blank=99"])
+def test_a_metric_that_cannot_read_its_output_is_refused_before_any_pass(metric):
+    with pytest.raises(qcore.InputError, match=r"finds no|no boxes"):
+        Task("regressor", judge=[f"*={metric}"])
+
+
+@pytest.mark.parametrize("bound", [{"min_sqnr": 30}, {"judge": ["*=regression"]}])
+def test_a_bound_without_samples_is_refused(bound):
+    net = GraphBuilder()
+    with pytest.raises(qcore.InputError, match="cannot be checked without samples"):
+        qcore.start(net.build(features(net, 16)), recipe="w8", **bound)
+
+
+def test_it_is_said_if_nothing_is_judged():
+    assert "no output is judged" in Task("regressor", judge=["*=none"]).with_noise(0).caveats()[0]

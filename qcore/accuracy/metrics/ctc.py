@@ -69,6 +69,10 @@ class Ctc(Pooled):
     def suffices(self) -> bool:
         return self.total >= _FEWEST_CHARACTERS
 
+    @property
+    def caveat(self) -> str | None:
+        return None if self.total else "no sample has any text, so nothing shows that it is read; give some that do"
+
     def read(self, values: Mapping[str, Tensor], name: str) -> Tensor:
         return values[name].transpose(0, 1) if self.time_major else values[name]
 

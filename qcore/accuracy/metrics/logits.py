@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qcore.accuracy.metrics.sources import has_offset, source_of
+from qcore.errors import InputError
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.pipeline.metric import Claim, Example, Metric
@@ -123,6 +124,9 @@ class Logits(Metric):
     def _log_probabilities(self, reference: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
         if reference.ndim > 2 and reference.shape[2:].numel() == 1:  # scores straight from a pooled Conv
             reference, found = reference.flatten(1), found.flatten(1)
+        if not -reference.ndim <= self.axis < reference.ndim or (self.axis != -1 and reference.shape[self.axis] < 2):
+            shape = list(reference.shape)
+            raise InputError(f'the metric "logits" finds no classes on axis {self.axis} of a sample of shape {shape}')
         reference, found = reference.float().movedim(self.axis, -1), found.float().movedim(self.axis, -1)
         if are_probabilities(reference):
             reference, found = reference.clamp(min=_LEAST_PROBABILITY).log(), found.clamp(min=_LEAST_PROBABILITY).log()

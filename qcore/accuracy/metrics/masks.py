@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from qcore.errors import InputError
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation
 from qcore.pipeline.metric import Claim, Example
+from qcore.pipeline.sqnr import FEWEST_TO_VANISH, VANISHED_SHARE
 
 _MASK_NAME = re.compile("mask", re.IGNORECASE)
 _SEGMENTATION_NAME = re.compile("seg|logit", re.IGNORECASE)
@@ -24,6 +26,8 @@ _UPSAMPLING = ("Resize", "ConvTranspose", "DepthToSpace")
 _SHORTEST_SIDE = 8
 #: With fewer pixels than this in all masks together, the samples say too little.
 _FEWEST_PIXELS = 256
+#: A class that fewer samples have may be a speck that was a close call.
+_FEWEST_WITH_CLASS = 4
 #: A map is two-valued if under this share of its pixels lie away from both 0 and 1. A depth map or a picture is not.
 _MOST_UNDECIDED = 0.1
 #: For maps with many close calls. Noise at the usual floor on SQNR costs about half of this, or all with many classes.
@@ -36,7 +40,8 @@ class Masks(Pooled):
     """The intersection over union of the float model's masks and the new ones, over the pixels of all samples.
 
     It takes logits or probabilities. Where classes compete for a pixel, each picture's commonest class is its
-    background, and is no mask.
+    background, and is no mask. A small class cannot hide behind the large ones: if one that four samples have falls
+    below an IoU of 0.25, that is the figure.
 
     It takes the place of the floor on SQNR for a Sigmoid map of the picture's size whose values are nearly all close
     to 0 or 1, and for scores of which the model takes the ArgMax. Other Sigmoid maps, and what looks like a segmenter's
@@ -51,6 +56,8 @@ class Masks(Pooled):
     axis: int = 1
     #: Whether each pixel has one class, or each channel is a mask of its own. By default it is told from the values.
     exclusive: bool | None = None
+    #: By the number of channels. For each class: the shared pixels, those of the union, and the samples with it.
+    _classes: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
 
     title = "IoU"
     leniency = 4.0
@@ -97,12 +104,51 @@ class Masks(Pooled):
             shared = int(((expected == given) & (expected != background)).sum())
             union = int((expected != background).sum() + (given != background).sum()) - shared
             return union - shared, union
-        least = self.threshold if are_scores(reference) else torch.tensor(self.threshold).logit()
-        expected, given = reference > least, found > least
+        expected, given = self._above_threshold(reference, found)
         return int((expected ^ given).sum()), int((expected | given).sum())
 
+    def _above_threshold(self, reference: Tensor, found: Tensor) -> tuple[Tensor, Tensor]:
+        least = self.threshold if are_scores(reference) else torch.tensor(self.threshold).logit()
+        return reference > least, found > least
+
+    def _by_class(self, reference: Tensor, found: Tensor) -> Tensor:
+        """One sample's part of `_classes`."""
+        if self._compete(reference):
+            expected, given = reference.argmax(1), found.argmax(1)
+            labels = expected, given, expected[expected == given]
+            before, after, shared = (side.bincount(minlength=reference.shape[1]) for side in labels)
+        else:
+            expected, given = self._above_threshold(reference, found)
+            before, after, shared = (side.sum(0) for side in (expected, given, expected & given))
+        return torch.stack([shared, before + after - shared, (before > 0).long()])
+
+    def _add_classes(self, counts: Tensor) -> None:
+        self._classes[counts.shape[1]] = counts + self._classes.get(counts.shape[1], 0)
+
     def add(self, sample: int, reference: Tensor, found: Tensor) -> None:
-        self.count(sample, *self._areas(self._by_pixel(reference), self._by_pixel(found)))
+        reference, found = self._by_pixel(reference), self._by_pixel(found)
+        self.count(sample, *self._areas(reference, found))
+        if reference.shape[1] > 1:
+            self._add_classes(self._by_class(reference, found))
+
+    def merge(self, other: Self) -> None:
+        super().merge(other)
+        for counts in other._classes.values():
+            self._add_classes(counts)
+
+    def _vanished(self) -> tuple[float, int] | None:
+        """The IoU and the number of the worst class, if it is all but lost, and the others hide that."""
+        classes = [
+            (shared / union, number)
+            for counts in self._classes.values()
+            for number, (shared, union, samples) in enumerate(counts.T.tolist())
+            if union >= FEWEST_TO_VANISH and samples >= _FEWEST_WITH_CLASS
+        ]
+        return min(classes) if classes and min(classes)[0] < min(VANISHED_SHARE, 1 - super().mean) else None
+
+    @property
+    def mean(self) -> float:
+        return 1 - vanished[0] if (vanished := self._vanished()) else super().mean
 
     def residuals(self, reference: Tensor, found: Tensor) -> Tensor:
         reference, found = self._by_pixel(reference), self._by_pixel(found)
@@ -122,7 +168,8 @@ class Masks(Pooled):
     def describe(self) -> str:
         if not self.total:
             return "no pixel lies in a mask"
-        return f"{self.total - self.lost:,.0f} of {self.total:,.0f} mask pixels agree, {super().describe()}"
+        but = f"but class {vanished[1]} has " if (vanished := self._vanished()) else ""
+        return f"{self.total - self.lost:,.0f} of {self.total:,.0f} mask pixels agree, {but}{super().describe()}"
 
     def figures(self) -> dict[str, float]:
         return {"iou": round(1 - self.mean, 4)} if self.total else {}

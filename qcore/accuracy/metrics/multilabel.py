@@ -88,4 +88,6 @@ class MultiLabel(Metric):
 
     def describe(self) -> str:
         counts = self._counts
+        if not (counts["wanted"] or counts["new"]):
+            return f"no label reaches {self.threshold:g}, {super().describe()}"
         return f"{counts['kept']:,} of {counts['wanted']:,} labels kept, {counts['new']:,} new, {super().describe()}"

@@ -51,9 +51,10 @@ class Pooled(Metric):
     @property
     def uncertainty(self) -> float:
         """That of a ratio estimator."""
-        mean = self.mean
-        deviations = (lost - mean * total for lost, total in self._amounts.values())
-        return math.hypot(*deviations) / self.total if self.total else 0.0
+        if not self.total:
+            return 0.0
+        share = self.lost / self.total
+        return math.hypot(*(lost - share * total for lost, total in self._amounts.values())) / self.total
 
     def flip_residuals(self, expected: Tensor, given: Tensor, own_total: float) -> Tensor:
         """For choices among the classes of the last axis, from their log probabilities.

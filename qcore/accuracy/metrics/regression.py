@@ -118,8 +118,10 @@ class Regression(Metric):
         return math.sqrt(float(self._by_target()[1].sum()) / max(self._values, 1))
 
     def describe(self) -> str:
-        error = f"RMS error {self._root_mean_square():.3g}"
-        return f"{error}, {super().describe()}" if self._by_target()[0].any() else error
+        if self.mean == math.inf:
+            return "R² cannot be computed"
+        fit = super().describe() if self._by_target()[0].any() else "nothing varies to give an R²"
+        return f"RMS error {self._root_mean_square():.3g}, {fit}"
 
     def figures(self) -> dict[str, float]:
         figures = {"r2": round(1 - self.mean, 6), "rms_error": self._root_mean_square()}

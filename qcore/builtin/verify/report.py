@@ -78,7 +78,7 @@ def verify(
     The report, which `qcore verify --json` prints, has these keys:
 
     - `verdict`, `passed` and `measured_on`; the sentences in `failures`, `broken_rules`, `warnings` and `notes`.
-    - `runtime` and `samples`: where accuracy was measured, and on how many samples.
+    - `runtime` and `samples`: where accuracy was measured, on how many samples, and whether they are `too_few`.
     - `outputs`: each has a `name`, with `sqnr_db`, `worst_part_db` and perhaps `top1_agreement`; or with `agreement`.
     - `bytes_before` and `bytes_after`, which count external weights.
     - `float_ms`, `quantized_ms`, `speedup` and `timed_batch`.
@@ -204,6 +204,7 @@ def _report(checks: _Checks, backend: Backend, device: dict[str, Any] | None) ->
     return {
         "runtime": measurement.runtime if measurement else "onnxruntime",
         "samples": samples.size,
+        "too_few": bool(measurement and not findings.broken_rules and measurement.evaluation.too_few),
         "outputs": outputs,
         "bytes_before": job.graph.size_to_compare(checks.file.path),
         "bytes_after": _size(checks.file.path, findings.files, backend),

@@ -97,3 +97,16 @@ def test_only_a_two_valued_map_goes_without_the_floor(output, metric, keeps_floo
     job, run = qcore.start(graph, net.samples()), qcore.Executor(graph).run
     (requirement,) = job.evaluator.measure(run, run, job.samples).requirements.values()
     assert (requirement.metric_name, requirement.least_sqnr is not None) == (metric, keeps_floor)
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+@pytest.mark.parametrize(("samples", "is_told"), [(4, True), (3, False)])
+def test_a_small_class_that_vanishes_is_not_hidden_by_the_large_ones(exclusive, samples, is_told):
+    logits = torch.full((1, 3, 128, 128), -9.0)
+    logits[:, 0], logits[:, 1, :50], logits[:, 2, -10:, :10] = -1, 9, 9
+    without = logits.index_fill(1, tensor([2]), -9)
+    metric = measured(logits, without, f":exclusive={str(exclusive).lower()}")
+    for number in range(1, samples):
+        metric.add(number, logits, without)
+    assert metric.mean == pytest.approx(1 if is_told else 100 / 6500)
+    assert metric.describe().endswith("but class 2 has IoU 0.000") == is_told
