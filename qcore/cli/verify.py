@@ -130,7 +130,7 @@ def _summarize(report: Mapping[str, Any], verbose: bool) -> Iterator[str]:
     noun = "sample" if report["samples"] == 1 else "samples"
     where = f" on {report['samples']} {noun} in {report['runtime']}" if report["measured_on"] else ""
     yield f"{report['verdict'].capitalize()}{where}." + (f" {TOO_FEW}" if report["too_few"] else "")
-    yield from describe_reasons(report["failures"])
+    yield from describe_reasons(report["failures"], most=len(report["failures"]))
     yield from describe_outputs(report["outputs"], verbose=verbose)
     if "labels" in report:
         yield f"Labels: {report['labels']['text']}"

@@ -47,10 +47,10 @@ def _opening(report: Report, path: Path | None) -> Iterator[str]:
     yield from (f"  Try: {remedy}" for remedy in report["remedies"])
 
 
-def describe_reasons(reasons: Sequence[str]) -> Iterator[str]:
-    yield from (f"  {reason[0].upper()}{reason[1:]}." for reason in reasons[:_MOST_REASONS])
-    if len(reasons) > _MOST_REASONS:
-        yield f"  {len(reasons) - _MOST_REASONS} more reasons; --json lists them."
+def describe_reasons(reasons: Sequence[str], most: int = _MOST_REASONS) -> Iterator[str]:
+    yield from (f"  {reason[0].upper()}{reason[1:]}." for reason in reasons[:most])
+    if len(reasons) > most:
+        yield f"  {len(reasons) - most} more reasons; --json lists them."
 
 
 def _measured(report: Report) -> str:

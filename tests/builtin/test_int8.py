@@ -47,7 +47,7 @@ def test_a_network_too_small_to_gain_keeps_float_kernels_and_says_why():
     model = assert_matches_runtime(result, net.samples(2), min_sqnr=80)
     assert len(stored(model)) == 4
     assert not runtime_kernels(model).keys() & {"QLinearConv", "Cast", "Mul", "DequantizeLinear"}
-    assert "would be slower" in str(result)
+    assert all("would be slower" in layer["reason"] for layer in result.report["layers"])
 
 
 def test_a_linear_layer_and_a_table_take_a_quarter_of_the_size():
@@ -111,11 +111,12 @@ def test_large_activations_and_weights_keep_the_pair_bound_unless_vnni_is_assume
     shapes = {"Conv": [(1, 64, 8, 8), (64, 64, 3, 3)], "MatMul": [(1, 32, 256), (256, 64)]}[kind]
     graph = net.build(y := net.op(kind, net.input(*shapes[0]), 1 - net.random(*shapes[1]).abs() / 100))
     feeds = [{"x": 1 - net.random(*shapes[0]).abs() / 100} for _ in range(4)]
-    model = assert_matches_runtime(qcore.quantize(graph, feeds), feeds, min_sqnr=45)
+    as_placed = {"step-back": None}  # the output hardly varies
+    model = assert_matches_runtime(qcore.quantize(graph, feeds, passes=as_placed), feeds, min_sqnr=45)
     codes = torch.tensor(stored(model)[0]).int().movedim(1 if kind == "Conv" else 0, -1)
     assert (codes[..., ::2] + codes[..., 1::2]).abs().max() <= 128
     assert fidelity(graph, model, feeds, y) > 40
-    lifted = qcore.quantize(graph, feeds, backend="onnxruntime:assume_vnni=true")
+    lifted = qcore.quantize(graph, feeds, backend="onnxruntime:assume_vnni=true", passes=as_placed)
     assert lifted.config.input(kind, 1).encode(graph.constant(graph[kind], 1)).min() > 110
 
 
@@ -225,7 +226,7 @@ def test_both_branches_of_an_if_run_though_samples_take_one():
     model = assert_matches_runtime(result, feeds[True][:1] + feeds[False][:1])
     assert all(fidelity(graph, model, feeds[taken][:2], y) > 30 for taken in feeds)
     assert runtime_kernels(model)["QLinearConv"] == 1
-    assert "else_branch: no sample reached it" in str(result)
+    assert {layer["name"]: layer["reason"] for layer in result.report["layers"]}["else_branch"].startswith("no sample")
 
 
 @pytest.mark.parametrize("kind", ["Loop", "Scan"])

@@ -122,7 +122,7 @@ def test_the_summary_gives_the_figure_of_a_default_session(any_size, tmp_path, f
     job, (y,) = qcore.start(graph, feeds, recipe=name, passes=left_out), graph.outputs
     result = qcore.finish(job)
     result.export(path := tmp_path / "out.onnx")
-    found = sqnr(*([run_in_runtime(model, feed)[y] for feed in job.held_out()] for model in (graph, path)))
+    found = sqnr(*([run_in_runtime(model, feed)[y] for feed in job.untouched] for model in (graph, path)))
     assert found == pytest.approx(result.report["outputs"][0]["sqnr_db"], abs=0.5)
 
 

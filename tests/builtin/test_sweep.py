@@ -30,23 +30,24 @@ def noise(count):
     return torch.randn(count, 4, 8, 8, generator=torch.Generator().manual_seed(0))
 
 
-@pytest.mark.parametrize("count", [200, 2000])
+@pytest.mark.parametrize("count", [400, 2000])
 def test_samples_that_no_longer_move_a_range_are_not_read(costly, count):
     job, early, seen = calibrated(noise(count))
     _, full, all_seen = calibrated(noise(count), ["calibrate:tolerance=0"])
-    assert (seen, all_seen) == (128, count)
+    assert (seen, all_seen) == (128, job.samples.size)
     assert any("after 128 samples" in note for note in job.notes)
     assert float(early.scale) == pytest.approx(float(full.scale), rel=0.15)
 
 
 def test_a_cheap_sweep_reads_every_sample():
     job, _, seen = calibrated(noise(600))
-    assert seen == 600
+    assert seen == job.samples.size
     assert not any("settled" in note for note in job.notes)
 
 
 def test_other_observers_see_every_sample(costly):
-    assert calibrated(noise(600), observer="percentile")[2] == 600
+    job, _, seen = calibrated(noise(600), observer="percentile")
+    assert seen == job.samples.size
 
 
 def test_the_rounds_reach_every_part_of_sorted_data(costly):

@@ -26,7 +26,7 @@ def test_autocast_changes_neither_the_file_nor_a_figure(net, tmp_path, dtype, re
         result.export(tmp_path / name)
         verdict = qcore.verify(net[0], tmp_path / name, net[1])["outputs"]
         (output,) = result.run(net[1][0]).values()
-        return (tmp_path / name).read_bytes(), result.report, verdict, output.tolist()
+        return (tmp_path / name).read_bytes(), result.report["outputs"], verdict, output.tolist()
 
     plain = run("plain.onnx")
     with torch.autocast("cpu", dtype):

@@ -1,5 +1,6 @@
 """Which samples are set apart, and that neither their order nor an odd one misleads a run."""
 
+from dataclasses import replace
 from itertools import chain
 
 import pytest
@@ -68,7 +69,8 @@ def test_a_fixed_batch_is_filled_only_once_in_each_part():
 
 def test_a_batch_size_that_is_baked_into_the_model_is_kept():
     net = GraphBuilder()
-    graph = net.build(net.op("Reshape", net.linear(net.input("batch", 16), 8), torch.tensor([4, 8])))
+    graph = net.build(net.op("Reshape", net.linear(net.input(4, 16), 8), torch.tensor([4, 8])))
+    graph.inputs["x"] = replace(graph.inputs["x"], shape=("batch", 16))
     job = qcore.start(graph, list(noise(64, 16).split(4)))
     assert (job.untouched.sizes, job.samples.sizes) == ([4] * 4, [4] * 12)
 

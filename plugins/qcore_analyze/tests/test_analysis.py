@@ -39,8 +39,8 @@ def test_the_sensitive_layer_of_twenty_is_first_with_the_error_it_would_have_had
 def test_each_figure_is_what_running_the_layer_by_hand_gives(deep):
     graph, feeds = deep(1, depth=3)
     recipe = {"extends": "int8", "rules": [{"name": "layer1", "activations": {"output_range": [0, 50]}}]}
-    analysis, feed = analyze(graph, [joined(feeds)], recipe=recipe, **UNGUARDED), joined(feeds)
-    result, row = analysis.result, by_name(analysis)["layer1"]
+    analysis = analyze(graph, [joined(feeds)], recipe=recipe, **UNGUARDED)
+    result, row, feed = analysis.result, by_name(analysis)["layer1"], joined(analysis.result.job.held_out())
     layer, last = result.graph["layer1"], result.graph["layer2"]
     given, output = qcore.Executor(result.graph).run(feed, [layer.inputs[0], last.inputs[0]]).values()
     (simulated,) = result.run(feed, [last.inputs[0]]).values()
@@ -60,14 +60,14 @@ def test_each_figure_is_what_running_the_layer_by_hand_gives(deep):
 
 def test_the_effect_is_near_that_of_quantizing_only_that_layer(deep):
     graph, feeds = deep(depth=4)[0], [{"x": batch} for batch in torch.randn(3, 20, 16, 8, 8)]
-    analysis, feed = analyze(graph, [joined(feeds)], recipe="w8"), joined(feeds)
-    result = analysis.result
+    analysis = analyze(graph, [joined(feeds)], recipe="w8")
+    result, feed = analysis.result, joined(analysis.result.job.held_out())
     (expected,) = qcore.Executor(result.graph).run(feed).values()
     for name, row in by_name(analysis).items():
         alone = qcore.QuantConfig()
         alone.set_input(name, 1, result.config.input(name, 1))
         (found,) = qcore.Executor(result.graph, alone).run(feed).values()
-        assert row["effect_db"] == pytest.approx(sqnr(expected, found), abs=3)
+        assert row["effect_db"] == pytest.approx(sqnr(expected - expected.mean(0), found - expected.mean(0)), abs=3)
         assert row["activations_effect_db"] is None
 
 
@@ -183,7 +183,7 @@ def test_a_corrected_layers_effect_does_not_depend_on_the_batch_size():
     with torch.inference_mode():
         found = [analyze(graph, feeds, recipe="w8", passes=["bias-correction"], batch_size=size) for size in (1, 32)]
     effects = [by_name(analysis)["fc"]["effect_db"] for analysis in found]
-    assert effects == pytest.approx([found[0].report["outputs"][0]["sqnr_db"]] * 2, abs=2.5)
+    assert effects == pytest.approx([found[0].report["outputs"][0]["varying_db"]] * 2, abs=2.5)
 
 
 def test_it_prints_the_words_of_quantize_and_one_share_for_a_layer(deep):

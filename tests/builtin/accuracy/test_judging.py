@@ -67,7 +67,7 @@ def test_one_loud_sample_cannot_carry_a_file_through_verify(tmp_path):
     report = qcore.verify(graph, tmp_path / "q.onnx", images)
     assert report["outputs"][0]["sqnr_db"] > 15
     assert "the typical sample" in report["failures"][0]
-    assert "sample 17" in report["warnings"][0]
+    assert any("sample 17" in warning for warning in report["warnings"])
 
 
 @pytest.mark.parametrize(

@@ -35,9 +35,8 @@ def test_the_report_is_that_of_whole_samples(kind, tmp_path):
         result = qcore.quantize(graph, samples, "w8")
         (file,) = result.export(tmp_path / f"{batched}.onnx").files
         verified = qcore.verify(graph, file, samples)
-        reports.append([report[key] for report in (result.report, verified) for key in ("outputs", "warnings")])
-        assert result.report["samples"] == 23
-        assert verified["samples"] == 24
+        reports.append([result.report["outputs"], result.report["warnings"], verified["outputs"]])
+        assert result.report["samples"] == verified["samples"] == 24
         assert "sample 17" in result.report["warnings"][0]
     assert reports[0] == reports[1]
 
