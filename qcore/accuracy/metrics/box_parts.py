@@ -26,6 +26,8 @@ class Parts(NamedTuple):
     fields: Tensor
     #: [channels, height, width], where those fields are coefficients of masks.
     prototypes: Tensor | None
+    #: On a grid: the four fields that place a box in its cell, and give its size.
+    offsets: Tensor | None
 
 
 def edge_shifts(expected: Tensor, given: Tensor) -> Tensor:
@@ -39,6 +41,14 @@ def score_changes(expected: Tensor, given: Tensor) -> Tensor:
 
 def differences(expected: Parts, given: Parts, rows: Tensor, partners: Tensor) -> dict[str, Tensor]:
     """For each further part, a row of differences between each of `rows` and its partner in `given`."""
+    found = _field_differences(expected, given, rows, partners)
+    if expected.offsets is not None and given.offsets is not None:
+        # A size is a logarithm or a logit, so each of its two edges moves by about half of its change.
+        found["box offsets"] = (given.offsets[partners] - expected.offsets[rows]) / 2
+    return found
+
+
+def _field_differences(expected: Parts, given: Parts, rows: Tensor, partners: Tensor) -> dict[str, Tensor]:
     before, after, corners = expected.fields[rows], given.fields[partners], expected.corners[rows]
     if not before.numel():
         return {}

@@ -23,6 +23,7 @@ from qcore.accuracy.metrics.detections import (
     as_class_scores,
     decode,
     extra_fields,
+    grid_offsets,
     guess_head,
     overlaps,
     suppress,
@@ -159,7 +160,8 @@ class Boxes(Metric):
     def _parts(self, value: Tensor, candidates: Candidates) -> Parts:
         assert self.layout
         head, prototypes = self._unpacked(value)
-        return Parts(candidates.corners, extra_fields(head, self.layout, self.extra or 0), prototypes)
+        offsets = grid_offsets(head) if self.layout == "grid" else None
+        return Parts(candidates.corners, extra_fields(head, self.layout, self.extra or 0), prototypes, offsets)
 
     def add(self, sample: int, reference: Tensor, found: Tensor) -> None:
         expected, given = self.candidates(reference), self.candidates(found)

@@ -58,6 +58,11 @@ def extra_fields(value: Tensor, layout: Layout, extra: int) -> Tensor:
     return rows[:, rows.shape[1] - extra :].float()
 
 
+def grid_offsets(value: Tensor) -> Tensor:
+    """[anchors, 4]: what lies between a cell's objectness and its classes."""
+    return _as_cells(value).flatten(0, 1)[:, 1:5].float()
+
+
 def _as_rows(value: Tensor, layout: Layout | None) -> Tensor:
     """[anchors, fields]. YOLO heads come either way round, and have more anchors than fields."""
     matrix = value.reshape(value.shape[-2:])

@@ -7,7 +7,7 @@ import torch
 from torch import tensor
 
 import qcore
-from qcore.testing import GraphBuilder
+from qcore.testing import GraphBuilder, sqnr
 
 CELLS = (torch.cartesian_prod(torch.arange(8), torch.arange(8)).flip(1).T + 0.5)[None]
 PARTS = {
@@ -173,3 +173,27 @@ def test_without_objects_the_scores_are_judged_and_the_summary_asks_for_photos()
     job, run = qcore.start(graph, feeds), qcore.Executor(graph).run
     halved = job.evaluator.measure(lambda feed: run(feed) | {"s": run(feed)["s"] / 2}, run, job.samples)
     assert '"s"' in "".join(halved.failures())
+
+
+def grid_detector(gain=1.0):
+    """A head as FastestDet's: each cell has an objectness, four raw offsets, and the classes."""
+    net = GraphBuilder()
+    features = net.op("Relu", net.conv(net.input("batch", 8, 8, 8), 32))
+    objectness = net.op("Sigmoid", net.conv(features, 1, 1))
+    offsets = net.op("Conv", features, net.random(4, 32, 1, 1, scale=0.2 * gain))
+    classes = net.op("Softmax", net.conv(features, 20, 1), axis=1)
+    return net.build(net.graph.add("Concat", [objectness, offsets, classes], ["output0"], axis=1).outputs[0])
+
+
+def test_wrong_offsets_on_a_grid_fail_though_every_cell_is_found():
+    requirement = judged(grid_detector(), grid_detector(gain=0.5))
+    assert requirement.row()["f1"] == 100
+    assert "box offsets" in requirement.failure()
+
+
+def test_ranges_by_effect_leave_room_for_the_offsets_on_a_grid():
+    graph, (unseen,) = grid_detector(), pictures(seed=1)
+    passes = {"ranges-by-effect": {}, "step-back": None}
+    result = qcore.quantize(graph, pictures(32), backend="onnxruntime:integer_io=true", passes=passes)
+    expected, found = (run(unseen)["output0"][:, 1:5] for run in (qcore.Executor(graph).run, result.run))
+    assert sqnr(expected, found) > 20
