@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from qcore.accuracy.search.noise import Noise
 from qcore.accuracy.search.steps import KEEP
-from qcore.accuracy.search.tradeoff import Link, Option, Tradeoff
+from qcore.accuracy.search.tradeoff import Choice, Link, Option, Tradeoff
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 from qcore.quant.config import Port, QuantConfig
@@ -44,6 +44,8 @@ class Estimates:
         self.size = sum(self._size(unit, config) for unit in self.units.values())
         of_time, of_size = OBJECTIVES[objective]
         self._per_time, self._per_byte = of_time / (time or 1), of_size / (self.size or 1)
+        #: Estimates are rough, so a change must be worth at least the calls of the two conversions around it.
+        self._change = 2 * job.target.costs.conversion(0) * self._per_time + 1e-9
         # Where only bytes are bounded, a mix that is 1% slower must have 1% less noise.
         weights_time = self.weights_time(config) if objective == "bytes" else 0
         self._noise_per_time = sum(noise.present.values()) / weights_time if weights_time else 0.0
@@ -74,14 +76,35 @@ class Estimates:
         options = {name: list(self._options(unit)) for name, unit in self.units.items()}
         return Tradeoff(options, [*self._grids(), *self._conversions()])
 
+    def net_cost(self, choice: Choice) -> float:
+        """What a choice costs when it runs, without the price on each change."""
+        return choice.cost - self._change * sum(option.name != KEEP for option in choice.options.values())
+
+    def in_float(self, tradeoff: Tradeoff, choice: Choice) -> Choice | None:
+        """The choice with weights of the same sizes, but all computed in float. None if some operation cannot be."""
+        graph, found = self._job.graph, {}
+        for name, chosen in choice.options.items():
+            unit = self.units[name]
+            size = self._size(unit, self._plan(chosen))
+            distances = {
+                option: abs(self._size(unit, self._plan(option)) - size)
+                for option in (chosen, *tradeoff.options[name])
+                if self._plan(option).mode(graph, unit[0]) in ("weight-only", "float")
+            }
+            if not distances:
+                return None
+            found[name] = min(distances, key=distances.__getitem__)
+        return tradeoff.total(found)
+
+    def _plan(self, option: Option) -> QuantConfig:
+        return self._job.config if option.name == KEEP else self._noise.plans[option.name]
+
     def _options(self, unit: list[Operation]) -> Iterator[Option]:
         job, first = self._job, unit[0]
         noise = sum(map(self._noise.own, unit)) + self._noise_per_time * self.weights_time(job.config, unit)
         yield Option(KEEP, first in self._static, self._cost(unit, job.config), noise)
         if not self._fixed.isdisjoint(unit):
             return
-        # Estimates are rough, so a change must be worth at least the calls of the two conversions around it.
-        change = 2 * job.target.costs.conversion(0) * self._per_time + 1e-9
         seen = {self._signature(unit, job.config)}
         for name, plan in self._noise.plans.items():
             if self._signature(unit, plan) not in seen and self._takes(first, self._steps[name], plan):
@@ -89,7 +112,7 @@ class Estimates:
                 inside = plan.mode(job.graph, first) == "integer" and not _widens(self._steps[name])
                 noise = sum(self._noise.own(operation, name) for operation in unit)
                 noise += self._noise_per_time * self.weights_time(plan, unit)
-                yield Option(name, inside, self._cost(unit, plan) + change, noise)
+                yield Option(name, inside, self._cost(unit, plan) + self._change, noise)
 
     def _takes(self, operation: Operation, step: Rule, plan: QuantConfig) -> bool:
         """Whether the step does to this operation what it says."""

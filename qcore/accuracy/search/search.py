@@ -111,13 +111,19 @@ class FormatSearch:
                 break
             wanted = min(self._noise_to_try(choice, room - aim, failed, passed), least.noise)
             above, within = self._around(wanted)
-            choice = above if within is passed else within
+            choice = self._unless_float_is_faster(above if within is passed else within)
             if not (passed.noise if passed else -1) < choice.noise < failed.noise:
                 if passed or failed is self._widest:
                     break
                 choice = self._widest  # the estimates have missed something
             room = measure(choice)
         return passed
+
+    def _unless_float_is_faster(self, mix: Choice) -> Choice:
+        """What is left of the integer regions may no longer pay for its conversions. Float is then better in all."""
+        estimates = self._estimates
+        plain = None if self._job.target.whole_graph else estimates.in_float(self._tradeoff, mix)
+        return plain if plain and estimates.net_cost(plain) < estimates.net_cost(mix) else mix
 
     def _around(self, noise: float) -> tuple[Choice, Choice]:
         return self._tradeoff.around(lambda choice: choice.noise <= noise)

@@ -48,7 +48,8 @@ class StepBack:
     noise. The search of `qcore search` then takes the best steps, and measures the result. Steps that together cost
     under 1% are taken even where fewer would do. Each miss doubles the aim, and once a mix passes at most `rounds` are
     measured, so the number of sweeps does not grow with the depth. Where it is quicker and the same on every CPU, as
-    for a detector in ONNX Runtime, each mix is measured by running its file.
+    for a detector in ONNX Runtime, each mix is measured by running its file. A mix that is estimated to be slower
+    than float gives way to float arithmetic throughout, on weights that stay quantized.
 
     A layer whose format the recipe pins, or a pass has set, is left alone, and the summary warns. What other passes
     chose stays, except at the ports whose format changes. A pass with `repeat(job, operations)` is called again for
