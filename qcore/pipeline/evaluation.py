@@ -136,6 +136,7 @@ def choose_requirements(
             metric.tolerance *= metric.leniency
         sqnr = metric if isinstance(metric, Sqnr) else Sqnr()
         sqnr.centred = name not in example.states  # the next step needs a state's offset as much as the rest
+        sqnr.floors_varying = not claim.ignores_offset
         binding = metric is not sqnr and (recipe.by_task or is_asked)
         if claim.part_of in example.values and not is_asked:
             wholes[name] = claim.part_of

@@ -68,6 +68,8 @@ class Claim:
     certain: bool = False
     #: The output whose metric reads this one too. The floor on SQNR holds here for as long as it holds there.
     part_of: str | None = None
+    #: Whether the task surely ignores the value's offset, and its noise. The floor then holds for the whole only.
+    ignores_offset: bool = False
 
 
 @dataclass

@@ -128,8 +128,10 @@ class Sqnr(Metric):
         #: For integers: how often the float model gives each, and how often the other one gives it in the same place.
         self.labels: Counter[int] = Counter()
         self.kept: Counter[int] = Counter()
-        #: False where its offset counts as signal.
+        #: False where its offset counts as signal, and what varies is not looked at.
         self.centred = True
+        #: False where what varies is measured, but only the whole is held to the floor.
+        self.floors_varying = True
         self._variation = Variation()
         #: What the other model has given, for as long as that is the same for every sample.
         self._constant: Tensor | None = None
@@ -266,7 +268,7 @@ class Sqnr(Metric):
     @property
     def lowest(self) -> tuple[float, str]:
         """The lowest ratio, and what it is of: "small", "varying" or "typical"; or "whole", if that is within 1 dB."""
-        parts = {self.worst: "small", self.varying: "varying", self.typical: "typical"}
+        parts = {self.worst: "small", self._floored: "varying", self.typical: "typical"}
         lowest = min(parts)
         return lowest, "whole" if lowest > self.overall - 1 else parts[lowest]
 
@@ -295,9 +297,17 @@ class Sqnr(Metric):
         return decibels(self._varying_signal, self.noise)
 
     @property
+    def _floored_signal(self) -> float:
+        return self._varying_signal if self.floors_varying else self.signal
+
+    @property
+    def _floored(self) -> float:
+        return decibels(self._floored_signal, self.noise)
+
+    @property
     def worst(self) -> float:
         """The lowest ratio of the whole, of what varies, and of the small-valued parts, in dB."""
-        return min([self.varying, *(decibels(part.signal, part.noise) for part in self._parts())])
+        return min([self._floored, *(decibels(part.signal, part.noise) for part in self._parts())])
 
     @property
     def typical(self) -> float:
@@ -319,7 +329,7 @@ class Sqnr(Metric):
     def uncertainty_db(self) -> float:
         """The standard error of `overall` or of `varying`, whichever is larger, from how much the samples differ."""
         whole = standard_error_db(torch.tensor([self.signal, self.noise], dtype=torch.float64), self._products)
-        return max(whole, self._variation.uncertainty_db) if self.varies else whole
+        return max(whole, self._variation.uncertainty_db) if self.varies and self.floors_varying else whole
 
     @property
     def agreement(self) -> float:
@@ -347,7 +357,7 @@ class Sqnr(Metric):
 
     def importance(self, value: Tensor) -> Tensor:
         """For each element, one over the signal of the smallest part that it belongs to."""
-        weights = value.new_full((), 1 / self._varying_signal if self.signal else 0.0)
+        weights = value.new_full((), 1 / self._floored_signal if self.signal else 0.0)
         for axis, chosen, signal, _ in self._parts():
             shaped = chosen.reshape(-1, *[1] * (value.ndim - axis - 1)).to(value.device)
             if len(chosen) == value.shape[axis]:

@@ -248,3 +248,20 @@ def test_a_bound_without_samples_is_refused(bound):
 
 def test_it_is_said_if_nothing_is_judged():
     assert "no output is judged" in Task("regressor", judge=["*=none"]).with_noise(0).caveats()[0]
+
+
+@pytest.mark.parametrize(("lead", "noise", "fails"), [(8.0, 0.3, False), (0.0, 0.3, True), (8.0, None, True)])
+def test_the_offset_of_a_classifier_with_a_clear_winner_is_left_to_its_divergence(lead, noise, fails):
+    net = GraphBuilder()
+    pooled = net.op("Flatten", net.op("GlobalAveragePool", net.input("batch", 200, 1, 1)))
+    graph = net.build(y := net.op("Gemm", pooled, torch.eye(200), torch.full([200], -8.0)))
+    features = net.random(64, 200) + lead * torch.eye(200)[:64]
+    job, run = qcore.start(graph, features[..., None, None]), qcore.Executor(graph).run
+
+    def other(feed):
+        scores = run(feed)[y]
+        return {y: scores + net.random(len(scores), 1, scale=noise) if noise else torch.full_like(scores, -8.0)}
+
+    evaluation = job.evaluator.measure(other, run, job.samples)
+    assert evaluation.requirements[y].sqnr.varying < 15
+    assert (bool(evaluation.failures()), evaluation.ruined) == (fails, noise is None)

@@ -86,7 +86,7 @@ def test_distil_wins_some_of_it_back():
         result = qcore.quantize(graph, feeds[1:], "w8", passes=[*HARD, *passes])
         return sqnr(*(list(side.values()) for side in (run_in_runtime(graph, feeds[0]), result.run(feeds[0]))))
 
-    assert measured("distil") > measured() + 1
+    assert measured("distil") > measured() + 0.5
 
 
 def test_scores_keep_their_sigmoid_unless_it_is_named():

@@ -24,6 +24,8 @@ _LARGEST_LOGIT = 1e9
 _WIDEST_SPREAD = 20.0
 #: A table with fewer rows may hold hours or shops, and an output that is as wide a forecast.
 _SMALL_VOCABULARY = 256
+#: A winning class lies this many deviations above its row's mean. The largest of 1,000 random numbers lies near 3.2.
+_CLEAR_WINNER = 4.0
 #: Rows that differ by fewer nats than this are alike, but for rounding.
 _LEAST_INFORMATION = 1e-5
 
@@ -62,6 +64,21 @@ def _follows_pooling(graph: Graph, layer: Operation) -> bool:
     return before is not None and before.kind in ("GlobalAveragePool", "AveragePool", "ReduceMean")
 
 
+def _picks_a_class(example: Example, name: str) -> bool:
+    """Whether a layer on pooled features gives each sample one score that stands far out.
+
+    Such a head may be trained to put all other classes near one low level, which moves from sample to sample and with
+    the noise. No choice of a class sees that.
+    """
+    scores, source = example.floats[name], source_of(example.graph, name)
+    if scores.ndim != 2 or source is None or source.kind not in ("Gemm", "MatMul"):
+        return False
+    leads = (scores.amax(1) - scores.mean(1)) / scores.std(1)
+    return bool(leads.mean() > _CLEAR_WINNER) and (
+        "logit" in name.casefold() or _follows_pooling(example.graph, source)
+    )
+
+
 def _scores_tokens(example: Example, name: str, sample: Tensor) -> bool:
     """Whether a model of tokens gives a row over its vocabulary for each. Two of three signs must say so."""
     reads_tokens = any(isinstance(ids, Tensor) and not ids.is_floating_point() for ids in example.feed.values())
@@ -80,7 +97,8 @@ class Logits(Metric):
     """The KL divergence from the float model's distribution, and how often the top choice agrees.
 
     It takes logits or probabilities. An offset in a row of logits changes neither figure. It replaces the floor on
-    SQNR for a language model's logits, and adds to it for a classifier's.
+    SQNR for a language model's logits, and adds to it for a classifier's. Where one of many classes clearly wins, that
+    floor is on the whole of the scores, and the divergence judges what varies.
     """
 
     #: The largest mean divergence, in nats.
@@ -102,7 +120,8 @@ class Logits(Metric):
             if is_logits(example.graph, name, sample):
                 certain = _scores_tokens(example, name, sample)
                 # Another metric's name says more than the shape of the last layer.
-                yield Claim(name, 0.6 if certain or "logit" in name.casefold() else 0.45, certain=certain)
+                sureness = 0.6 if certain or "logit" in name.casefold() else 0.45
+                yield Claim(name, sureness, certain=certain, ignores_offset=_picks_a_class(example, name))
 
     @property
     def suffices(self) -> bool:
