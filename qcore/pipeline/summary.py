@@ -48,7 +48,7 @@ def _opening(report: Report, path: Path | None) -> Iterator[str]:
 
 
 def describe_reasons(reasons: Sequence[str], most: int = _MOST_REASONS) -> Iterator[str]:
-    yield from (f"  {reason[0].upper()}{reason[1:]}." for reason in reasons[:most])
+    yield from (f"  {reason}" for reason in reasons[:most])
     if len(reasons) > most:
         yield f"  {len(reasons) - most} more reasons; --json lists them."
 

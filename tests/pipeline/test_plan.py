@@ -381,7 +381,7 @@ def test_a_checkpoint_among_the_data_resumes(folder, checkpoint):
     assert command(f"{line} first.onnx")[0] == 0
     saved = {file: file.stat().st_ino for file in Path(checkpoint).glob("gptq-*")}
     status, printed = command(f"{line} second.onnx")
-    assert (status, "on 4 samples" in printed) == (0, True)
+    assert (status, "on 8 samples" in printed) == (0, True)
     assert Path("first.onnx").read_bytes() == Path("second.onnx").read_bytes()
     assert {file: file.stat().st_ino for file in Path(checkpoint).glob("gptq-*")} == saved != {}
 
