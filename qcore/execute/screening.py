@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qcore.errors import listing
 from qcore.execute.padding import without_padding
-from qcore.execute.samples import Batch, Divisible, Feed, Samples
+from qcore.execute.samples import Batch, Divisible, Feed, Samples, spread
 from qcore.graph.tensors import raw_bytes
 
 #: A sample is odd if its peak is this many times the one that nine in ten stay under.
@@ -22,6 +22,10 @@ _UNUSUAL_RATIO = 1.25
 _FEWEST_TO_COMPARE = 10
 #: With this many different samples, copies among them do no harm.
 _ENOUGH_DISTINCT = 100
+#: Pictures show one scene if a pixel varies between them by less than this share of how the pixels of one vary.
+_ONE_SCENE = 0.01
+#: So many pixels of each tell that.
+_GLIMPSED = 128
 #: From this size a value is a mask's, and not data.
 _MASK = 1e18
 
@@ -41,6 +45,8 @@ class Piece:
     room: int = 1
     #: Whether it is many times larger than the rest.
     is_odd: bool = False
+    #: A few of its values, if its one input is a picture.
+    glimpse: Tensor | None = None
 
     @property
     def peak(self) -> float:
@@ -77,6 +83,11 @@ def screen(samples: Samples, *, divide: bool = True) -> Screening:
         found.warnings.append(
             f"only {distinct} of the {samples.size} samples differ, and copies add nothing; give a few hundred"
         )
+    elif _show_one_scene(found.pieces):
+        found.warnings.append(
+            "the samples hardly differ, like the frames of one scene, so ranges and figures say little about other "
+            "inputs; give varied ones"
+        )
     found.always_zero = [name for name, sizes in peaks.items() if not any(sizes)]
     for name in found.always_zero:
         found.warnings.append(
@@ -106,10 +117,12 @@ def _pieces(samples: Samples, divide: bool) -> Iterator[Piece]:
     for batch, numbers in zip(samples.batches, samples.numbers, strict=True):
         if divide and isinstance(batch, Divisible) and batch.kin is not None:
             for (single, feed), number in zip(batch.divided(), numbers, strict=True):
-                yield Piece(single, [number], _digest(feed), _peaks(feed), batch.kin, batch.room)
+                yield Piece(
+                    single, [number], _digest(feed), _peaks(feed), batch.kin, batch.room, glimpse=_glimpse(feed)
+                )
         else:
             feed = batch.read()
-            yield Piece(batch, numbers, _digest(feed), _peaks(feed))
+            yield Piece(batch, numbers, _digest(feed), _peaks(feed), glimpse=_glimpse(feed))
 
 
 def _rows_are_alike(batch: Batch) -> bool:
@@ -117,6 +130,21 @@ def _rows_are_alike(batch: Batch) -> bool:
         return True
     values = [value for value in batch.read().values() if getattr(value, "ndim", 0) and len(value) >= batch.size]
     return all((value == value[:1]).all() for value in values)
+
+
+def _glimpse(feed: Feed) -> Tensor | None:
+    picture, *others = feed.values()
+    if others or not isinstance(picture, Tensor) or picture.ndim != 4 or picture.numel() < _GLIMPSED:
+        return None
+    return picture.flatten()[spread(picture.numel(), _GLIMPSED)].float().cpu()
+
+
+def _show_one_scene(pieces: list[Piece]) -> bool:
+    glimpses = [piece.glimpse for piece in pieces if piece.glimpse is not None]
+    if len(glimpses) < max(len(pieces), _FEWEST_TO_COMPARE):
+        return False
+    values = torch.stack(glimpses)
+    return bool(values.var(0).mean() < _ONE_SCENE * values.var(1).mean())
 
 
 def _peaks(feed: Feed) -> dict[str, float]:

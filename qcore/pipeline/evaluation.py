@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcore.errors import InputError, suggest
+from qcore.errors import InputError, first_line, suggest
 from qcore.graph.tensors import to_torch
 from qcore.pipeline.metric import Claim, Example, Metric, MetricChoice, Values
 from qcore.pipeline.recipe import Recipe
@@ -42,6 +42,18 @@ class Evaluation:
         reference, found = _on_host(reference, names), _on_host(found, names)
         for name in names:
             self.requirements[name].add(feed, reference, found, samples)
+
+    def try_metrics(self, feed: Values, values: Values, samples: Sequence[int]) -> None:
+        """Refuse a metric that cannot compare its value even with itself."""
+        values = _on_host(values, self.requirements)
+        for name, requirement in self.requirements.items():
+            try:
+                requirement.add(feed, values, values, samples)
+            except (IndexError, RuntimeError) as error:
+                raise InputError(
+                    f'the metric "{requirement.metric_name}" does not suit "{name}" ({first_line(error)}); '
+                    "choose another, or a pattern that leaves this output out"
+                ) from error
 
     def merge(self, other: Evaluation) -> None:
         """Take in the figures of other samples."""

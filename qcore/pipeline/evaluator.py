@@ -60,9 +60,9 @@ class Evaluator:
         if job.recipe.judge:
             asked_metrics(job.recipe, self._shown(), job.registry)
         if job.recipe.judge and job.data:
-            evaluation, first = self.requirements(), job.held_out()[:1]
+            first = job.held_out()[:1]
             values = self._in_float(job.executor(quantized=False), first.batches[0], self._shown())
-            evaluation.add(first[0], values, values, first.numbers[0])
+            self.requirements().try_metrics(first[0], values, first.numbers[0])
 
     def enough_samples(self, usual: int, fewest: int = 1) -> int:
         """How many samples a measurement needs: the `usual` number, or fewer of long texts."""

@@ -159,6 +159,8 @@ def _split_samples(job: Job) -> None:
     job.data = mixed(job.given, [piece for piece in screening.pieces if piece.digest not in apart])
     job.untouched = in_order(job.given, [piece for piece in screening.pieces if piece.digest in apart])
     job.check_samples = enough(job.check_samples)
+    if job.untouched and job.earlier.get("samples", 0) not in (0, job.given.size):  # the same ones are split alike
+        job.notes.append("The saved run had another set of samples. Any of these that were in it are not untouched.")
 
 
 def _takes_smaller_feeds(job: Job) -> bool:

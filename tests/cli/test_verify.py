@@ -396,3 +396,11 @@ def test_one_sample_is_too_few_and_a_floor_must_be_finite(files, capsys):
     assert files.command() == 0
     assert capsys.readouterr().out.startswith("Passed on 1 sample in onnxruntime. That is too few to tell")
     assert files.command("--min-sqnr", "inf", "--json") == 2
+
+
+def test_a_saved_run_is_not_taken_for_a_damaged_file(tmp_path):
+    net = GraphBuilder()
+    graph = net.build(net.linear(net.input("batch", 16), 8))
+    qcore.quantize(graph, recipe="w8").save(tmp_path / "saved.run")
+    with pytest.raises(qcore.InputError, match="is a saved run"):
+        verify(graph, tmp_path / "saved.run", net.samples(1))

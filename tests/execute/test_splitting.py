@@ -133,3 +133,16 @@ def test_odd_samples_are_named_and_the_file_serves_them_and_the_rest(count, fact
     (name,) = graph.outputs
     for feed in ({"x": fresh}, {"x": fresh * factor}):
         assert sqnr(run_in_runtime(graph, feed)[name], run_in_runtime(tmp_path / "q.onnx", feed)[name]) > 20
+
+
+@pytest.mark.parametrize(("change", "is_warned"), [(0.02, True), (0.3, False)])
+def test_the_frames_of_one_scene_are_told_from_varied_pictures(change, is_warned):
+    frames = noise(1, 32, 8, 8) + change * noise(16, 32, 8, 8, seed=1)
+    assert any("hardly differ" in warning for warning in qcore.start(convolutions(), frames).warnings) == is_warned
+
+
+@pytest.mark.parametrize("count", [64, 32])
+def test_a_continued_run_says_that_other_samples_may_have_been_used(count):
+    data = noise(64, 16)
+    notes = qcore.start(qcore.quantize(model("batch", 16), data), data[:count]).notes
+    assert any("not untouched" in note for note in notes) == (count != 64)

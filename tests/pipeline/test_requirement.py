@@ -265,3 +265,17 @@ def test_the_offset_of_a_classifier_with_a_clear_winner_is_left_to_its_divergenc
     evaluation = job.evaluator.measure(other, run, job.samples)
     assert evaluation.requirements[y].sqnr.varying < 15
     assert (bool(evaluation.failures()), evaluation.ruined) == (fails, noise is None)
+
+
+def test_a_metric_that_breaks_on_its_output_is_named():
+    net = GraphBuilder()
+    graph = net.build(net.op("Greater", features(net, 16), torch.tensor(0.5)))
+    with pytest.raises(qcore.InputError, match='the metric "ctc" does not suit "Greater'):
+        qcore.start(graph, net.samples(1), judge=["*=ctc"])
+
+
+def test_no_pass_is_advised_for_a_bound_that_float_layers_miss(tmp_path):
+    net = GraphBuilder()
+    graph = net.build(features(net, 16))
+    report = qcore.quantize(graph, net.samples(2), min_sqnr=250).export(tmp_path / "q.onnx").report
+    assert "a looser bound" in report["remedies"][0]

@@ -34,6 +34,8 @@ class ByNoise:
             return Advice()
         if fails_in_float(job):
             return Advice(remedies=["without the passes that change the float model, or train it with their changes"])
+        if not job.config.quantizers():
+            return Advice(remedies=["a looser bound, as this one is missed with every layer in float"])
         blamed = _noisiest_layers(job, evaluation, samples)
         remedies = [*islice(_remedies(job, blamed), 1), *_beyond_the_budget(job, evaluation)]
         return Advice(blamed, remedies or ["qcore analyze, which shows what each layer does to the outputs"])

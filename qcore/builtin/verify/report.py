@@ -89,6 +89,8 @@ def verify(
     - `dumps`, if they were given: a row for each of the `layers`, the `first_mismatch`, and the `unmatched` files.
     """
     registry, quantized = registry or Registry(), Path(quantized).expanduser()
+    if saved.is_run(quantized):
+        raise InputError(f'"{quantized}" is a saved run, which no runtime opens; verify a file exported from it')
     name, is_onnx = _choose_backend(quantized, backend, registry)
     checker = load_backend(name or default_backend(registry), registry)
     refuse_old_verify(checker, name)
