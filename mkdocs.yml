@@ -20,6 +20,7 @@ nav:
       - detectors.md
       - text-encoders.md
       - language-models.md
+      - gguf.md
       - phones.md
       - npus.md
       - training.md
