@@ -69,13 +69,13 @@ def prove_file(job: Job, backend: Backend, path: Path) -> Proof:
     judged = [name for name, requirement in required.requirements.items() if requirement.judged]
     try:
         with open_showing(job, backend, path, judged) as runner:
-            proof = _measure(job, runner)
+            proof, should_agree = _measure(job, runner), not runner.is_known_to_differ
     except MissingRuntime as error:
         return prove_simulation(job, str(error))
     except InputError as error:
         verdict = Verdict("failed", [f"the file does not run: {error}"])
         return Proof(verdict, None, Samples(), runtime=job.target.name)
-    if proof.runtime and (departure := _departure(job, proof)):
+    if proof.runtime and should_agree and (departure := _departure(job, proof)):
         layer = first_wrong_layer(job, backend, path, _worst_feed(proof))
         reasons = [departure + (f'; the first wrong layer is "{layer}"' if layer else ""), *proof.verdict.reasons]
         remedy = "another recipe or backend, and report this: the fault is in the file or the runtime"

@@ -131,4 +131,6 @@ class QuantSpec:
         sizes[0] = self.groups
         sizes[self.axis] = -1
         shaped = parameter.reshape(sizes)
-        return shaped.repeat_interleave(shape[0] // self.groups, 0) if self.groups > 1 else shaped
+        # Channels along the first axis run through the groups.
+        is_grouped = self.groups > 1 and self.axis % len(shape) > 0
+        return shaped.repeat_interleave(shape[0] // self.groups, 0) if is_grouped else shaped

@@ -64,6 +64,13 @@ def test_layers_that_vllm_fuses_have_one_format(zoo):
     assert result.config.input("model.layers.1.mlp.gate_proj", 1) is None
 
 
+def test_experts_with_a_scale_for_each_row_load(zoo, tmp_path):
+    result = qcore.quantize(zoo.folder("mixtral"), zoo.text, "w8", "compressed-tensors", samples=4)
+    export = result.export(tmp_path / "out")
+    assert (export.verdict, export.report["measured_on"]) == ("passed", "file")
+    assert result.config.input("model.layers.0.mlp.experts.down_proj", 1).spec.granularity == "channel"
+
+
 def test_the_tensors_keep_the_names_of_the_checkpoint(zoo, tmp_path):
     export = qcore.quantize(zoo.folder("gemma3"), zoo.text, "w8", "compressed-tensors", samples=4).export(
         tmp_path / "o"

@@ -143,6 +143,16 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused_before_any_work(zoo, 
         qcore.quantize(edited(zoo, tmp_path, name, **settings), zoo.text, backend="gguf")
 
 
+@pytest.mark.usefixtures("llama_cpp")
+def test_experts_that_llama_cpp_weighs_otherwise_are_named_and_judged_by_the_limits(zoo, tmp_path):
+    folder = edited(zoo, tmp_path, "qwen3_moe", norm_topk_prob=False)
+    shutil.copy(zoo.folder("qwen3_moe") / "model.safetensors", folder)
+    export = qcore.quantize(folder, zoo.text, "gguf-quick", "gguf:type=Q8_0", samples=4).export(tmp_path / "m.gguf")
+    assert "norm_topk_prob" in str(export)
+    assert "departs" not in str(export)
+    assert kl(export.report) > 0.002  # rounding alone gives a tenth
+
+
 def test_an_unknown_way_of_splitting_text_is_refused(zoo, tmp_path):
     file = edited(zoo, tmp_path, "llama") / "tokenizer.json"
     file.write_text(json.dumps(json.loads(file.read_bytes()) | {"pre_tokenizer": {"type": "Whitespace"}}))

@@ -47,11 +47,15 @@ def unseen_window(model: Pretrained) -> int | None:
     return window if window and window < config.max_position_embeddings else None
 
 
+def weighs_experts_otherwise(model: Pretrained) -> bool:
+    return model.config.model_type == "qwen3_moe" and not model.config.norm_topk_prob
+
+
 def caveats(model: Pretrained) -> Iterator[str]:
     """Where llama.cpp computes something else than the model, whoever writes the file."""
     if window := unseen_window(model):
         yield f"llama.cpp lacks this model's sliding window, so past {window:,} tokens it computes something else."
-    if model.config.model_type == "qwen3_moe" and not model.config.norm_topk_prob:
+    if weighs_experts_otherwise(model):
         yield (
             "llama.cpp scales the weights of the chosen experts to a sum of 1, and this model does not "
             "(norm_topk_prob), so any GGUF file of it computes something else."

@@ -12,7 +12,7 @@ from qcore import Executor, InputError, Runner, Samples, read_samples
 from qcore.pipeline import MissingRuntime, WrittenFile
 from qcore_transformers.capture import feed_for
 from qcore_transformers.llama import programs, tokens
-from qcore_transformers.llama.architecture import unseen_window
+from qcore_transformers.llama.architecture import unseen_window, weighs_experts_otherwise
 from qcore_transformers.llama.container import key, read_file
 from qcore_transformers.llama.description import Description, Matrix
 from qcore_transformers.llama.halves import first_overflow
@@ -39,6 +39,7 @@ class LlamaCpp(Runner):
         model, (keys, self._tensors) = self._source.model, read_file(file.path)
         self._tokenizer, self._rows = model.tokenizer, model.config.get_text_config().vocab_size
         self._context = unseen_window(model) or key(keys, "{arch}.context_length")
+        self.is_known_to_differ = weighs_experts_otherwise(model)
         #: llama-debug adds an end token only where it also adds a start token.
         self._is_framed = self._generates or key(keys, "tokenizer.ggml.add_bos_token", True)
         #: The text of each accepted sample, by its tokens.
