@@ -81,7 +81,7 @@ class Runner(Protocol):
     is_stand_in: bool = False
     #: For a stand-in whose runtime could be had: how to get that. `quantize` then says that it only simulated.
     missing: str = ""
-    #: Whether the runtime is known to compute another function than this model's, as the backend's notes must say.
+    #: Whether the runtime is known to compute something else than the simulation, as the backend's notes must say.
     #: The file is then held to its limits, and not also to its simulation.
     is_known_to_differ: bool = False
     #: What `timer` times, if that is not the feed.

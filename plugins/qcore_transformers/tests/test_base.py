@@ -62,13 +62,25 @@ def test_all_that_a_converter_may_do_is_followed(zoo, floats, tmp_path):
         write_file(tmp_path / f"base-0000{number}-of-00002.gguf", keys, in_types)
 
     export = quick(zoo.folder("llama"), tmp_path / "m.gguf", f"type=Q8_0,base={tmp_path}/base-00001-of-00002.gguf")
-    assert 'lacks 1 of the base\'s matrices, such as "blk.2.ffn_up.weight"' in str(export)
+    assert "only rounded: blk.2.ffn_up.weight." in str(export)
     file = gguf.GGUFReader(export.path)
     assert file.fields["general.license"].contents() == "mit"
     assert {tensor.name for tensor in file.tensors} == set(values)
     for tensor in file.tensors:
         assert tensor.tensor_type.name == ("F32" if values[tensor.name].ndim == 1 else "Q8_0")
         assert sqnr(values[tensor.name].float(), torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))) > 40
+
+
+def test_a_matrix_that_the_code_uses_as_no_layer_is_still_quantized(zoo, tmp_path, monkeypatch):
+    def forward(self, x):
+        return self.down_proj(self.act_fn(self.gate_proj(x)) * torch.einsum("bti,oi->bto", x, self.up_proj.weight))
+
+    monkeypatch.setattr("transformers.models.llama.modeling_llama.LlamaMLP.forward", forward)
+    export = quick(zoo.folder("llama"), tmp_path / "m.gguf", "type=Q8_0")
+    assert f"only rounded: {UP}" in str(export)
+    found = read_file(export.path)[1][UP]
+    assert found.type == "Q8_0"
+    assert sqnr(zoo.module("llama").model.layers[0].mlp.up_proj.weight, found.value()) > 40
 
 
 def test_experts_that_were_published_in_mxfp4_stay_so(zoo, floats, tmp_path):

@@ -10,6 +10,7 @@ import qcore
 from qcore import InputError
 from qcore.cli import main
 from qcore.testing import GraphBuilder, sqnr
+from qcore_transformers.capture import feed_for
 from qcore_transformers.llama import programs
 
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
@@ -27,11 +28,10 @@ def kl(output):
 @pytest.mark.usefixtures("llama_cpp")
 @pytest.mark.parametrize(("family", "type"), [("llama", "Q3_K_M"), ("gemma2", "Q4_1"), ("gpt2", "IQ4_NL")])
 def test_llama_cpp_computes_what_was_simulated_after_tuning(zoo, tmp_path, family, type):
-    samples = zoo.samples(family, 16)
-    result = qcore.quantize(zoo.graph(family), samples, backend=f"gguf:type={type}")
-    result.export(file := tmp_path / "m.gguf")
+    result = qcore.quantize(zoo.folder(family), zoo.text, backend=f"gguf:type={type}", samples=16)
+    result.export(file := tmp_path / "m.gguf", measure=False)
     tokens = programs.tokenize(file, TEXT)
-    simulated = result.run(zoo.feed(family, tokens))["logits"][0]
+    simulated = result.run(feed_for(result.graph, {"input_ids": torch.tensor([tokens])}))["logits"][0]
     of_float = sqnr(simulated, zoo.module(family)(torch.tensor([tokens])).logits[0])
     # llama.cpp rounds activations to 8 bits.
     assert sqnr(simulated, programs.logits(file, TEXT, len(tokens))) > max(of_float + 10, 28)

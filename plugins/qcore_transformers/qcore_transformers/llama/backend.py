@@ -9,6 +9,7 @@ from typing import Any
 
 import qcore
 from qcore import Graph, InputError, QuantConfig, Recipe, Registry
+from qcore.errors import listing
 from qcore.pipeline import WrittenFile
 from qcore.quant import Format, Rule
 from qcore_transformers import attachments, origin
@@ -23,7 +24,7 @@ from qcore_transformers.llama.source import USER, Source
 from qcore_transformers.llama.speeds import GgufCosts
 from qcore_transformers.llama.types import TYPES
 from qcore_transformers.llama.vocabulary import Vocabulary
-from qcore_transformers.llama.writer import first_wrong_tensor, write_gguf
+from qcore_transformers.llama.writer import first_wrong_tensor, untuned, write_gguf
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,10 @@ class Gguf:
         description = self._describe(source)
         write_gguf(source, config, description, path, self._mix)
         chats = [f"{sentence}." for sentence in tokens.differences_in_chats(path, source.model.tokenizer)]
-        return [*description.notes, *caveats(source.model), *chats]
+        notes = [*description.notes, *caveats(source.model), *chats]
+        if config.quantizers() and (rounded := untuned(source, description)):
+            notes.append(f"These are no layers in transformers, so they are only rounded: {listing(rounded, 3)}.")
+        return notes
 
     def left_out(self, graph: Graph) -> list[str]:
         """A key stands for the module that pools."""

@@ -66,12 +66,7 @@ def _describe(source: Source, path: Path) -> Description:
         raise _mismatch(source, path, needed, len(found), len(missed))
 
     matrices = {name: matrix for name, matrix in found.items() if mixes.is_quantized(name, matrix.shape)}
-    notes = []
-    if missed:
-        notes.append(
-            f'The model lacks {len(missed)} of the base\'s matrices, such as "{missed[0]}", so they are not tuned.'
-        )
-    return Description(keys, {**stored, **matrices}, ties, notes)
+    return Description(keys, {**stored, **matrices}, ties)
 
 
 def _is_needed(source: Source, parameter: str, *, experts: bool) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from qcore_transformers.llama.container import key, read_file
 from qcore_transformers.llama.description import Description, Matrix
 from qcore_transformers.llama.halves import first_overflow
 from qcore_transformers.llama.source import Source
+from qcore_transformers.llama.writer import untuned
 
 #: llama-results leaves no room to align what it saves, and aborts unless the number of tokens is a multiple of this.
 _ALIGNMENT = 4
@@ -39,11 +41,17 @@ class LlamaCpp(Runner):
         model, (keys, self._tensors) = self._source.model, read_file(file.path)
         self._tokenizer, self._rows = model.tokenizer, model.config.get_text_config().vocab_size
         self._context = unseen_window(model) or key(keys, "{arch}.context_length")
-        self.is_known_to_differ = weighs_experts_otherwise(model)
+        self.is_known_to_differ = weighs_experts_otherwise(model) or self._has_untuned()
         #: llama-debug adds an end token only where it also adds a start token.
         self._is_framed = self._generates or key(keys, "tokenizer.ggml.add_bos_token", True)
         #: The text of each accepted sample, by its tokens.
         self._texts: dict[tuple[int, ...], str] = {}
+
+    def _has_untuned(self) -> bool:
+        """Such matrices are in float in the simulation. Another tool's file may be of a family without a table."""
+        with suppress(InputError):
+            return bool(untuned(self._source, self._describe(self._source)))
+        return False
 
     def accepted(self, samples: Samples) -> Samples:
         graph, rows = self._file.graph, [row for feed in samples for row in _without_padding(feed)]

@@ -8,6 +8,7 @@ from qcore import Graph
 from qcore.graph import release, stored
 from qcore_transformers import origin
 from qcore_transformers.llama import halves
+from qcore_transformers.modules import experts
 
 USER = "the backend gguf"
 
@@ -24,6 +25,10 @@ class Source:
     def value(self, name: str) -> Tensor:
         """As the module holds it, in any float type."""
         return stored(self.parameters[name].value(self.graph)).detach().cpu()
+
+    def is_layer(self, name: str) -> bool:
+        """Whether passes can quantize it. The model's code may also use a matrix in ways of its own."""
+        return self.parameters[name].operation.kind in ("MatMul", "Gemm", "Gather", experts.KIND)
 
     def is_table(self, name: str) -> bool:
         """Whether rows are looked up in it, as opposed to a head with the same values."""

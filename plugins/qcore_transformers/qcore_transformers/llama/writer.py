@@ -32,18 +32,32 @@ def write_gguf(source: Source, config: QuantConfig, description: Description, pa
     if not config.quantizers() and mix_name not in mixes.FLOATS:
         mix_name = "F16"
     mix = mixes.Mix(mix_name, description)
-    tensors = {
-        name: _of_model(source, config, name, tensor, mix)
-        if isinstance(tensor, Matrix)
-        else _of_file(name, tensor, mix)
-        for name, tensor in description.tensors.items()
-    }
+    unknown = untuned(source, description)
+    tensors = {}
+    for name, tensor in description.tensors.items():
+        if name in unknown and (type := mixes.fitting(mix.type_of(name), tensor.shape[-1])):
+            rows = partial(tensor.values, source.value) if isinstance(tensor, Matrix) else tensor.rows
+            tensors[name] = _rounded(tensor.shape, type, rows)
+        else:
+            tensors[name] = _of_model(source, config, name, tensor, mix) if isinstance(tensor, Matrix) else tensor
     file_type = gguf.LlamaFileType["ALL_F32" if mix_name == "F32" else f"MOSTLY_{mix_name}"]
     keys = description.keys | {
         "general.file_type": GGUFValue(file_type, GGUFValueType.UINT32),
         "general.quantization_version": GGUFValue(gguf.GGML_QUANT_VERSION, GGUFValueType.UINT32),
     }
     write_file(path, keys, tensors)
+
+
+def untuned(source: Source, description: Description) -> list[str]:
+    """The matrices that are no layer of the model, such as those for drafting. They still get the mix's type."""
+
+    def is_unknown(tensor: Matrix | Stored) -> bool:
+        if isinstance(tensor, Matrix):
+            return not any(map(source.is_layer, tensor.parameters))
+        return tensor.type in FLOAT_TYPES
+
+    tensors = description.tensors.items()
+    return [name for name, tensor in tensors if mixes.is_quantized(name, tensor.shape) and is_unknown(tensor)]
 
 
 def _of_model(source: Source, config: QuantConfig, name: str, matrix: Matrix, mix: mixes.Mix) -> Stored:
@@ -60,14 +74,6 @@ def _of_model(source: Source, config: QuantConfig, name: str, matrix: Matrix, mi
     if not matrix.keeps_blocks(TYPES[type].defaults["block"]):
         return _rounded(matrix.shape, type, values)
     return Stored(matrix.shape, type, partial(_blocks, source, config, matrix, type))
-
-
-def _of_file(name: str, tensor: Stored, mix: mixes.Mix) -> Stored:
-    """A matrix that the model does not have, such as one for drafting, still gets the mix's type."""
-    if tensor.type not in FLOAT_TYPES or not mixes.is_quantized(name, tensor.shape):
-        return tensor
-    type = mixes.fitting(mix.type_of(name), tensor.shape[-1])
-    return _rounded(tensor.shape, type, tensor.rows) if type else tensor
 
 
 def _rounded(shape: tuple[int, ...], type: str, rows: Callable[[], Iterable[Tensor]]) -> Stored:
