@@ -13,9 +13,9 @@ from qcore.quant.quantizer import Quantizer
 from qcore.quant.spec import QuantSpec
 
 #: So many weights stay in the processor's cache while all the shares are tried.
-_PIECE = 1 << 17
+_PIECE = 1 << 19
 #: No narrower range is tried once one has taken less than this share off the error.
-_LEAST_GAIN = 0.002
+_LEAST_GAIN = 0.005
 
 
 def is_in_whole_blocks(spec: QuantSpec, weight: Tensor) -> bool:
