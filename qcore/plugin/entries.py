@@ -175,6 +175,11 @@ class WeightInput:
     #: their shares of its result. The data has a row for each token, or for each choice.
     routing: int | None = None
 
+    @property
+    def channel_groups(self) -> int:
+        """How many output channels an index of `axis` stands for. Along the first axis, each group has its own."""
+        return self.groups if self.axis else 1
+
 
 @dataclass(frozen=True)
 class OperatorEntry(Entry):

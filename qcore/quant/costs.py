@@ -51,7 +51,7 @@ def measure_work(operation: Operation, layouts: list[WeightInput], value_info: M
     if not layouts or layouts[0].data is None:
         return Work(operation.kind, inputs, outputs)
     shapes = [value_info[operation.inputs[layout.index]].shape for layout in layouts]
-    channels, weights = shapes[0][layouts[0].axis] * layouts[0].groups, sum(map(math.prod, shapes))
+    channels, weights = shapes[0][layouts[0].axis] * layouts[0].channel_groups, sum(map(math.prod, shapes))
     depth = weights // channels
     if len(layouts) > 1 and (data := value_info.get(operation.inputs[0])):  # a recurrent layer's gates are its outputs
         outputs = data.elements / max(data.shape[-1], 1) * channels

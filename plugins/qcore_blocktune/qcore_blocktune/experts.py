@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -20,7 +19,7 @@ def split_experts(layer: Layer) -> list[Layer]:
     for weight, scale, zero_point, codes in zip(*parts, strict=True):
         assert weight is not None
         operation = graph.add("Gemm", [layer.input, weight], name=layer.name, transB=1)
-        config.set_input(operation, 1, Quantizer(replace(whole.spec, groups=1), scale, zero_point, codes))
+        config.set_input(operation, 1, Quantizer(whole.spec, scale, zero_point, codes))
         layers.append(Layer(graph, operation, WeightInput(1, 0), config))
     return layers
 

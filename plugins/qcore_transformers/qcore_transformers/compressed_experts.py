@@ -29,8 +29,7 @@ def adjust(graph: Graph, config: QuantConfig, experts: Mapping[str, Parameter], 
         placed = [quantizer for quantizer in quantizers if quantizer]
         widest = max((q.spec for q in placed), key=lambda spec: (spec.bits, spec.granularity != "block", -spec.block))
         for quantizer in placed:
-            groups = quantizer.spec.groups if widest.granularity != "block" else 1
-            quantizer.spec = replace(widest, signed=True, symmetric=True, groups=groups)
+            quantizer.spec = replace(widest, signed=True, symmetric=True)
         return
     for parameter in experts.values():
         if parameter.quantizer(config):

@@ -89,6 +89,15 @@ def test_a_folder_of_experts_or_of_a_hybrid_computes_what_was_tuned(zoo, saved, 
     assert sum(block["after"] for block in blocks) < sum(block["before"] for block in blocks)
 
 
+@pytest.mark.parametrize("recipe", ["w8", "fp8"])
+def test_experts_take_a_scale_for_each_channel(zoo, saved, tmp_path, recipe):
+    result = tuned(zoo, folder := saved("mixtral"), recipe=recipe)
+    result.export(tmp_path / "out", measure=False)
+    simulated, exact = logits(result.graph, result.config), zoo.module("mixtral", folder)(TOKENS).logits
+    assert sqnr(simulated, zoo.module("mixtral", tmp_path / "out")(TOKENS).logits) > sqnr(exact, simulated) + 15
+    assert result.config.input("model.layers.0.mlp.experts.down_proj", 1).scale.shape == (4 * 64,)
+
+
 def test_experts_are_tuned_and_routers_are_no_layers(zoo, saved):
     result = tuned(zoo, saved("mixtral"))
     layers = {layer.name: layer for layer in result.job.executor().layers()}

@@ -115,12 +115,12 @@ def _weight_quantizer(regions: Regions, layer: Layer) -> Quantizer | None:
         spec = replace(spec, axis=axis)
     else:
         granularity = "channel" if spec.granularity == "block" else spec.granularity
-        spec = replace(spec, granularity=granularity, axis=layout.axis, groups=layout.groups)
+        spec = replace(spec, granularity=granularity, axis=layout.axis, groups=layout.channel_groups)
     integer = operation in regions.static or operation in regions.dynamic
     if integer:
         spec = regions.target.weight_spec(regions.graph, operation, spec)
     regions.target.require(spec, "weights")
-    scales = weight.shape[layout.axis] * layout.groups if spec.granularity == "channel" else 1
+    scales = weight.shape[layout.axis] * layout.channel_groups if spec.granularity == "channel" else 1
     if weight.dtype != torch.float32:
         regions.reasons[operation] = f"its weight is {str(weight.dtype).removeprefix('torch.')}"
     elif not _is_finite(weight):
