@@ -39,7 +39,7 @@ class StoredTensor:
 
 
 def tensors_in(files: Sequence[Path]) -> dict[str, StoredTensor]:
-    found = {}
+    found: dict[str, StoredTensor] = {}
     for file in files:
         if not file.is_file():
             raise InputError(f'the checkpoint lacks its file "{file}"')

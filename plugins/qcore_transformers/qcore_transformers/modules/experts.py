@@ -28,7 +28,7 @@ def multiply(x: Tensor, matrix_of: Callable[[int], Tensor], chosen: Tensor) -> T
     rows = x[order // chosen.shape[1]] if x.ndim == 2 else x.flatten(0, 1)[order]
     parts = zip(numbers.tolist(), rows.split(counts.tolist()), strict=True)
     products = torch.cat([torch.nn.functional.linear(own, matrix_of(expert)) for expert, own in parts])
-    return products[order.argsort()].unflatten(0, chosen.shape)
+    return products[order.argsort()].view(*chosen.shape, -1)
 
 
 def kernel(x: Tensor, weight: Tensor, chosen: Tensor, shares: Tensor, *, experts: int, choices: int) -> Tensor:

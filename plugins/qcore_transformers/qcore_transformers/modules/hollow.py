@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from qcore.graph import METADATA
 from qcore_transformers.modules import experts
 
-_DEVICE = Tensor.device.__get__  # type: ignore[attr-defined]
+_DEVICE = Tensor.device.__get__
 
 
 class Runner:
