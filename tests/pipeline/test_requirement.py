@@ -149,7 +149,7 @@ def test_a_row_gives_counts_and_each_limit_in_one_line():
     (row,) = Task("classifier").with_noise(60).rows()
     assert row["text"].startswith("top-1 agrees on 32 of 32, KL divergence")
     assert "(limit 0.04)" in row["text"]
-    assert row["text"].endswith("(floor 21)")
+    assert row["text"].endswith("; floor 21)")
     assert f"(sample {row['worst_sample']})" in row["detail"]
 
 
