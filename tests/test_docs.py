@@ -104,7 +104,7 @@ def assert_prints(page, words, phrases, capsys):
 @pytest.mark.parametrize(
     ("page", "phrases"),
     [
-        ("docs/classifiers.md", ["Wrote int8.onnx", "(logits): KL divergence", "Speed: ", "images: RGB, NCHW"]),
+        ("docs/classifiers.md", ["Wrote int8.onnx", "(logits): top-1 agrees on", "Speed: ", "images: RGB, NCHW"]),
         ("docs/detectors.md", ["Output output0 (boxes): ", "found again", "F1 over all thresholds"]),
         ("docs/phones.md", ["Wrote model.tflite", 'Input "input" is float32[1, ', "channels-last", "Operators: "]),
     ],

@@ -81,7 +81,7 @@ def test_w8_packs_large_matrices_and_says_where_only_the_file_shrinks(tmp_path):
     export = qcore.load_result(tmp_path / "run.qcore").export(tmp_path / "out.onnx")
     assert levels(onnx.load(tmp_path / "out.onnx")) == [4]
     assert export.size < 1.03 * (1024 * 512 + 512 * 128)
-    assert "on disk only for 11% of the quantized weights" in export.notes[0]
+    assert "11% of the quantized weights are smaller on disk only" in export.notes[0]
     assert export.notes[0].endswith(": small.")
 
 

@@ -34,7 +34,7 @@ def test_a_saved_run_computes_reports_and_exports_what_it_did(name, tmp_path):
     expected = torch.from_numpy(np.load(RELEASE / "outputs.npz")[name])
     result = qcore.load_result(RELEASE / "runs" / f"{name}.qcore")
     assert sqnr(expected, *result.run(feed).values()) > 45
-    assert result.report == stored["report"]
+    assert result.report.items() >= stored["report"].items()
     assert all(output["name"] in str(result) for output in stored["report"]["outputs"])
     assert len(result.recipe.rules) == len(stored["recipe"]["rules"])
     assert result.recipe.passes == stored["recipe"]["passes"]
@@ -50,7 +50,7 @@ def reopened(name, feed):
     (found,) = result.run(feed).values()
     assert found.dtype == expected.dtype
     assert sqnr(expected.float(), found.float()) > 45
-    assert result.report == stored["report"]
+    assert result.report.items() >= stored["report"].items()
     assert all(output["name"] in str(result) for output in stored["report"]["outputs"])
     assert result.recipe.passes == stored["recipe"]["passes"]
     return result
@@ -113,7 +113,9 @@ def test_a_checkpoint_resumes(release, tmp_path):
     stored = {file: json.loads(np.load(file)["header"].item())["record"] for file in sorted(folder.iterdir())}
     passes = [("gptq", {"checkpoint": folder}), ("blocktune", {"checkpoint": folder, "iterations": 20})]
     written = {file: file.stat().st_mtime_ns for file in stored}
-    details = qcore.quantize(MODEL, DATA, "w4a8", passes=passes).report["details"]
+    report = qcore.quantize(MODEL, DATA, "w4a8", passes=passes).report
+    details = report["details"]
+    assert not report["untouched"]
     assert {file: file.stat().st_mtime_ns for file in stored} == written
     assert [*details["blocktune"]["blocks"][:-1], *details["gptq"]["blocks"]] == list(stored.values())
 

@@ -18,9 +18,8 @@ import qcore
 from qcore import InputError
 from qcore.pipeline import digest_of, graph_parts
 
-#: Format 1 has the same layout. It comes from a release whose `_RESCALING` passes chose other factors.
-FORMAT = 2
-_RESCALING = frozenset({"smooth", "awq", "scale-channels"})
+#: Earlier formats have the same layout. Their releases set no samples apart, and prepared some models in other ways.
+FORMAT = 3
 #: Options that say where and for how long a pass works, and not what it computes.
 _CIRCUMSTANCES = ("checkpoint", "cache", "cache_limit", "time_limit")
 #: Passes that only move the ranges of activations, under which finished blocks still serve. So a recipe may gain one.
@@ -44,7 +43,7 @@ class Checkpoint:
         self.name, self._unasked = name, None if folder else job.checkpoints
         # In this order, since other data or another recipe may also have transformed the model in another way.
         self.origin = {
-            "data": digest_of(part for feed in job.samples for item in feed.items() for part in item),
+            "data": digest_of(part for feed in job.given or job.samples for item in feed.items() for part in item),
             "recipe": digest_of([_settings(job, options)]),
             "model": digest_of([*graph_parts(job.graph), *((port, q.spec) for port, q in job.config.items())]),
         }
@@ -54,19 +53,20 @@ class Checkpoint:
         check_folder(folder)
         self.folder = folder.expanduser()
         self.folder.mkdir(parents=True, exist_ok=True)
-        if _RESCALING.intersection(job.history) and self._is_of_other_factors():
-            job.warnings.append(
-                f'the checkpoint "{self.folder}" is from an earlier release and holds codes for other weights, as '
-                f'channels are now scaled differently; {name} starts again in its subfolder "retuned"'
-            )
-            self.folder /= "retuned"
-            self.folder.mkdir(exist_ok=True)
+        if self._path(0).exists() and (header := _read(self._path(0))[0])["format"] < FORMAT:
+            self._take_over(job, header)
 
-    def _is_of_other_factors(self) -> bool:
-        if not self._path(0).exists():
-            return False
-        header, _ = _read(self._path(0))
-        return header["format"] == 1 and self._differences(header) == ["model"]
+    def _take_over(self, job: qcore.Job, header: Mapping[str, Any]) -> None:
+        """Go on from an earlier release's blocks, or beside them if they do not fit this run."""
+        if not self._differences(header):
+            job.untouched = qcore.Samples()  # those blocks were tuned on them
+            return
+        job.warnings.append(
+            f'the checkpoint "{self.folder}" is from an earlier release, and holds codes for other weights or '
+            f'samples; {self.name} starts again in its subfolder "retuned"'
+        )
+        self.folder /= "retuned"
+        self.folder.mkdir(exist_ok=True)
 
     def _differences(self, header: Mapping[str, Any]) -> list[str]:
         return [part for part, digest in self.origin.items() if header["origin"][part] != digest]
@@ -105,7 +105,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[Any, Any]]:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as stored:
             header = json.loads(stored["header"].item())
             tensors = {int(name): torch.from_numpy(stored[name]) for name in stored.files if name != "header"}
-        if header["format"] in (1, FORMAT):
+        if header["format"] in range(1, FORMAT + 1):
             return header, {tuple(key): tensors.get(n) for n, key in enumerate(header["keys"])}
     except (OSError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f'the checkpoint file "{path}" is damaged; delete it to go on from that block') from error

@@ -67,8 +67,8 @@ class RuntimeWriter(QdqWriter):
         total = sum(constants[name].numel() for name in values if name in constants)
         if (decoded := self._decoded_at_load.total()) > _NOTABLE_SHARE * total:
             self.notes.append(
-                f"The saving is on disk only for {decoded / total:.0%} of the quantized weights, which are decoded to "
-                f"float as the file loads: {listing((name for name, _ in self._decoded_at_load.most_common()), 3)}."
+                f"{decoded / total:.0%} of the quantized weights are smaller on disk only, and take as much memory as "
+                f"float once loaded: {listing((name for name, _ in self._decoded_at_load.most_common()), 3)}."
             )
         if graph.opset > 22:
             self._releases[_OPSET_RELEASES.get(graph.opset, _NEWEST_RELEASE)] = f"opset {graph.opset}"
