@@ -25,6 +25,7 @@ from qcore.pipeline import WrittenFile
 from qcore.quant import Format, RequestedFormat, Rule
 from qcore_transformers import attachments, compressed_experts, compressed_fused, origin, weights
 from qcore_transformers.bits import interleave
+from qcore_transformers.pretrained import Pretrained
 from qcore_transformers.running import InTransformers
 
 _USER = "the backend compressed-tensors"
@@ -81,6 +82,12 @@ class _Target(qcore.Target):
                 raise InputError(f'"{operation.name}" has integer activations, which need symmetric 8-bit weights')
         layers = {name: parameters[f"{name}.weight"].operation for name in origin.linear_layers(graph)}
         compressed_fused.adjust(config, layers)
+        packed = [name for name, operation in layers.items() if _is_packed(config, operation)]
+        if packed and not _loads_packed(origin.model_of(graph, _USER), packed):
+            raise InputError(
+                f"transformers cannot load a {graph.name} with packed weights, as its code reads them while loading; "
+                "take --recipe int8 or fp8, or write an ONNX folder"
+            )
         if experts:
             compressed_experts.adjust(graph, config, experts, origin.model_of(graph, _USER).skeleton())
 
@@ -92,6 +99,27 @@ class _Target(qcore.Target):
                 scale = quantizer.scale.to(dtype).float().clamp(min=torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
                 if not scale.equal(quantizer.scale):
                     quantizer.scale = put_aside(scale) if graph.annotations.untraced_by else scale
+
+
+def _is_packed(config: QuantConfig, layer: Operation) -> bool:
+    weight = config.input(layer, 1)
+    return weight is not None and _layout(weight.spec, config.input(layer, 0)) == "pack-quantized"
+
+
+def _loads_packed(model: Pretrained, layers: list[str]) -> bool:
+    """`from_pretrained` also initializes the modules around a packed layer, which then has no `weight`."""
+    if model.has_own_code:  # which may not run here
+        return True
+    module = model.skeleton()
+    for name, part in module.named_modules():
+        part._is_hf_initialized = name in layers
+    for name in layers:
+        del module.get_submodule(name).weight
+    try:
+        module.initialize_weights()
+    except AttributeError:
+        return False
+    return True
 
 
 def _dividing(spec: QuantSpec, length: int) -> QuantSpec:

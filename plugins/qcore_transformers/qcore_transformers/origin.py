@@ -48,6 +48,8 @@ class Origin:
     experts: dict[str, int] = field(default_factory=dict)
     #: The checkpoint's name for each parameter that transformers renames as it loads.
     renamed: dict[str, str] = field(default_factory=dict)
+    #: The method that the checkpoint was published in, such as "mxfp4", if not in floats.
+    published_in: str = ""
 
     @classmethod
     def of(cls, graph: Graph) -> Origin:
@@ -149,6 +151,7 @@ def remember(graph: Graph, model: Pretrained, loaded: Loaded, sites: Sites, expe
         structure=_structure(graph, sites),
         experts=dict(experts),
         renamed=dict(loaded.renamed),
+        published_in=model.quantization.get("quant_method", ""),
     ).store(graph)
 
 

@@ -1,11 +1,13 @@
 """A float GGUF file as the description of a model, and as the model itself."""
 
+import json
 import shutil
 
 import gguf
 import pytest
 import safetensors.torch
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import qcore
 from qcore import InputError
@@ -95,6 +97,32 @@ def test_experts_that_were_published_in_mxfp4_stay_so(zoo, floats, tmp_path):
     assert found["blk.0.attn_q.weight"].type == "Q8_0"
 
 
+def test_a_checkpoint_in_mxfp4_keeps_the_values_of_its_experts(zoo, tmp_path):
+    folder, chance = shutil.copytree(zoo.folder("gpt_oss"), tmp_path / "model"), torch.Generator().manual_seed(0)
+    weights = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = weights.pop(name).shape
+        blocks = experts, outputs, inputs // 32
+        weights[f"{name}_blocks"] = torch.randint(256, (*blocks, 16), generator=chance).to(torch.uint8)
+        weights[f"{name}_scales"] = torch.randint(120, 124, blocks, generator=chance).to(torch.uint8)
+    safetensors.torch.save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    settings = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(settings))
+    found = read_file(quick(folder, tmp_path / "m.gguf", "type=Q4_K_M").path)[1]["blk.0.ffn_down_exps.weight"]
+    down = "model.layers.0.mlp.experts.down_proj"
+    assert found.type == "MXFP4"
+    assert found.value().equal(
+        convert_moe_packed_tensors(weights[f"{down}_blocks"], weights[f"{down}_scales"]).mT.float()
+    )
+
+
+@pytest.mark.usefixtures("llama_cpp")
+def test_verify_needs_no_table_and_no_base(zoo, floats, monkeypatch):
+    file = floats("llama")
+    monkeypatch.delitem(families.FAMILIES, "llama")
+    assert qcore.verify(zoo.folder("llama"), file, zoo.text, samples=2)["passed"]
+
+
 def test_the_base_of_a_fine_tune_is_refused_though_one_weight_differs(zoo, floats, tmp_path):
     folder = shutil.copytree(zoo.folder("llama"), tmp_path / "tuned")
     weights = safetensors.torch.load_file(folder / "model.safetensors")
@@ -110,7 +138,7 @@ def test_each_other_mistake_with_a_base_is_named(zoo, floats, tmp_path):
     write_file(tmp_path / "tower.gguf", keys, {"v.patch_embd.weight": stored(torch.ones(2, 32))})
     (tmp_path / "cut.gguf").write_bytes(floats("gpt_oss").read_bytes()[:-1000])
     for base, message in [
-        (tmp_path / "missing.gguf", "cannot be read: No such file"),
+        (tmp_path / "missing.gguf", "is no file"),
         (zoo.folder("gpt_oss") / "model.safetensors", "no whole GGUF file: it does not begin as one"),
         (tmp_path / "cut.gguf", "it ends before the tensor"),
         (tmp_path / "tower.gguf", "no language model"),

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 import qcore
 from qcore import InputError
@@ -79,6 +80,17 @@ def test_the_tensors_keep_the_names_of_the_checkpoint(zoo, tmp_path):
     assert "language_model.model.layers.0.mlp.up_proj.weight_packed" in written
     assert {name.rpartition(".")[0] for name in written} == {name.rpartition(".")[0] for name in given}
     assert (export.verdict, export.report["measured_on"]) == ("passed", "file")
+
+
+def test_a_model_that_reads_its_weights_while_loading_is_refused_them_packed(zoo, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+    config = transformers.ModernBertConfig(**sizes, vocab_size=384, pad_token_id=0)
+    zoo.save("modern", transformers.AutoModelForSequenceClassification, config, zoo.tokenizer("bert"))
+    with pytest.raises(InputError, match="with packed weights"):
+        qcore.quantize(zoo.root / "modern", zoo.text, "w8", "compressed-tensors", samples=4)
+    for recipe in ("int8", "fp8"):
+        result = qcore.quantize(zoo.root / "modern", zoo.text, recipe, "compressed-tensors", samples=4)
+        assert result.export(tmp_path / recipe).report["outputs"]
 
 
 def test_what_compressed_tensors_cannot_hold_is_refused(zoo):

@@ -73,6 +73,8 @@ class Gguf:
 
     def validate(self, model: Any, data: Any, recipe: Recipe) -> None:
         pretrained = origin.model_of(model, USER)
+        if not recipe.quantizes:  # there is no work to spare, and `verify` reads files of any family
+            return
         if self._base:
             check_base(self._base, pretrained)
         elif FILE_SETTING not in pretrained.settings:

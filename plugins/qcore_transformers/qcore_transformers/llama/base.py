@@ -37,6 +37,8 @@ _known: WeakKeyDictionary[Graph, dict[object, Description]] = WeakKeyDictionary(
 
 def check_base(path: Path, model: Pretrained) -> None:
     """Refuse what can be told without the model's weights."""
+    if not path.is_file():
+        raise InputError(f'the base "{path}" is no file; give the path of a float GGUF, which "hf download" can fetch')
     width = read_float_file(path)[1][TABLE].shape[-1]
     config = model.config.get_text_config()
     if width != (own := getattr(config, "embedding_size", None) or getattr(config, "hidden_size", width)):

@@ -177,7 +177,7 @@ def _float32(
 
 def _is_published_in_mxfp4(source: Source, name: str) -> bool:
     """Such experts are stored as they came. Any other type would be larger, or lose more."""
-    return source.model.quantization.get("quant_method") == "mxfp4" and role(name).endswith("_exps")
+    return source.published_in == "mxfp4" and role(name).endswith("_exps")
 
 
 def _mxfp4(matrix: Matrix, source: Source) -> Iterator[Tensor]:

@@ -18,6 +18,7 @@ class Source:
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.model = graph, origin.model_of(graph, USER)
+        self.published_in = origin.Origin.of(graph).published_in
         #: Those that reach the output. A tied one is there under each of its names.
         self.parameters = origin.parameters(graph, USER)
         self.shapes = {name: tuple(parameter.shape(graph)) for name, parameter in self.parameters.items()}
