@@ -24,8 +24,8 @@ _ACTIVATIONS: dict[str, tuple[Function, str, dict[str, Any]]] = {
     "Erf": (functional.gelu, "Gelu", {}),
     "Tanh": (lambda x: functional.gelu(x, approximate="tanh"), "Gelu", {"approximate": "tanh"}),
 }
-#: A part of an output that is this many times smaller than another is left with 16 codes or fewer.
-_DROWNED = 16
+#: A part of an output that is this many times smaller than another is left with 32 codes or fewer.
+_DROWNED = 8
 _ADVICE_SAMPLES = 4
 
 
@@ -85,9 +85,10 @@ def _drowned_parts(job: qcore.Job) -> Iterator[str]:
             continue
         with torch.no_grad():
             runs = [executor.run(feed, concat.inputs) for feed in job.samples.subset(_ADVICE_SAMPLES)]
-        peaks = [max(float(run[part].abs().max()) for run in runs) for part in concat.inputs]
-        if max(peaks) > _DROWNED * min(peaks):
+        parts = [torch.cat([run[part].flatten() for run in runs]) for part in concat.inputs]
+        spans = [float(values.max().clamp(min=0) - values.min().clamp(max=0)) for values in parts]
+        if max(spans) > _DROWNED * min(spans):
             yield (
-                f'"{name}" joins values up to {max(peaks):.3g} with others up to {min(peaks):.3g}, which one scale '
-                "drowns; give them as separate outputs with --backend litert:integer_io=true,split_outputs=true"
+                f'"{name}" joins values that span {max(spans):.3g} with others that span {min(spans):.3g}, which one '
+                "scale drowns; give them as separate outputs with --backend litert:integer_io=true,split_outputs=true"
             )

@@ -189,8 +189,10 @@ def _keep_faint_channels(
 
 
 def _of_width(quantizer: qcore.Quantizer | None, spec: qcore.QuantSpec) -> qcore.Quantizer:
-    """The quantizer if its codes have the spec's type, or else a new one."""
-    return quantizer if quantizer and quantizer.spec.dtype == spec.dtype else qcore.Quantizer(spec)
+    """The quantizer if its codes have the spec's type, or else a new one that chooses its range the same way."""
+    if quantizer is None:
+        return qcore.Quantizer(spec)
+    return quantizer if quantizer.spec.dtype == spec.dtype else qcore.Quantizer(spec, observer=quantizer.observer)
 
 
 def _broken_by_weights(spec: qcore.QuantSpec) -> str | None:
