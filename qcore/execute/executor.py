@@ -226,6 +226,10 @@ class Executor:
             if (operation, index) in self._kept and name not in fed:
                 inputs[index] = self._kept[operation, index]
                 continue
+            if operation.kind == "Gather" and isinstance(inputs[index], Deferred) and quantizer.has_own_rows:
+                rows, inputs[1] = inputs[1].cpu().unique(return_inverse=True)  # a table may be gigabytes in float
+                inputs[index] = self._placed(quantizer.of_rows(rows)(inputs[index][rows]))
+                continue
             inputs[index] = self._placed(quantizer(inputs[index]))
             if name not in fed:
                 self._keep(operation, index, inputs[index])

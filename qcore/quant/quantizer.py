@@ -83,6 +83,17 @@ class Quantizer:
         scale, zero_point = (self.spec.expand(part.to(like.device), like.shape) for part in (self.scale, zero_point))
         return scale, zero_point
 
+    @property
+    def has_own_rows(self) -> bool:
+        """Whether no two rows of its matrix share a scale."""
+        return (self.spec.granularity, self.spec.axis) in (("block", 1), ("channel", 0)) and self.scale is not None
+
+    def of_rows(self, rows: Tensor) -> Quantizer:
+        """The quantizer of some of those rows."""
+        parts = (self.scale, self.zero_point, self.codes)
+        scale, zero_point, codes = (None if part is None else part[rows] for part in parts)
+        return Quantizer(self.spec, scale, zero_point, codes)
+
     def encode(self, tensor: Tensor) -> Tensor:
         """A tensor's codes, in the format's own type."""
         if self.codes is not None:

@@ -73,6 +73,14 @@ def test_the_graph_computes_what_transformers_does_and_holds_no_matrix_in_memory
     assert all(value.equal(module.state_dict()[name]) for name, value in values.items())
 
 
+def test_a_quantized_table_gives_its_own_rows(saved):
+    result = qcore.quantize(saved("llama"), recipe="gguf-quick", backend="gguf:type=Q4_0")
+    table = qcore.Executor(result.graph, result.config).layers()[0]
+    (rows,) = result.run({"input_ids": TOKENS}, table.operation.outputs).values()
+    assert rows.equal(table.quantizer(table.weight)[TOKENS])
+    assert not rows.equal(table.weight[TOKENS])
+
+
 def test_an_encoder_ignores_its_padding(zoo):
     graph, mask = loaded(zoo.folder("bert")), (torch.arange(12) < torch.tensor([[12], [7]])).long()
     found = qcore.Executor(graph).run(feed_for(graph, {"input_ids": TOKENS, "attention_mask": mask}))["logits"]
