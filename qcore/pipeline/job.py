@@ -46,6 +46,8 @@ _FITTING_SAMPLES, _HELD_SAMPLES = 32, 64
 _BRANCH_SAMPLES = 64
 #: Rewrites whose error stays above this, in dB, cannot matter beside that of quantizing.
 _SAME_FUNCTION_DB = 50.0
+#: A larger model is not worth keeping twice for its timing, in which a few more operations hardly count.
+_MOST_BASELINE_BYTES = 128 << 20
 
 
 @dataclass
@@ -93,6 +95,8 @@ class Job:
     odd: set[int] = field(default_factory=set)
     #: The graph before the passes that rewrite it, if they changed what it computes. Outputs are judged against it.
     original: Graph | None = None
+    #: The same if they added operations, which the float model that the file is timed against must not pay for.
+    baseline: Graph | None = None
     #: Where a pass keeps finished work, from which a run that was stopped goes on.
     checkpoints: Checkpoints = field(default_factory=Checkpoints, repr=False)
     #: For each `Revocable` pass that has run, the config before it and after it.
@@ -230,6 +234,8 @@ class Job:
         self._run_stage("transform")
         if same_objects(state, graph_state(self.graph)) or original.inputs != self.graph.inputs:
             return
+        if len(self.graph.walk()) > len(original.walk()) and original.weight_bytes() <= _MOST_BASELINE_BYTES:
+            self.baseline = original
         outputs = [name for name in self.judged() if name in original.outputs]  # inner values may be rescaled
         before = Executor(original, registry=self.registry, device=self.device)
         errors = compare(before, self.executor(quantized=False), self.held_out().subset(1), outputs)

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -44,7 +45,8 @@ def time_export(job: Job, backend: Backend, path: Path, example: Batch) -> dict[
         with scratch_folder() as scratch, closing(open_runner(backend, file)) as after:
             if after.is_stand_in:
                 return {}
-            with closing(backend.open_float(file, scratch)) as before:
+            as_given = replace(file, graph=job.baseline or job.graph)
+            with closing(backend.open_float(as_given, scratch)) as before:
                 figures = measure([(before.timer(feed), after.timer(feed))], _GLANCE_SECONDS)
     except (InputError, OSError, MemoryError) as error:  # the file is written and measured, so nothing is lost
         log.info("speed was not measured: %s", error)

@@ -110,7 +110,7 @@ class BackendEntry(Entry):
 
     With `accepts`, it also serves the other names for which that is true, and gets the name as its first argument.
     `endings` are those that it writes. An output with one of them chooses it, unless the `default` backend writes that
-    too. With `folder` it writes a folder, not a file. `recipe` is the one that it takes unless another is asked for.
+    too. With `folder` it writes a folder, not a file. `recipe` is its default, unless its target names one.
     """
 
     accepts: Callable[[str], bool] | None = None
