@@ -150,7 +150,7 @@ def choose_requirements(
         sqnr.centred = name not in example.states  # the next step needs a state's offset as much as the rest
         sqnr.floors_varying = not claim.ignores_offset
         binding = metric is not sqnr and (recipe.by_task or is_asked)
-        if claim.part_of in example.values and not is_asked:
+        if claim.part_of and claim.part_of in example.values and not is_asked:
             wholes[name] = claim.part_of
         requirement = requirements[name] = Requirement(name, metric_name, metric, sqnr, example.batched)
         requirement.decode, requirement.certain = claim.decode, claim.certain or is_asked

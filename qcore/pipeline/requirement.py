@@ -84,6 +84,8 @@ class Requirement:
     #: The length of the stream that it was also measured over, and whether these figures are the stream's.
     stream_steps: int = 0
     streamed: bool = False
+    #: By what factor the standard errors are too small, where the samples that were added repeat a few.
+    repetition: float = 1.0
     #: A sample's shape in the float model and in the other one, if they have differed.
     other_shapes: tuple[list[int], list[int]] | None = None
 
@@ -166,17 +168,28 @@ class Requirement:
         if self.has_task:
             self.metric.merge(other.metric)
 
+    @property
+    def sqnr_doubt(self) -> float:
+        """Two standard errors of the SQNR, in dB."""
+        return 2 * self.repetition * self.sqnr.uncertainty_db
+
+    @property
+    def error_doubt(self) -> float:
+        """Two standard errors of the metric's mean."""
+        return 2 * self.repetition * self.metric.uncertainty
+
     def _rooms(self) -> Iterator[_Room]:
         sqnr, metric = self.sqnr, self.metric
         if (floor := self.least_sqnr) is not None:
-            yield _Room(sqnr.worst - floor, 2 * sqnr.uncertainty_db, self.floor_asked)
+            yield _Room(sqnr.worst - floor, self.sqnr_doubt, self.floor_asked)
             yield _Room(sqnr.typical - floor, 0.0, self.floor_asked)
         if (limit := self.limit) is not None:
-            doubt = metric.power * decibels(metric.mean + 2 * metric.uncertainty, metric.mean) if metric.mean else 0
+            doubt = metric.power * decibels(metric.mean + self.error_doubt, metric.mean) if metric.mean else 0
             yield _Room(metric.power * decibels(limit, metric.mean), max(doubt, 0), self.tolerance_asked)
 
     def headroom(self, margin: float = LARGEST_MARGIN) -> float:
         """By how many dB the noise could grow before it fails, keeping at most `margin` in hand."""
+        margin *= self.repetition
         return min((room.decibels - min(room.doubt, margin) for room in self._rooms()), default=math.inf)
 
     def task_headroom(self) -> float:

@@ -23,12 +23,12 @@ def make_row(requirement: Requirement) -> dict[str, Any]:
         return row | {"agreement": round(sqnr.agreement, 4), "text": f"{sqnr.equal:,} of {sqnr.count:,} equal to float"}
     row |= {"sqnr_db": round(sqnr.overall, 2), "varying_db": round(sqnr.varying, 2)}
     row |= {"worst_part_db": round(sqnr.worst, 2), "floor_db": requirement.least_sqnr, "samples": len(sqnr.errors)}
-    row["uncertainty_db"] = round(2 * sqnr.uncertainty_db, 2)
+    row["uncertainty_db"] = round(requirement.sqnr_doubt, 2)
     if _may_be_scores(requirement):
         row["top1_agreement"] = round(sqnr.same_top / sqnr.rows, 4)
     if requirement.has_task:
         row |= {"error": _finite(metric.mean), "tolerance": requirement.limit or metric.tolerance, **metric.figures()}
-        row["error_uncertainty"] = _finite(2 * metric.uncertainty)
+        row["error_uncertainty"] = _finite(requirement.error_doubt)
     if requirement.stream_steps:
         row["stream_steps"] = requirement.stream_steps
     row |= _by_sample(metric if requirement.has_task and metric.errors else sqnr)
@@ -51,7 +51,7 @@ def _text(requirement: Requirement) -> str:
         parts.append(f"top-1 agrees on {sqnr.same_top:,} of {sqnr.rows:,}")
     if not requirement.by_task:
         floor = requirement.least_sqnr
-        doubt = f"±{2 * sqnr.uncertainty_db:.1f}; " if len(sqnr.errors) > 1 else ""
+        doubt = f"±{requirement.sqnr_doubt:.1f}; " if len(sqnr.errors) > 1 else ""
         parts.append(sqnr.describe() + ("" if floor is None else f" ({doubt}floor {floor:g})"))
     text = "; ".join(parts)
     return f"{text}, over a stream of {requirement.stream_steps} steps" if requirement.streamed else text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Mapping
 
@@ -25,6 +26,7 @@ def add_stream(evaluation: Evaluation, blank: Evaluation, step: Step, samples: S
             continue
         streamed = blank.requirements[name]
         single.stream_steps, streamed.stream_steps, streamed.streamed = steps, steps, True
+        streamed.repetition = math.sqrt(max(steps / len(samples), 1))  # its steps say no more than its frames
         if (streamed.ruined, -streamed.headroom()) > (single.ruined, -single.headroom()):
             evaluation.requirements[name] = streamed
 

@@ -69,3 +69,12 @@ def test_the_states_of_an_lstm_are_found_under_any_names():
     y, hidden, cell = net.graph.add("LSTM", inputs, 3, hidden_size=8).outputs
     graph = net.build(net.linear(y, 4), named(net, cell, "output_1"), named(net, hidden, "output_2"))
     assert states_of(net, graph) == {"output_2": first, "output_1": second}
+
+
+def test_a_stream_of_a_few_frames_is_no_surer_than_they_are():
+    net, graph = resonator()
+    job = qcore.start(graph, net.samples(12, size=1), recipe="w8")
+    job.run_through("calibrate")
+    streamed = job.evaluator.evaluate(job.samples[:8]).requirements["y"]
+    assert streamed.streamed
+    assert streamed.row()["uncertainty_db"] == pytest.approx(2 * streamed.sqnr.uncertainty_db * 4, abs=0.01)

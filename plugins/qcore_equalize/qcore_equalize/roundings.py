@@ -41,7 +41,7 @@ class Survey:
 
     def __init__(self, job: Job, plan: QuantConfig, layers: Mapping[Operation, Layer], groups: Sequence[Group]) -> None:
         self._job, self._plan, self._layers, self.grids = job, plan, layers, static_grids(job, plan)
-        shapes = {}
+        shapes: dict[str, torch.Size] = {}
         for group in groups:
             read = {operation.inputs[0] for operation in group.operations("consumer")}
             shapes |= {

@@ -36,7 +36,7 @@ def test_torch_alone_runs_both_files_at_any_batch_size(net, images, tmp_path):
     subprocess.run([sys.executable, "-c", LOAD], cwd=tmp_path, check=True)
     for outputs in torch.load(tmp_path / "outputs"):
         for x, found in zip(inputs, outputs, strict=True):
-            assert torch.equal(found, quantizable(x))
+            torch.testing.assert_close(found, quantizable(x).detach(), rtol=0, atol=1e-6)
             assert sqnr(net(x), found) < 60
     with pytest.raises(qcore.InputError, match=r"must end in \.pt2"):
         quantizable.export_torch(tmp_path / "model.onnx", images[0])

@@ -97,4 +97,4 @@ def _inside(corners: Tensor, all_corners: Tensor, height: int, width: int) -> Te
     left, top, right, bottom = cells.T[..., None]
     columns, rows = (torch.arange(size, device=corners.device) for size in (width, height))
     across, down = (columns + 1 > left) & (columns < right), (rows + 1 > top) & (rows < bottom)
-    return (down[:, :, None] & across[:, None]).flatten(1)
+    return torch.flatten(down[:, :, None] & across[:, None], 1)
