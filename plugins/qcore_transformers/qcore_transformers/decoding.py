@@ -66,7 +66,7 @@ class _Module(Runner):
         self._room = _RESIDENT_SHARE * _free_bytes(self._device)
         config = self._hollow.module.config.get_text_config()
         heads = getattr(config, "num_attention_heads", 1)
-        share = (getattr(config, "num_key_value_heads", None) or heads) / heads
+        share = (getattr(config.per_layer_config[0], "num_key_value_heads", None) or heads) / heads
         self.cache_bytes = int(2 * 4 * config.num_hidden_layers * config.hidden_size * share)
 
     def step(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:

@@ -85,15 +85,19 @@ UNTRACED = {
     "gemma4_text": ("bare pieces", GEMMA4_LARGE),
 }
 EYES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 14}
+QWEN_EYES = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
 #: Decoders inside models that also see, each with the type of its language model and the settings of its tower.
 WRAPPED = {
     "gemma3": ("pieces", DECODERS["gemma3_text"][1], "gemma3_text", EYES | {"image_size": 224}),
     "gemma4": ("bare pieces", GEMMA4_SMALL, "gemma4_text", EYES | {"num_key_value_heads": 2, "head_dim": 16}),
     "mistral3": ("bytes", DECODER | {"head_dim": 32}, "mistral", EYES | {"model_type": "pixtral"}),
+    "qwen3_5": ("bytes", DELTA_NET, "qwen3_5_text", QWEN_EYES),
+    "qwen3_5_moe": ("bytes", UNTRACED["qwen3_5_moe_text"][1], "qwen3_5_moe_text", QWEN_EYES),
 }
 #: Models of sentence-transformers, each with its type and how it pools.
 EMBEDDERS = {
     "bert_embedding": ("words", DECODER, "bert", "mean_tokens"),
+    "qwen2_embedding": ("bytes", DECODER, "qwen2", "lasttoken"),
     "qwen3_embedding": ("bytes", DECODER | {"head_dim": 32}, "qwen3", "lasttoken"),
 }
 TEXT_MODELS = DECODERS | UNTRACED | WRAPPED | EMBEDDERS
@@ -169,7 +173,7 @@ class Zoo:
             self.save(name, transformers.AutoModelForCausalLM, config, tokenizer_of(kind))
         elif name in WRAPPED:
             kind, settings, inner, eyes = WRAPPED[name]
-            text = settings | tokens | {"model_type": inner}
+            text = copy.deepcopy(settings) | tokens | {"model_type": inner}
             config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=dict(eyes))
             self.save(name, transformers.AutoModelForImageTextToText, config, tokenizer_of(kind))
         elif name in EMBEDDERS:

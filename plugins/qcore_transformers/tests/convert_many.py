@@ -6,7 +6,7 @@ It knows tokenizers by their hashes, so that of a tiny model is left out, unless
 import sys
 from importlib import import_module
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock
 
 source, output, *folders = map(Path, sys.argv[1:])
 sys.path[:0] = str(source), str(source / "gguf-py")
@@ -20,5 +20,7 @@ for folder in folders:
     kind.no_mtp = True  # transformers builds no layers for drafting
     model = kind(folder, gguf.LlamaFileType.MOSTLY_F16, output / f"{folder.name}.gguf")
     model = getattr(model, "impl", model)
-    with patch.object(model, "set_vocab", model.set_vocab if folder.name.startswith("real") else lambda: None):
-        model.write()
+    model._set_vocab_sentencepiece = Mock(side_effect=FileNotFoundError)  # none has that file, or needs the package
+    if not folder.name.startswith("real"):
+        model.set_vocab = Mock()
+    model.write()

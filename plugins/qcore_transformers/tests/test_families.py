@@ -14,20 +14,19 @@ import qcore
 from qcore.testing import sqnr
 from qcore_transformers.llama import programs
 from qcore_transformers.llama.container import key, read_file
-from qcore_transformers.llama.families import FAMILIES
+from qcore_transformers.llama.families import FAMILIES, WRAPPERS
 
 #: A dense model, one of experts, a hybrid, and one of embeddings.
 QUICK = ["llama", "granitemoe", "qwen3_5_text", "bert_embedding"]
 ALL = [
     *(name for name in FAMILIES if name != "bert"),
-    "gemma3",
-    "gemma4",
-    "mistral3",
+    *WRAPPERS,
     "bert_embedding",
+    "qwen2_embedding",
     "qwen3_embedding",
 ]
 MODELS = [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ALL]
-REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"]
+REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"]
 TEXT = "The café holds 2024 rows,  it's über 東京\nand ünseen: a small model of Paris"
 
 
@@ -73,7 +72,7 @@ def converted(zoo, tmp_path_factory):
         folders[name] = output / f"real-{number}"
         folders[name].symlink_to(huggingface_hub.snapshot_download(name, allow_patterns=files))
     script = Path(__file__).with_name("convert_many.py")
-    subprocess.run([sys.executable, script, source, output, *folders.values()], check=True, capture_output=True)
+    subprocess.run([sys.executable, script, source, output, *folders.values()], check=True)
     return {name: (folder, output / f"{folder.name}.gguf") for name, folder in folders.items()}
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from qcore import Graph
+from qcore import Graph, QuantConfig
 from qcore.graph import release, stored
 from qcore_transformers import origin
 from qcore_transformers.llama import halves
@@ -14,7 +14,7 @@ USER = "the backend gguf"
 
 
 class Source:
-    """A model's parameters, by their names in its module. Each is read when it is asked for, and not kept."""
+    """A model's parameters, by their names in its module. Each is read when it is asked for."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.model = graph, origin.model_of(graph, USER)
@@ -22,10 +22,20 @@ class Source:
         #: Those that reach the output. A tied one is there under each of its names.
         self.parameters = origin.parameters(graph, USER)
         self.shapes = {name: tuple(parameter.shape(graph)) for name, parameter in self.parameters.items()}
+        self._latest: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
 
     def value(self, name: str) -> Tensor:
         """As the module holds it, in any float type."""
         return stored(self.parameters[name].value(self.graph)).detach().cpu()
+
+    def coded(self, config: QuantConfig, name: str) -> tuple[Tensor, Tensor, Tensor]:
+        """The codes, scales and offsets. The latest are kept, as the next tensor may take their other half."""
+        quantizer = self.parameters[name].quantizer(config)
+        assert quantizer is not None
+        if name not in self._latest:
+            self._latest.clear()
+            self._latest[name] = self.parameters[name].coded(self.graph, quantizer)
+        return self._latest[name]
 
     def is_layer(self, name: str) -> bool:
         """Whether passes can quantize it. The model's code may also use a matrix in ways of its own."""

@@ -93,12 +93,7 @@ def _rounded(shape: tuple[int, ...], type: str, rows: Callable[[], Iterable[Tens
 
 
 def _blocks(source: Source, config: QuantConfig, matrix: Matrix, type: str) -> Iterator[Tensor]:
-    def coded(name: str) -> tuple[Tensor, Tensor, Tensor]:
-        quantizer = source.parameters[name].quantizer(config)
-        assert quantizer is not None
-        return source.parameters[name].coded(source.graph, quantizer)
-
-    for (codes, scale, offset), factors in matrix.pieces(coded):
+    for (codes, scale, offset), factors in matrix.pieces(partial(source.coded, config)):
         yield _packed(type, codes, *TYPES[type].storable(spec_of(type, axis=1), scale * factors, offset * factors))
 
 
@@ -113,7 +108,7 @@ def first_wrong_tensor(source: Source, config: QuantConfig, description: Descrip
     def simulated(name: str) -> Tensor:
         if (quantizer := source.parameters[name].quantizer(config)) is None:
             return source.value(name)
-        codes, scale, offset = source.parameters[name].coded(source.graph, quantizer)
+        codes, scale, offset = source.coded(config, name)
         for axis, (length, blocks) in enumerate(zip(codes.shape, scale.shape, strict=True)):
             scale, offset = (part.repeat_interleave(length // blocks, axis) for part in (scale, offset))
         return quantizer.spec.format.decode(quantizer.spec, codes.float(), scale, offset)
