@@ -69,6 +69,7 @@ GEMMA4_SMALL = GEMMA4 | {"vocab_size_per_layer_input": 384, "hidden_size_per_lay
 GEMMA4_SMALL |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 3.0}
 GEMMA4_LARGE = GEMMA4 | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA4_LARGE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+GEMMA4_LARGE |= {"head_dim": 8, "global_head_dim": 16}  # it does not scale attention, so wide random heads are chaotic
 #: More decoders, for the backends that need no traced graph.
 UNTRACED = {
     "smollm3": ("bytes", FOUR),

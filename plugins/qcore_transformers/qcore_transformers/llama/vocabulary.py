@@ -110,6 +110,7 @@ class Vocabulary:
         file.add_token_types(types)
         if self.kind in ("llama", "gemma4"):
             file.add_token_scores(self._scores(tokens))
+        if self.kind != "bert":
             file.add_add_space_prefix(self._adds_space)
         if self.kind in ("gpt2", "gemma4"):
             file.add_token_merges([" ".join(merge) for merge in self.merges])
