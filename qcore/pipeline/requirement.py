@@ -99,7 +99,7 @@ class Requirement:
 
     @property
     def _floor_replaced(self) -> bool:
-        return self.replaces_floor and self.binding and self._metric_tells
+        return self.replaces_floor and self.binding and self._metric_tells and not self.metric.caveat
 
     @property
     def judged(self) -> bool:

@@ -117,7 +117,7 @@ def test_a_file_that_passed_meets_its_limits_on_fresh_samples_in_its_runtime(tas
     report = result.export(tmp_path / name).report
     assert report["measured_on"] == "file"
     if report["verdict"] != "passed":
-        assert report["recipe"] != "int8", report["reasons"]  # it can step back
+        assert report["recipe"] != "int8" or report["too_few"], report["reasons"]  # it can step back
         return
 
     (row,), fresh = report["outputs"], {"x": draw_samples(net, FRESH, centres)}
@@ -186,5 +186,5 @@ def test_verify_fails_every_damage_to_a_good_file(task, seed, tmp_path):
         damage(model, usual, rng)
         onnx.save(model, tmp_path / "damaged.onnx")
         report = qcore.verify(graph, tmp_path / "damaged.onnx", [fresh])
-        assert report["verdict"] == "failed", (damage.__name__, report["outputs"])
+        assert report["verdict"] == "failed", f"{damage.__name__}: {report['outputs'][0]['text']}"
         assert not report["broken_rules"]
