@@ -154,7 +154,7 @@ def test_a_pose_head_behind_one_large_channel_keeps_its_scores():
     expected = qcore.Executor(graph).run(fresh)["output0"][:, 4:6]
 
     def mean_error(**settings):
-        found = qcore.quantize(graph, pictures(32), backend="qnn", **settings).run(fresh)["output0"][:, 4:6]
+        found = qcore.quantize(graph, pictures(32), "int8", "qnn", **settings).run(fresh)["output0"][:, 4:6]
         return (found - expected)[expected > 0.25].abs().mean()
 
     assert mean_error() < 0.03 < 0.1 < mean_error(passes=[("step-back", None)])
