@@ -14,7 +14,7 @@ from qcore.graph.tensors import raw_bytes
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "itemsize", "nbytes", "requires_grad", "is_cpu", "is_meta")
 #: What a tensor can answer without its values.
-METADATA = frozenset(
+_METADATA = frozenset(
     {
         *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
         *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, Tensor.element_size),
@@ -22,6 +22,11 @@ METADATA = frozenset(
 )
 #: Rows are chosen before they are widened.
 _SELECTING = (Tensor.__getitem__, Tensor.index_select)
+
+
+def reads_only_metadata(function: object) -> bool:
+    """Whether a function of torch needs no more of a tensor than its shape, type and device."""
+    return function in _METADATA
 
 
 class Deferred(Tensor):
@@ -44,7 +49,7 @@ class Deferred(Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Mapping[str, Any] | None = None
     ) -> Any:
-        if function in METADATA:
+        if reads_only_metadata(function):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*arguments, **keywords or {})
         if function in _SELECTING and isinstance(first := arguments[0], Deferred):

@@ -94,7 +94,8 @@ def test_any_function_of_a_feed_can_be_measured(job):
     exact = job.executor(quantized=False).run
     evaluation = job.evaluator.measure(lambda feed: {k: v * 1.1 for k, v in exact(feed).items()}, exact, job.samples)
     (failure,) = evaluation.failures()
-    assert "has 20.0 dB, below the floor of 21 dB" in failure
+    assert evaluation.weakest().sqnr.overall == pytest.approx(20, abs=0.01)
+    assert "below the floor of 21 dB" in failure
 
 
 def test_the_example_in_the_manual_keeps_only_a_gain(job, tmp_path, monkeypatch):

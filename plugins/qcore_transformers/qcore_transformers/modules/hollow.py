@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from qcore.graph import METADATA
+from qcore.graph import reads_only_metadata
 from qcore_transformers.modules import experts
 
 _DEVICE = Tensor.device.__get__
@@ -61,7 +61,7 @@ class Slot(Tensor):
         keywords = keywords or {}
         if function == _DEVICE:
             return arguments[0].owner.device
-        if function in METADATA:
+        if reads_only_metadata(function):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*arguments, **keywords)
 
