@@ -147,14 +147,20 @@ def _show_one_scene(pieces: list[Piece]) -> bool:
     return bool(values.var(0).mean() < _ONE_SCENE * values.var(1).mean())
 
 
+def _real_part(feed: Feed, value: Tensor) -> Tensor:
+    """An input without its padding. One of two axes has a value for each token, and no channels."""
+    return without_padding(feed, value if value.ndim > 2 else value[..., None])
+
+
 def _peaks(feed: Feed) -> dict[str, float]:
     peaks = {}
     for name, value in feed.items():
         if isinstance(value, Tensor) and value.is_floating_point() and value.numel() and "mask" not in name.casefold():
-            low, high = torch.aminmax(value.float())
+            real = _real_part(feed, value).float()
+            low, high = torch.aminmax(real)
             peaks[name] = max(-float(low), float(high))
             if peaks[name] >= _MASK:
-                sizes = value.float().abs()
+                sizes = real.abs()
                 peaks[name] = float(sizes.where(sizes < _MASK, 0).max())
     return peaks
 
@@ -166,5 +172,5 @@ def _digest(feed: Feed) -> bytes:
             if not isinstance(part, Tensor):
                 digest.update(repr(part.tolist() if hasattr(part, "tolist") else part).encode())
             elif part.numel():
-                digest.update(raw_bytes(without_padding(feed, part[..., None])))
+                digest.update(raw_bytes(_real_part(feed, part)))
     return digest.digest()

@@ -115,7 +115,8 @@ def test_little_memory_keeps_less_for_the_gradients_and_gives_the_same_result(re
 
 
 def test_a_killed_run_resumes_with_the_same_result(resnet, tmp_path, monkeypatch):
-    unbroken, steps, step = distil(*resnet(units=1)), [], Descent._step
+    model = resnet(units=1, feeds=20)  # of which 14 are trained on
+    unbroken, steps, step = distil(*model), [], Descent._step
 
     def step_or_die(*given):
         if len(steps) == 20:
@@ -125,8 +126,8 @@ def test_a_killed_run_resumes_with_the_same_result(resnet, tmp_path, monkeypatch
 
     monkeypatch.setattr(Descent, "_step", step_or_die)
     with pytest.raises(KeyboardInterrupt):
-        distil(*resnet(units=1), checkpoint=tmp_path)
-    resumed = distil(*resnet(units=1), checkpoint=tmp_path)
+        distil(*model, checkpoint=tmp_path)
+    resumed = distil(*model, checkpoint=tmp_path)
     assert len(steps) - 21 == 28 - 16
     torch.testing.assert_close(tensors(resumed), tensors(unbroken), rtol=0, atol=0)
 

@@ -60,7 +60,7 @@ def test_int8_best_resumes_a_checkpoint_that_was_made_without_ranges_by_effect(w
 
 
 def test_both_passes_run_at_their_defaults_on_a_cpu(resnet):
-    result = qcore.quantize(*resnet(units=1, side=4), "w4a4", device="cpu")
+    result = qcore.quantize(*resnet(units=1, side=4, feeds=32), "w4a4", device="cpu")
     assert [result.report["details"][name]["outcome"] for name in ("gptq", "blocktune")] == ["kept", "kept"]
 
 

@@ -124,20 +124,22 @@ def test_steps_and_collate_fn_read_an_endless_loader_of_labelled_batches(resnet)
 def test_samples_that_judge_are_not_fitted_on(resnet):
     job = qcore.start(*resnet(feeds=64), recipe=W4A8)
     training, held = sweep.hold_back(job, None)
-    assert (training.size, held.size) == (224, 32)
+    assert (training.size, held.size) == (196, 28)
     assert not set(map(id, training.batches)) & set(map(id, job.held_out().batches))
-    assert [len(part) for part in sweep.hold_back(job, 8)] == [8, 8]
+    assert [len(part) for part in sweep.hold_back(job, 8)] == [8, 7]
     single = qcore.start(*resnet(feeds=1), recipe=W4A8)
     assert [len(part) for part in sweep.hold_back(single, None)] == [1, 1]
 
 
 @ALL
-def test_the_note_gives_the_gain_that_the_summary_shows(name):
+def test_the_note_gives_the_gain_on_the_held_back_samples(name):
     graph, feeds = shared_weight()
     recipe = {"weights": {"bits": 4}, "judge": {"*": "logits"}}
-    report, plain = tune(graph, feeds, name, recipe).report, qcore.quantize(graph, feeds, recipe).report
-    gain = 10 * math.log10(plain["outputs"][0]["error"] / report["outputs"][0]["error"])
-    (said,) = re.findall(rf"{name} gained (\S+) dB on 32 held-back samples", " ".join(report["notes"]))
+    tuned, plain = tune(graph, feeds, name, recipe), qcore.quantize(graph, feeds, recipe)
+    held = sweep.hold_back(plain.job, None)[1]
+    before, after = (result.job.evaluator.evaluate(held).rows()[0]["error"] for result in (plain, tuned))
+    gain = 10 * math.log10(before / after)
+    (said,) = re.findall(rf"{name} gained (\S+) dB on {held.size} held-back samples", " ".join(tuned.report["notes"]))
     assert float(said) == pytest.approx(gain, abs=0.1)
 
 

@@ -95,8 +95,8 @@ def test_an_operator_without_gradients_inside_a_block_is_no_obstacle():
 def test_a_transposed_convolution_is_trained():
     pytest.importorskip("onnxruntime", minversion="1.23")  # older ones cannot widen 4-bit codes
     net = GraphBuilder()
-    graph = net.build(net.op("ConvTranspose", net.input("batch", 8, 4, 4), net.random(8, 3, 2, 2), group=2))
-    feeds = [{"x": feed["x"] + 2} for feed in net.samples(16)]
+    graph = net.build(net.op("ConvTranspose", net.input("batch", 64, 4, 4), net.random(64, 3, 2, 2), group=2))
+    feeds = [{"x": feed["x"] + 2} for feed in net.samples(32)]
     result = qcore.quantize(graph, feeds, {"weights": {"bits": 4}}, passes=["gptq", "blocktune:iterations=200"])
     assert result.report["details"]["blocktune"]["after"] < 0.7 * result.report["details"]["blocktune"]["before"]
     assert_matches_runtime(result, feeds[:1])

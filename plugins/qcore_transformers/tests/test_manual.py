@@ -33,7 +33,7 @@ def commands(zoo, tmp_path, monkeypatch):
 def test_the_text_encoders_command_writes_a_folder(commands, zoo, capsys):
     (quantize,) = commands("text-encoders.md", "bert")
     assert main(quantize) == 0
-    assert capsys.readouterr().out.startswith("Wrote minilm-int8/: ")
+    assert capsys.readouterr().out.startswith("Passed. Wrote minilm-int8/: ")
     assert {"model.onnx", "config.json", "tokenizer.json"} <= {file.name for file in Path("minilm-int8").iterdir()}
 
 
@@ -42,7 +42,7 @@ def test_the_language_models_commands_write_search_and_verify_a_file(commands, c
     quantize, search, verify = commands("language-models.md", "qwen3")
     assert main(quantize) == 0
     printed = capsys.readouterr().out
-    assert printed.startswith("Wrote model.gguf: ")
+    assert re.match(r"(Passed|Lossy)\. Wrote model\.gguf: ", printed)
     assert "KL divergence" in printed
     assert main(search) == 0
     if not shutil.which("llama-results"):
