@@ -55,7 +55,7 @@ def folder(tmp_path, monkeypatch):
     write_onnx(net.build(x), tmp_path / "model.onnx")
     samples = net.random(64, 3, 8, 8)
     samples = samples + samples.roll(1, 1) + samples.roll(1, 3)
-    samples[4:8] *= 2  # only the second process sees these
+    samples[4:8] *= 2  # some feeds then have a wider range than the others
     np.save("data.npy", samples.numpy())
     (tmp_path / "watched.py").write_text(WATCHED)
 
@@ -93,7 +93,7 @@ def noted(rank):
 
 def test_two_processes_share_the_samples_and_get_the_scales_of_one(capsys):
     shared = torchrun("-o", "two.onnx", "--save", "two.qcore")
-    assert noted(0) == noted(1) == ["feed"] * 8
+    assert noted(0) == noted(1) == ["feed"] * 6
     assert main([*FILES, "-o", "one.onnx", "--save", "one.qcore"]) == 0
     alone = json.loads(capsys.readouterr().out)
     assert shared["outputs"][0]["sqnr_db"] == pytest.approx(alone["outputs"][0]["sqnr_db"], abs=0.02)

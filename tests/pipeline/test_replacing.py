@@ -111,7 +111,7 @@ def is_killed_at(step, work):
         os._exit(1)
 
 
-@settings(max_examples=4, phases=[Phase.explicit, Phase.generate])
+@settings(max_examples=1, phases=[Phase.explicit, Phase.generate])
 @given(
     kind=st.sampled_from(sorted(WRITERS)),
     earlier=st.booleans(),

@@ -237,5 +237,5 @@ def test_a_module_prepared_for_the_dpu_keeps_its_narrow_biases(images, tmp_path)
     quantizable, x = calibrated(module, images, backend="dpu"), images[0]
     export = quantizable.export(tmp_path / "out.onnx")
     assert not [note for note in export.notes if "breaks a rule" in note]
-    expected = qcore.quantize(module, images, backend="dpu").run({"input": x})["output"]
+    expected = qcore.quantize(module, images, "int8", "dpu").run({"input": x})["output"]
     assert torch.equal(quantizable(x), expected)

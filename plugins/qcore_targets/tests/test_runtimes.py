@@ -112,8 +112,8 @@ def test_the_dpu_names_what_is_beyond_its_limits(plain, verify, caplog, tmp_path
     assert broken == [f'dpu takes {rule} (at "odd")'] * bool(rule)
 
 
-def test_tensorrt_is_advised_by_release(residual, tmp_path):
-    result = qcore.quantize(*residual, backend="tensorrt")
+def test_tensorrt_is_advised_by_release(residual, plain, tmp_path):
+    result = qcore.quantize(*residual, plain, "tensorrt")
     advice = [note for note in result.export(tmp_path / "old.onnx").notes if "old.cache" in note]
     assert advice[0].startswith("Only TensorRT 10 and older")
     assert result.export(tmp_path / "new.onnx", "tensorrt:cache_version=110000").files == (tmp_path / "new.onnx",)

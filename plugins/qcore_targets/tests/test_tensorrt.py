@@ -35,8 +35,8 @@ def test_a_file_for_another_runtime_gets_each_broken_rule_named(residual, verify
     assert 'tensorrt takes a bias in float, not in int32 (at "stem", "first", "second" and 1 more)' in broken
 
 
-def test_only_the_residual_input_of_a_sum_is_quantized(residual, tmp_path):
-    file = exported(qcore.quantize(*residual, backend="tensorrt"), tmp_path / "out.onnx")
+def test_only_the_residual_input_of_a_sum_is_quantized(residual, plain, tmp_path):
+    file = exported(qcore.quantize(*residual, plain, "tensorrt"), tmp_path / "out.onnx")
     assert [file.producer(name).type for name in file["sum"].inputs] == ["Conv", "DequantizeLinear"]
     assert [reader.type for reader in file.consumers(file["sum"].outputs[0])] == ["Relu"]
 
