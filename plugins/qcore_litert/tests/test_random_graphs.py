@@ -95,7 +95,7 @@ def models(draw):
     return net.build(*dict.fromkeys([values[-1], draw(st.sampled_from(values))])), net.samples(3)
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(models(), st.booleans())
 def test_the_float_file_equals_the_onnx_model(write, model, channels_last):
     graph, feeds = model

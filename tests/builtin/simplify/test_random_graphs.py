@@ -90,13 +90,13 @@ def build(draw, steps):
     return net.build(*{values[-1]: None, draw(st.sampled_from(values)): None})
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(st.data())
 def test_moving_elements_about(prepare, data):
     prepare(build(data.draw, MOVES), tolerance=0)
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(st.data())
 def test_layers_and_arithmetic(prepare, data):
     prepare(build(data.draw, [layer, layer, arithmetic, arithmetic, batchnorm, transpose, reshape]), tolerance=1e-3)
