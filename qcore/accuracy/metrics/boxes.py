@@ -45,6 +45,8 @@ _BEST_ANCHORS = 16
 _LOSS_PER_LOGIT = 0.4
 #: The parts of so many of an image's best boxes are compared. Each mask takes a product with all prototypes.
 _MOST_COMPARED = 32
+#: Edges that move by this share of their box's side between two images cannot all round to the same values.
+_CLEAR_MOVE = 0.02
 
 
 @dataclass
@@ -79,6 +81,8 @@ class Boxes(Metric):
     _counts: Counter[str] = field(default_factory=Counter, init=False, repr=False)
     #: Those of one image's head and prototypes, which `read` has flattened into one row.
     _shapes: list[torch.Size] = field(default_factory=list, init=False, repr=False)
+    #: The corners of the last image's anchors, in the float model and in the other.
+    _last_corners: tuple[Tensor, Tensor] | None = field(default=None, init=False, repr=False)
 
     leniency = 4.0
     power = 2.0
@@ -181,8 +185,20 @@ class Boxes(Metric):
         rows, others = rows[others >= 0], others[others >= 0]
         parts = differences(self._parts(reference, expected), self._parts(found, given), rows, others)
         edges = edge_shifts(expected.corners[rows], given.corners[others])
+        if self._stand_still(expected.corners, given.corners):
+            edges = torch.ones_like(edges)
+        self._last_corners = expected.corners.clone(), given.corners.clone()
         self._add_changes(sample, parts | {_EDGES: edges}, expected.scores[rows])
         self.errors = dict(self._weakest.errors)
+
+    def _stand_still(self, expected: Tensor, given: Tensor) -> bool:
+        """Whether the boxes no longer follow the image. Fixed anchors would still overlap most of the right ones."""
+        if self.layout == "final" or self._last_corners is None:
+            return False
+        last_expected, last_given = self._last_corners
+        if expected.shape != last_expected.shape or not torch.equal(given, last_given):
+            return False
+        return bool(edge_shifts(last_expected, expected).abs().median() > _CLEAR_MOVE)
 
     def _in_place(self, expected: Candidates, given: Candidates, rows: Tensor) -> Tensor:
         """Which of these rows hold the same box on both sides. A head that ranks its anchors may reorder them."""

@@ -197,3 +197,9 @@ def test_ranges_by_effect_leave_room_for_the_offsets_on_a_grid():
     result = qcore.quantize(graph, pictures(32), backend="onnxruntime:integer_io=true", passes=passes)
     expected, found = (run(unseen)["output0"][:, 1:5] for run in (qcore.Executor(graph).run, result.run))
     assert sqnr(expected, found) > 20
+
+
+def test_verify_fails_boxes_that_no_longer_follow_the_image(tmp_path):
+    qcore.quantize(detector("pose", ("boxes", torch.zeros_like)), recipe="float").export(tmp_path / "fixed.onnx")
+    (row,) = qcore.verify(detector("pose"), tmp_path / "fixed.onnx", pictures())["outputs"]
+    assert row["box_edges"] < 20
