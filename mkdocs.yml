@@ -46,4 +46,19 @@ nav:
       - migrating.md
       - CHANGELOG.md
       - benchmarks.md
+  - Reference:
       - reference.md
+      - reference/commands.md
+      - reference/recipes.md
+      - reference/passes.md
+      - reference/observers.md
+      - reference/backends.md
+      - reference/frontends.md
+      - reference/readers.md
+      - reference/metrics.md
+      - reference/formats.md
+      - reference/operators.md
+      - reference/limits.md
+      - reference/python.md
+      - reference/libraries.md
+      - reference/hooks.md

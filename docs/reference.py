@@ -1,4 +1,4 @@
-"""Write reference.md from the code of the core and of the installed plugins:  python docs/reference.py"""
+"""Write the reference from the code of the core and of the installed plugins:  python docs/reference.py"""
 
 import argparse
 import dataclasses
@@ -20,7 +20,8 @@ from qcore.onnx.opset import convert_opset
 from qcore.pipeline import load_recipe
 from qcore.plugin import catalog, hookspecs
 
-PAGE = Path(__file__).with_suffix(".md")
+DOCS = Path(__file__).parent
+PLUGINS = DOCS.parent / "plugins"
 HEAD = """# Reference
 
 Generated from the code by `python docs/reference.py`.
@@ -168,7 +169,7 @@ def python_names(module):
     """A table of a module's public names, and then a section for each of which there is more to say."""
     names = [name for name in getattr(module, "__all__", ()) if name not in hookspecs.HOOKS]
     if names:
-        yield f"### `{module.__name__}`\n\n{table(['Name', 'Means'], [public_name(module, name) for name in names])}"
+        yield f"## `{module.__name__}`\n\n{table(['Name', 'Means'], [public_name(module, name) for name in names])}"
     entries = set(hookspecs.HOOKS.values())  # they are described with their hooks
     for name in names:
         item = getattr(module, name)
@@ -177,7 +178,7 @@ def python_names(module):
         if more := details(item) + (
             members(item) if name in INTERFACES or Protocol in getattr(item, "__bases__", ()) else ""
         ):
-            yield f"#### `{name}`\n\n{summary(item)}\n{more}"
+            yield f"### `{name}`\n\n{summary(item)}\n{more}"
 
 
 def operators():
@@ -185,59 +186,72 @@ def operators():
     for name, (kernel, _) in KERNELS.items():
         families.setdefault(kernel.partition(":")[0], []).append(name)
     rows = [[family.capitalize(), ", ".join(sorted(names))] for family, names in sorted(families.items())]
-    yield f"## Operators\n{introduction('qcore.builtin.operators')}"
+    yield f"# Operators\n{introduction('qcore.builtin.operators')}"
     count = sum(map(len, families.values()))
-    yield f"### Torch kernels\n\n{count} operator types run in torch, from opset 7 on.\n"
+    yield f"## Torch kernels\n\n{count} operator types run in torch, from opset 7 on.\n"
     yield table(["Family", "Operators"], rows)
-    yield f"### Opsets\n\n`{convert_opset.__module__}.{call('convert_opset', convert_opset)}`\n"
+    yield f"## Opsets\n\n`{convert_opset.__module__}.{call('convert_opset', convert_opset)}`\n"
     yield f"{inspect.getdoc(convert_opset)}\n"
 
 
 def size_limits():
     rows = [[limit.unit, f"{limit.most:,}"] for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
     about = "They are set in `qcore/limits.py`. Nodes are counted as if functions were inlined."
-    return f"## Limits\n\n{summary(limits)} {about}\n\n{table(['What', 'At most'], rows)}"
+    yield f"# Limits\n\n{summary(limits)} {about}\n\n{table(['What', 'At most'], rows)}"
 
 
-def sections(registry):
+def entries(registry, kind):
+    """The entries of one kind that the core and its own plugins register, each with its package."""
     ours = [plugin for plugin in registry.plugins if plugin.package.startswith("qcore-")]
+    return [(entry, plugin.package) for plugin in ours for entry in plugin.entries if isinstance(entry, kind)]
 
-    def entries(kind):
-        return [(entry, plugin.package) for plugin in ours for entry in plugin.entries if isinstance(entry, kind)]
 
-    yield "## Hooks\n"
+def hooks():
+    yield "# Hooks\n"
     for hook, kind in hookspecs.HOOKS.items():
         about = f"{summary(getattr(hookspecs, hook))} It returns a list of `{call(kind.__name__, kind)}`."
-        yield f"### `{hook}`\n\n{about}\n\n{inspect.getdoc(kind)}\n"
-    yield f"### Verifying a backend's files\n{introduction('qcore.builtin.verify')}"
-    yield "## Recipes\n"
-    recipes = sorted(entries(qcore.RecipeEntry), key=lambda pair: (pair[1] != "qcore-ptq", pair[1], pair[0].name))
-    loaded = [(load_recipe(entry.name, registry), package) for entry, package in recipes]
+        yield f"## `{hook}`\n\n{about}\n\n{inspect.getdoc(kind)}\n"
+    yield f"## Verifying a backend's files\n{introduction('qcore.builtin.verify')}"
+
+
+def recipes(registry):
+    found = entries(registry, qcore.RecipeEntry)
+    found.sort(key=lambda pair: (pair[1] != "qcore-ptq", pair[1], pair[0].name))
+    loaded = [(load_recipe(entry.name, registry), package) for entry, package in found]
     rows = [[f"`{r.name}`", package, r.description, ", ".join(r.passes)] for r, package in loaded]
+    yield "# Recipes\n"
     yield table(["Recipe", "Package", "Means", "Passes, besides those that every quantizing recipe has"], rows)
-    yield f"### Recipe files\n{introduction('qcore.builtin.recipes')}"
-    kinds = {"Passes": qcore.PassEntry, "Observers": qcore.ObserverEntry, "Backends": qcore.BackendEntry}
-    kinds |= {"Frontends": qcore.FrontendEntry, "Readers": qcore.ReaderEntry, "Metrics": qcore.MetricEntry}
-    for title, kind in kinds.items():
-        yield f"## {title}\n" + (introduction(INTRODUCTIONS[title]) if title in INTRODUCTIONS else "")
-        for entry, package in entries(kind):
-            stage = f", stage `{entry.stage}`" if kind is qcore.PassEntry else ""
-            cls = entry.load()
-            yield f"### `{entry.name}`\n\nFrom {package}{stage}. {summary(cls)}\n{details(cls)}{options(cls)}"
-    rows = [[f"`{entry.name}`", package, summary(entry.load())] for entry, package in entries(qcore.FormatEntry)]
-    yield f"## Number formats\n\n{table(['Kind', 'Package', 'Means'], rows)}"
-    yield from operators()
-    yield size_limits()
+    yield f"## Recipe files\n{introduction('qcore.builtin.recipes')}"
+
+
+def with_options(registry, title, kind):
+    """A section for each entry of a kind that takes options."""
+    yield f"# {title}\n" + (introduction(INTRODUCTIONS[title]) if title in INTRODUCTIONS else "")
+    for entry, package in entries(registry, kind):
+        stage = f", stage `{entry.stage}`" if kind is qcore.PassEntry else ""
+        cls = entry.load()
+        yield f"## `{entry.name}`\n\nFrom {package}{stage}. {summary(cls)}\n{details(cls)}{options(cls)}"
+
+
+def number_formats(registry):
+    found = entries(registry, qcore.FormatEntry)
+    rows = [[f"`{entry.name}`", package, summary(entry.load())] for entry, package in found]
+    yield f"# Number formats\n\n{table(['Kind', 'Package', 'Means'], rows)}"
+
+
+def commands(registry):
     shared = flags(add_job_arguments)
-    yield f"## Commands\n\n### Shared arguments\n\n{table(['Argument', 'Meaning'], shared)}"
-    for entry, package in entries(qcore.CommandEntry):
-        yield f"### `qcore {entry.name}`\n\nFrom {package}: {entry.help}.\n\n{command(entry, shared)}"
+    yield f"# Commands\n\n## Shared arguments\n\n{table(['Argument', 'Meaning'], shared)}"
+    for entry, package in entries(registry, qcore.CommandEntry):
+        yield f"## `qcore {entry.name}`\n\nFrom {package}: {entry.help}.\n\n{command(entry, shared)}"
         if about := inspect.getdoc(entry.load()):
             yield f"{about}\n"
-    yield "## Python names\n"
-    plugins = sorted(folder.name for folder in (PAGE.parent.parent / "plugins").iterdir())
-    for module in map(importlib.import_module, ["qcore", *(f"qcore.{name}" for name in LIBRARIES), *plugins]):
-        yield from python_names(module)
+
+
+def modules(title, names):
+    yield f"# {title}\n"
+    for name in names:
+        yield from python_names(importlib.import_module(name))
 
 
 def render_catalog():
@@ -246,7 +260,7 @@ def render_catalog():
     built_in = {ending for entry in registry.plugins[0].entries if entry.kind == "backend" for ending in entry.endings}
     packages = {}
     for plugin in registry.plugins:
-        if (PAGE.parent.parent / "plugins" / plugin.package.replace("-", "_")).is_dir():
+        if (PLUGINS / plugin.package.replace("-", "_")).is_dir():
             kinds = defaultdict(set)
             for entry in plugin.entries:
                 kinds[entry.kind].add(entry.key)
@@ -257,9 +271,32 @@ def render_catalog():
 
 
 def render():
-    return "\n".join([HEAD, *sections(qcore.Registry())])
+    """The text of each page, by its path."""
+    registry = qcore.Registry()
+    topics = {
+        "commands": commands(registry),
+        "recipes": recipes(registry),
+        "passes": with_options(registry, "Passes", qcore.PassEntry),
+        "observers": with_options(registry, "Observers", qcore.ObserverEntry),
+        "backends": with_options(registry, "Backends", qcore.BackendEntry),
+        "frontends": with_options(registry, "Frontends", qcore.FrontendEntry),
+        "readers": with_options(registry, "Readers", qcore.ReaderEntry),
+        "metrics": with_options(registry, "Metrics", qcore.MetricEntry),
+        "formats": number_formats(registry),
+        "operators": operators(),
+        "limits": size_limits(),
+        "python": modules("Python names", ["qcore", *sorted(folder.name for folder in PLUGINS.iterdir())]),
+        "libraries": modules("Libraries for plugins", [f"qcore.{name}" for name in LIBRARIES]),
+        "hooks": hooks(),
+    }
+    pages, index = {}, f"{HEAD}\n"
+    for name, sections in topics.items():
+        text = pages[DOCS / "reference" / f"{name}.md"] = "\n".join(sections)
+        title = text.partition("\n")[0].removeprefix("# ")
+        index += f"- [{title}](reference/{name}.md)\n"
+    return pages | {DOCS / "reference.md": index}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(), encoding="utf-8")
-    catalog.TABLE.write_text(render_catalog(), encoding="utf-8", newline="\n")
+    for path, text in (render() | {catalog.TABLE: render_catalog()}).items():
+        path.write_text(text, encoding="utf-8", newline="\n")

@@ -212,19 +212,31 @@ def test_the_commands_run(files, page):
 @needs_plugins
 def test_the_reference_is_that_of_the_code():
     reference = runpy.run_path(str(ROOT / "docs" / "reference.py"))
-    assert reference["PAGE"].read_text(encoding="utf-8") == reference["render"](), "run: python docs/reference.py"
+    pages = [ROOT / "docs/reference.md", *ROOT.glob("docs/reference/*.md")]
+    assert {page: page.read_text("utf-8") for page in pages} == reference["render"](), "run: python docs/reference.py"
     assert reference["catalog"].TABLE.read_text(encoding="utf-8") == reference["render_catalog"]()
 
 
 def test_every_public_name_is_in_the_reference():
-    rows = re.findall(r"^\| `(\w+)[`(].*\| (.+) \|$", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE)
+    text = (ROOT / "docs/reference/python.md").read_text("utf-8")
+    rows = re.findall(r"^\| `(\w+)[`(].*\| (.+) \|$", text, re.MULTILINE)
     # A dataclass without a docstring is given its signature as one.
     described = {name for name, meaning in rows if not meaning.startswith(f"{name}(")}
     assert set(qcore.__all__) - described == set()
 
 
-def test_every_link_between_pages_leads_to_a_file():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("plugins/*/README.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))]
+def anchors(page):
+    titles = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def test_every_link_between_pages_leads_to_a_file_and_a_heading():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("plugins/*/README.md")]
+    links = [
+        (page.name, page.parent / file if file else page, anchor)
+        for page in pages
+        for file, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8"))
+    ]
     assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert [(name, file) for name, file, _ in links if not file.exists()] == []
+    assert [(name, anchor) for name, file, anchor in links if anchor and anchor not in anchors(file)] == []

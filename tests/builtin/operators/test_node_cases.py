@@ -121,8 +121,8 @@ def test_every_exclusion_is_needed(cases):
 
 
 def test_docs_list_the_operators_and_count_their_cases(cases):
-    text = (DOCS / "reference.md").read_text(encoding="utf-8")
-    listed = text.partition("### Torch kernels")[2].partition("\n#")[0]
+    text = (DOCS / "reference/operators.md").read_text(encoding="utf-8")
+    listed = text.partition("## Torch kernels")[2].partition("\n#")[0]
     rows = re.findall(r"^\| [^|]+ \| (.+) \|$", listed, re.MULTILINE)[2:]
     assert sorted(name for row in rows for name in row.split(", ")) == OPERATORS
     assert f"{len(OPERATORS)} operator types" in text
