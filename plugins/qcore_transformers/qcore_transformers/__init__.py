@@ -78,7 +78,9 @@ def qcore_passes() -> list[qcore.PassEntry]:
 
 @qcore.hookimpl
 def qcore_formats() -> list[qcore.FormatEntry]:
-    return [qcore.FormatEntry(name.casefold(), f"qcore_transformers.llama.types:{name}") for name in _TYPES]
+    gguf = [qcore.FormatEntry(name.casefold(), f"qcore_transformers.llama.types:{name}") for name in _TYPES]
+    at, types = "qcore_transformers.mlx.affine", ("bf16", "f16", "f32")
+    return [*gguf, *(qcore.FormatEntry(f"affine-{name}", f"{at}:{name.upper()}") for name in types)]
 
 
 @qcore.hookimpl
@@ -88,6 +90,7 @@ def qcore_backends() -> list[qcore.BackendEntry]:
         qcore.BackendEntry(
             "compressed-tensors", "qcore_transformers.compressed:CompressedTensors", folder=True, recipe="w4"
         ),
+        qcore.BackendEntry("mlx", "qcore_transformers.mlx.backend:Mlx", folder=True, recipe="mlx"),
         qcore.BackendEntry("onnx-folder", "qcore_transformers.folder:OnnxFolder", endings=["/"], folder=True),
     ]
 

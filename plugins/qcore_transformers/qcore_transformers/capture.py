@@ -48,7 +48,9 @@ def capture(model: Pretrained, module: Any) -> tuple[Graph, set[str]]:
             axes |= dict.fromkeys(past, ("batch_size", None, "past_sequence_length", None))
             program = _export(module, call, example | past, axes)
     except Exception as error:  # it runs the model's code
-        others = "" if model.task == "encoder-decoder" else "; the backends gguf and compressed-tensors trace nothing"
+        others = (
+            "" if model.task == "encoder-decoder" else "; the backends gguf, mlx and compressed-tensors trace nothing"
+        )
         raise InputError(
             f'{type(module).__name__} of "{model}" cannot be traced to ONNX ({first_line(error):.150}){others}'
         ) from error

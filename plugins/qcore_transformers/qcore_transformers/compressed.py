@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import errno
 import fnmatch
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 import qcore
 from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, QuantSpec, Recipe, Registry
-from qcore.errors import first_line, listing
+from qcore.errors import listing
 from qcore.execute import put_aside
 from qcore.graph import release
 from qcore.pipeline import WrittenFile
 from qcore.quant import Format, RequestedFormat, Rule
-from qcore_transformers import attachments, compressed_experts, compressed_fused, origin, weights
+from qcore_transformers import attachments, compressed_experts, compressed_fused, origin, shards, weights
 from qcore_transformers.bits import interleave
 from qcore_transformers.pretrained import Pretrained
 from qcore_transformers.running import InTransformers
@@ -31,9 +29,6 @@ from qcore_transformers.running import InTransformers
 _USER = "the backend compressed-tensors"
 #: The sizes of a group that vLLM's kernels take.
 _GROUPS = (128, 64, 32)
-#: A file's tensors are all in memory while it is written.
-_SHARD_BYTES = 500 << 20
-_WEIGHTS, _INDEX, _SHARD = "model.safetensors", "model.safetensors.index.json", "model-{:05}.safetensors"
 _FLOAT = Format(quantize=False)
 _LADDER = {
     "4-bit": Rule(weights=Format(bits=4, block=128), activations=_FLOAT, reason="4-bit weights in groups of 128"),
@@ -155,11 +150,7 @@ class CompressedTensors:
             raise InputError(f'{_USER} writes no encoder-decoder, as "{source}" is; write an ONNX folder')
 
     def side_files(self, graph: Graph, path: Path) -> list[Path]:
-        """With as many shards as the weights would fill in float32."""
-        values = [parameter.value(graph) for parameter in origin.parameters(graph, _USER).values()]
-        size = sum(value.nbytes for value in values) + sum(map(len, graph.attachments.values()))
-        shards = map(_SHARD.format, range(1, size // _SHARD_BYTES + 2))
-        return [path / name for name in (_WEIGHTS, _INDEX, *shards, *origin.files(graph), *attachments.READ_BY_LOADERS)]
+        return shards.folder_files(graph, path, _USER)
 
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         origin.refuse_corrections(config, _USER)
@@ -170,14 +161,13 @@ class CompressedTensors:
         if stray := {port.operation for port, _ in config.items()} - {w.operation.name for w in layers.values()}:
             raise InputError(f'{_USER} cannot quantize "{min(stray)}"; quantize the model with this backend')
         attachments.write(model.files, path)
-        settings, ties = dict(model.settings), origin.Origin.of(graph).ties
-        tied = [name for name, source in ties.items() if name in parameters and source in parameters]
-        if not all(parameters[name].equals(parameters[ties[name]], graph, config) for name in tied):
-            tied, settings["tie_word_embeddings"] = [], False
+        settings, tied = dict(model.settings), origin.ties(graph, parameters)
+        if not all(parameters[name].equals(parameters[source], graph, config) for name, source in tied.items()):
+            tied, settings["tie_word_embeddings"] = {}, False
         if layers:
             settings["quantization_config"] = _quantization_config(graph, config, layers)
         (path / "config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
-        _save(_tensors(graph, config, {n: p for n, p in parameters.items() if n not in tied}), path)
+        shards.save(_tensors(graph, config, {n: p for n, p in parameters.items() if n not in tied}), path)
         unused = origin.Origin.of(graph).unused
         if kept := weights.parts(dict.fromkeys(unused, 0), parameters):
             return [f"So that it loads whole, the folder still holds {listing(kept)}, in float and not measured."]
@@ -248,7 +238,7 @@ def _tensors(
         if (weight := parameter.quantizer(config)) and parameter.experts:
             for own, codes, scale in compressed_experts.one_by_one(graph, parameter, weight, skeleton()):
                 for part, tensor in _linear(codes, scale, scale, weight.spec, None).items():
-                    yield own.removesuffix("weight") + part, _narrowed(tensor, dtype)
+                    yield own.removesuffix("weight") + part, shards.narrowed(tensor, dtype)
             continue
         if weight:
             parts = _linear(*parameter.coded(graph, weight), weight.spec, config.input(parameter.operation, 0))
@@ -256,16 +246,10 @@ def _tensors(
             parts = {"weight": parameter.value(graph)}
         own = renamed.get(name, name)
         for part, tensor in parts.items():
-            yield own if part == "weight" else own.removesuffix("weight") + part, _narrowed(tensor, dtype)
+            yield own if part == "weight" else own.removesuffix("weight") + part, shards.narrowed(tensor, dtype)
         release(parameter.value(graph))
     for name, tensor in origin.unused_parameters(graph):
-        yield renamed.get(name, name), _narrowed(tensor, dtype)
-
-
-def _narrowed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """A copy in the checkpoint's own type, unless a pass has left values that it cannot hold."""
-    fits = tensor.dtype == torch.float32 and tensor.to(dtype).float().equal(tensor)
-    return tensor.to(dtype if fits else tensor.dtype, copy=True, memory_format=torch.contiguous_format)
+        yield renamed.get(name, name), shards.narrowed(tensor, dtype)
 
 
 def _linear(
@@ -290,31 +274,3 @@ def _packed(rows: Tensor, bits: int) -> Tensor:
     """Each row in 32-bit words."""
     padded = torch.nn.functional.pad(rows, (0, -rows.shape[1] % (32 // bits)))
     return interleave(padded, bits).contiguous().view(torch.int32)
-
-
-def _save(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    homes: dict[str, str] = {}
-    total = 0
-    for number, shard in enumerate(_shards(tensors), 1):
-        file = folder / _SHARD.format(number)
-        try:
-            safetensors.torch.save_file(shard, file, {"format": "pt"})
-        except safetensors.SafetensorError as error:  # its name for a full disk too
-            raise OSError(errno.EIO, first_line(error), str(file)) from error
-        homes |= dict.fromkeys(shard, file.name)
-        total += sum(tensor.nbytes for tensor in shard.values())
-    if number == 1:
-        file.rename(folder / _WEIGHTS)
-    else:
-        index = {"metadata": {"total_size": total}, "weight_map": homes}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
-def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard: dict[str, Tensor] = {}
-    for name, tensor in tensors:
-        if sum(item.nbytes for item in shard.values()) > _SHARD_BYTES:
-            yield shard
-            shard = {}
-        shard[name] = tensor
-    yield shard

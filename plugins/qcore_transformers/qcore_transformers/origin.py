@@ -223,6 +223,11 @@ def parameters(graph: Graph, user: str) -> dict[str, Parameter]:
     return found
 
 
+def ties(graph: Graph, among: Mapping[str, Parameter]) -> dict[str, str]:
+    """For each parameter that a checkpoint leaves out, the one that it shares its values with."""
+    return {name: source for name, source in Origin.of(graph).ties.items() if name in among and source in among}
+
+
 def unused_parameters(graph: Graph) -> Iterator[tuple[str, Tensor]]:
     for name, kind in Origin.of(graph).unused.items():
         if kind is None:

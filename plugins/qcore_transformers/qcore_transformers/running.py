@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from qcore import InputError, Runner
+from qcore import Graph, InputError, Runner
 from qcore.errors import first_line, is_out_of_memory
 from qcore.pipeline import MissingRuntime, WrittenFile, stopwatch
 from qcore_transformers import origin
@@ -28,8 +28,7 @@ class InTransformers(Runner):
     def __init__(self, file: WrittenFile) -> None:
         if find_spec("compressed_tensors") is None:
             raise MissingRuntime('running the folder needs a package that is missing: "pip install compressed-tensors"')
-        if (needed := file.graph.weight_bytes()) > _MOST_MEMORY * _memory():
-            raise MissingRuntime(f"transformers would unpack it to {needed / 1e9:.1f} GB, too much for this machine")
+        require_room(file.graph, self.runtime)
         model = origin.model_of(file.graph, "running the folder")
         try:
             _ = model.architecture
@@ -64,6 +63,12 @@ class InTransformers(Runner):
 
     def close(self) -> None:
         del self._module
+
+
+def require_room(graph: Graph, runtime: str) -> None:
+    """For a runtime that unpacks all weights to float32."""
+    if (needed := graph.weight_bytes()) > _MOST_MEMORY * _memory():
+        raise MissingRuntime(f"{runtime} would unpack it to {needed / 1e9:.1f} GB, too much for this machine")
 
 
 def _memory() -> float:

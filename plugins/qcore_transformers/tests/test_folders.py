@@ -11,7 +11,7 @@ from qcore import InputError
 from qcore.cli import main
 from qcore.onnx import Session
 from qcore.testing import sqnr
-from qcore_transformers import compressed
+from qcore_transformers import shards
 
 STATIC = {"extends": "float", "weights": {"bits": 8}, "activations": {"dynamic": False}}
 MIXED = {"extends": "w8", "rules": [{"name": "*.mlp.*", "weights": {"bits": 4, "block": 128}}]}
@@ -36,7 +36,7 @@ def test_from_pretrained_computes_what_was_simulated(zoo, tmp_path, name, recipe
 
 
 def test_w8a8_has_a_scale_for_each_token_and_the_divergence_of_the_summary(zoo, tmp_path, monkeypatch):
-    monkeypatch.setattr(compressed, "_SHARD_BYTES", 300_000)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 300_000)
     graph, samples = zoo.graph("llama"), zoo.samples("llama", 8)
     job = qcore.start(graph, samples, recipe="int8", backend="compressed-tensors")
     result = qcore.finish(job)
@@ -46,9 +46,9 @@ def test_w8a8_has_a_scale_for_each_token_and_the_divergence_of_the_summary(zoo, 
     report = qcore.verify(graph, folder, job.held_out(), backend="compressed-tensors")
     assert error(report) == pytest.approx(error(result.report), rel=0.1)
 
-    shards = [safetensors.torch.load_file(file) for file in folder.glob("model-*.safetensors")]
-    stored = {name: tensor.dtype for shard in shards for name, tensor in shard.items()}
-    assert len(shards) > 1
+    files = [safetensors.torch.load_file(file) for file in folder.glob("model-*.safetensors")]
+    stored = {name: tensor.dtype for shard in files for name, tensor in shard.items()}
+    assert len(files) > 1
     assert set(stored.values()) == {torch.int8, torch.bfloat16}
     assert "lm_head.weight" not in stored
     with pytest.raises(InputError, match="give its --backend"):
