@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import qcore
-from qcore import Graph, InputError, QuantConfig, Registry
+from qcore import Graph, InputError, QuantConfig, Recipe, Registry
 from qcore.onnx import OnnxRunner, onnx_side_files
 from qcore.pipeline import WrittenFile
-from qcore_transformers import attachments, origin
+from qcore_transformers import attachments, browser, origin
 from qcore_transformers.capture import PAST
 from qcore_transformers.cutting import FirstStep, decoder_of, encoder_of, restricted
 from qcore_transformers.genai import GENAI_CONFIG, write_genai_config
 
-_MODEL, _ENCODER, _DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
+_USER, _FOR_BROWSER = "the backend onnx-folder", "a folder for transformers.js"
+#: The graphs of a folder, each by its name, with what cuts it from the whole model.
+Parts = dict[str, Callable[[Graph], Graph]]
+_WHOLE: Parts = {"model": lambda graph: graph}
+_ENCODER_DECODER: Parts = {"encoder_model": encoder_of, "decoder_model_merged": decoder_of}
 
 
 @dataclass(frozen=True)
 class OnnxFolder:
-    """A model folder for optimum, sentence-transformers and ONNX Runtime GenAI, written as by onnxruntime."""
+    """A model folder for optimum, sentence-transformers, ONNX Runtime GenAI and transformers.js.
+
+    Its ONNX files are written as by onnxruntime.
+    """
 
     #: Use the full range of weight codes, which only CPUs with VNNI, and Arm, sum without saturating.
     assume_vnni: bool = False
+    #: Lay the folder out for transformers.js: `onnx/model_quantized.onnx` or `onnx/model_q4.onnx` for `model.onnx`.
+    browser: bool = False
 
     def _runtime(self, registry: Registry) -> qcore.Backend:
         backend: qcore.Backend = registry.build(qcore.BackendEntry, "onnxruntime", assume_vnni=self.assume_vnni)
@@ -33,8 +44,13 @@ class OnnxFolder:
     def target(self) -> qcore.Target:
         return self._runtime(Registry(discover=False)).target
 
+    def validate(self, model: Any, data: Any, recipe: Recipe) -> None:
+        if self.browser:
+            origin.model_of(model, _FOR_BROWSER)
+
     def side_files(self, graph: Graph, path: Path) -> list[Path]:
-        models = [path / name for name in ((_ENCODER, _DECODER) if _is_in_two(graph) else (_MODEL,))]
+        dtypes = browser.SUFFIXES if self.browser else [None]
+        models = [path / name for dtype in dtypes for name in _file_names(graph, dtype)]
         data = [file for model in models for file in onnx_side_files(_for_the_hub(graph), model)]
         genai = [path / GENAI_CONFIG] if _is_decoder(graph) else []
         names = {*origin.files(graph), *attachments.READ_BY_LOADERS} if origin.is_known(graph) else origin.files(graph)
@@ -44,17 +60,24 @@ class OnnxFolder:
         return [part for part in graph.left_out if part not in attachments.modules(graph.attachments)]
 
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
+        dtype = browser.dtype_of(config) if self.browser else None
+        names, notes = _file_names(graph, dtype), []
         attachments.write(origin.files(graph), path)
+        for name, cut in zip(names, _parts(graph).values(), strict=True):
+            part, file = cut(graph), path / name
+            file.parent.mkdir(exist_ok=True)
+            notes += self._runtime(registry).write(_for_the_hub(part), restricted(config, part), file, registry)
         if _is_decoder(graph):
-            write_genai_config(origin.model_of(graph, "the backend onnx-folder"), graph, path, _MODEL)
-        files = {_ENCODER: encoder_of(graph), _DECODER: decoder_of(graph)} if _is_in_two(graph) else {_MODEL: graph}
-        notes = []
-        for name, part in files.items():
-            notes += self._runtime(registry).write(_for_the_hub(part), restricted(config, part), path / name, registry)
+            write_genai_config(origin.model_of(graph, _USER), graph, path, names[0])
+        if dtype:
+            model = origin.model_of(graph, _FOR_BROWSER)
+            browser.write_configs(model, path, names, dtype)
+            notes += browser.write_tokenizer(model, path)
         return list(dict.fromkeys(notes))
 
     def open(self, file: WrittenFile) -> qcore.Runner:
-        names = (_ENCODER, _DECODER) if (file.path / _ENCODER).exists() else (_MODEL,)
+        layouts = [_file_names(file.graph, dtype) for dtype in (None, *browser.SUFFIXES)]
+        names = next((names for names in layouts if (file.path / names[0]).exists()), layouts[0])
         if missing := [name for name in names if not (file.path / name).is_file()]:
             raise InputError(f'"{file.path}" has no {missing[0]}; for a folder of another kind, give its --backend')
         runners = [OnnxRunner(replace(file, path=file.path / name)) for name in names]
@@ -72,8 +95,13 @@ def _for_the_hub(graph: Graph) -> Graph:
     return named
 
 
-def _is_in_two(graph: Graph) -> bool:
-    return origin.is_known(graph) and "decoder_input_ids" in graph.inputs
+def _parts(graph: Graph) -> Parts:
+    return _ENCODER_DECODER if origin.is_known(graph) and "decoder_input_ids" in graph.inputs else _WHOLE
+
+
+def _file_names(graph: Graph, dtype: str | None) -> list[str]:
+    """As transformers.js has them for a `dtype`, or else as optimum does."""
+    return [browser.file_name(name, dtype) if dtype else f"{name}.onnx" for name in _parts(graph)]
 
 
 def _is_decoder(graph: Graph) -> bool:
