@@ -24,13 +24,14 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, EncoderD
 import qcore
 from qcore import Graph, InputError
 from qcore.errors import first_line
-from qcore_transformers.pretrained import Pretrained, quiet, task_of
+from qcore_transformers.pretrained import Pretrained, has_two_towers, quiet, task_of
 
 Tensors = dict[str, Tensor]
 #: For each input, a word for each axis that stays open.
 Axes = dict[str, tuple[str | None, ...]]
 Forward = Callable[..., Any]
 PAST, PRESENT, ENCODED = "past_key_values", "present", "encoder_last_hidden_state"
+TEXT_EMBEDS, IMAGE_EMBEDS = "text_embeds", "image_embeds"
 #: The sizes of the example. None is 1, which torch.export takes for fixed, and no two are equal.
 _SIZES = {"batch_size": 2, "sequence_length": 3, "past_sequence_length": 4, "decoder_sequence_length": 5}
 _TOKENS = ("batch_size", "sequence_length")
@@ -130,9 +131,13 @@ def _example(model: Pretrained, module: Any) -> tuple[Tensors, Axes]:
         axes = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), _TOKENS)
     else:
         example, axes = _media_example(model)
+    if has_two_towers(model.architecture):
+        names = [name for name in ("input_ids", "attention_mask") if name in model.tokenizer.model_input_names]
+        axes |= dict.fromkeys(names, ("text_batch_size", "sequence_length"))
     if model.task == "encoder-decoder":
         axes["decoder_input_ids"] = "batch_size", "decoder_sequence_length"
     sizes = _SIZES | {"total_sequence_length": _SIZES["past_sequence_length"] + _SIZES["sequence_length"]}
+    sizes["text_batch_size"] = _SIZES["batch_size"]  # a sample is a text and an image
     for name in axes:
         if name not in example and name in inspect.signature(module.forward).parameters:
             example[name] = torch.ones([sizes[str(word)] for word in axes[name]], dtype=torch.int64)
@@ -141,7 +146,8 @@ def _example(model: Pretrained, module: Any) -> tuple[Tensors, Axes]:
 
 def _media_example(model: Pretrained) -> tuple[Tensors, Axes]:
     """An axis stays open if the processor gives it another size for another picture or recording."""
-    name, processor = model.architecture.main_input_name, model.processor
+    name = "pixel_values" if model.medium == "images" else model.architecture.main_input_name
+    processor = model.processor
     if model.medium == "images":
         items: list[Any] = [Image.new("RGB", size) for size in ((320, 240), (300, 400))]
     else:
@@ -166,10 +172,21 @@ def _past(module: Any, example: Tensors) -> Tensors:
 
 
 def _encode(module: Any, forward: Forward, inputs: Tensors) -> Tensors:
+    if has_two_towers(type(module)):
+        return _embed_both(module, inputs)
     outputs = {name: value for name, value in forward(**inputs, return_dict=True).items() if isinstance(value, Tensor)}
     if "input_ids" in inputs:  # what is left of a head for pre-training, which many checkpoints lack
         outputs.pop("pooler_output", None)
     return outputs
+
+
+def _embed_both(module: Any, inputs: Tensors) -> Tensors:
+    """Without the product of the two, so that the writer can cut the towers apart."""
+    text = {name: tensor for name, tensor in inputs.items() if name != "pixel_values"}
+    return {
+        TEXT_EMBEDS: module.get_text_features(**text).pooler_output,
+        IMAGE_EMBEDS: module.get_image_features(inputs["pixel_values"]).pooler_output,
+    }
 
 
 def _decode(module: Any, forward: Forward, inputs: Tensors) -> Tensors:

@@ -1,8 +1,8 @@
-"""Cutting an encoder-decoder into the two graphs that optimum runs."""
+"""Cutting a model into two graphs: an encoder and a decoder as optimum runs them, or the towers of CLIP."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -52,6 +52,13 @@ def decoder_of(whole: Graph) -> Graph:
             graph.replace_uses(old, new)
             graph.inputs[new] = graph.inputs.pop(old)
     _reuse_cross_attention(graph)
+    return graph
+
+
+def tower_of(output: str, whole: Graph) -> Graph:
+    graph = whole.copy()
+    graph.outputs = {output: whole.outputs[output]}
+    _prune(graph)
     return graph
 
 
@@ -125,6 +132,24 @@ class FirstStep(Runner):
     def close(self) -> None:
         self.encoder.close()
         self.decoder.close()
+
+
+@dataclass
+class Towers(Runner):
+    """The outputs of files that share no values."""
+
+    towers: Sequence[OnnxRunner]
+    runtime: str = "onnxruntime"
+
+    def run(self, feed: Mapping[str, Tensor]) -> dict[str, Any]:
+        outputs: dict[str, Any] = {}
+        for tower in self.towers:
+            outputs |= tower.run({name: feed[name] for name in tower.interface.inputs})
+        return outputs
+
+    def close(self) -> None:
+        for tower in self.towers:
+            tower.close()
 
 
 def restricted(config: QuantConfig, graph: Graph) -> QuantConfig:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from qcore import Graph, InputError, QuantConfig, Recipe, Registry
 from qcore.onnx import OnnxRunner, onnx_side_files
 from qcore.pipeline import WrittenFile
 from qcore_transformers import attachments, browser, origin
-from qcore_transformers.capture import PAST
-from qcore_transformers.cutting import FirstStep, decoder_of, encoder_of, restricted
+from qcore_transformers.capture import IMAGE_EMBEDS, PAST, TEXT_EMBEDS
+from qcore_transformers.cutting import FirstStep, Towers, decoder_of, encoder_of, restricted, tower_of
 from qcore_transformers.genai import GENAI_CONFIG, write_genai_config
 
 _USER, _FOR_BROWSER = "the backend onnx-folder", "a folder for transformers.js"
@@ -22,6 +23,7 @@ _USER, _FOR_BROWSER = "the backend onnx-folder", "a folder for transformers.js"
 Parts = dict[str, Callable[[Graph], Graph]]
 _WHOLE: Parts = {"model": lambda graph: graph}
 _ENCODER_DECODER: Parts = {"encoder_model": encoder_of, "decoder_model_merged": decoder_of}
+_TOWERS: Parts = {"text_model": partial(tower_of, TEXT_EMBEDS), "vision_model": partial(tower_of, IMAGE_EMBEDS)}
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,8 @@ class OnnxFolder:
         if missing := [name for name in names if not (file.path / name).is_file()]:
             raise InputError(f'"{file.path}" has no {missing[0]}; for a folder of another kind, give its --backend')
         runners = [OnnxRunner(replace(file, path=file.path / name)) for name in names]
+        if _parts(file.graph) is _TOWERS:
+            return Towers(runners)
         return runners[0] if len(runners) == 1 else FirstStep(runners[0], runners[1])
 
     def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
@@ -96,7 +100,11 @@ def _for_the_hub(graph: Graph) -> Graph:
 
 
 def _parts(graph: Graph) -> Parts:
-    return _ENCODER_DECODER if origin.is_known(graph) and "decoder_input_ids" in graph.inputs else _WHOLE
+    if not origin.is_known(graph):
+        return _WHOLE
+    if graph.outputs.keys() == {TEXT_EMBEDS, IMAGE_EMBEDS}:
+        return _TOWERS
+    return _ENCODER_DECODER if "decoder_input_ids" in graph.inputs else _WHOLE
 
 
 def _file_names(graph: Graph, dtype: str | None) -> list[str]:

@@ -165,6 +165,9 @@ class Pretrained:
 
     @property
     def medium(self) -> Medium:
+        """A model with two towers reads text as well as its images."""
+        if has_two_towers(self.architecture):
+            return "images"
         if (name := self.architecture.main_input_name) not in _MEDIA:
             raise InputError(f'"{self}" takes "{name}", which is neither text, audio nor images')
         return _MEDIA[name]
@@ -350,6 +353,12 @@ def task_of(architecture: Any, config: Any) -> Task:
     if not architecture.can_generate():
         return "encoder"
     return "encoder-decoder" if config.is_encoder_decoder else "decoder"
+
+
+def has_two_towers(architecture: Any) -> bool:
+    """Whether it embeds texts and images apart, as CLIP does."""
+    embeds_both = hasattr(architecture, "get_text_features") and hasattr(architecture, "get_image_features")
+    return embeds_both and not architecture.can_generate()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,11 +17,12 @@ from qcore import Graph, InputError, ReadRequest
 from qcore.data import AUDIO, IMAGES, TEXT, audio_length, count_files, list_files, read_audio, read_images
 from qcore_transformers import origin, text
 from qcore_transformers.capture import feed_for
-from qcore_transformers.pretrained import Medium, Pretrained, quiet
+from qcore_transformers.pretrained import Medium, Pretrained, has_two_towers, quiet
 
 Inputs = Mapping[str, Tensor]
 
 _FILES = {"text": TEXT, "audio": AUDIO, "images": IMAGES}
+_IMAGES_AND_TEXT = re.compile(f"{IMAGES.pattern}|{TEXT.pattern}", re.IGNORECASE)
 _EXAMPLES = {"text": ".txt, .jsonl", "audio": "such as .wav", "images": "such as .jpg"}
 #: How many samples are taken unless a number is asked for.
 _SAMPLES = {"decoder": 64, "encoder": 256, "encoder-decoder": 64}
@@ -78,22 +80,40 @@ class ProcessorReader:
         return min(math.ceil(max(_TOKENS_PER_FEATURE * int(width), _FEWEST_TOKENS) / self.length), most)
 
     def _files(self, model: Pretrained, path: Path, notes: list[str]) -> list[Path]:
+        if has_two_towers(model.architecture):
+            if path.exists() and not (count_files(path, IMAGES) and count_files(path, TEXT)):
+                raise InputError(
+                    f'"{model}" takes images and text; give a folder with both, such as photos and a .txt file with '
+                    f'one caption on each line, in place of "{path}"'
+                )
+            return list_files(path, _IMAGES_AND_TEXT, notes)
         if path.exists() and not count_files(path, _FILES[model.medium]):
             raise InputError(f'"{model}" takes {model.medium} ({_EXAMPLES[model.medium]}); "{path}" has none')
         return list_files(path, _FILES[model.medium], notes)
 
     def _inputs(self, model: Pretrained, files: list[Path], count: int, request: ReadRequest) -> Iterator[Inputs]:
         """Each sample alone, so that none is padded."""
-        if model.medium == "text":
+        if has_two_towers(model.architecture):
+            yield from self._pairs(model, files, count, request)
+        elif model.medium == "text":
             yield from self._texts(model, files, count, request.warnings)
         elif model.medium == "images":
-            for _, image in read_images(files, count, request.notes):
-                yield model.processor(image.convert("RGB"), return_tensors="pt")
+            yield from _images(model, files, count, request.notes)
         else:
             rate, longest = model.processor.sampling_rate, getattr(model.processor, "chunk_length", _SECONDS)
             for file, start, frames in _clips(files, longest, count):
                 waveform, _ = read_audio(file, 1, rate, start, frames)
                 yield model.processor(waveform[:, 0], sampling_rate=rate, return_tensors="pt")
+
+    def _pairs(self, model: Pretrained, files: list[Path], count: int, request: ReadRequest) -> Iterator[Inputs]:
+        """Any text serves with any image, as the towers never meet. None is used twice, to keep the proof apart."""
+        pictures = [file for file in files if IMAGES.fullmatch(file.name)]
+        captions, most = [file for file in files if TEXT.fullmatch(file.name)], min(count, len(pictures))
+        texts = list(self._texts(model, captions, most, request.warnings))
+        if len(texts) < most:
+            request.notes.append(f"read only {len(texts)} images, as there are no more lines of text")
+        for tokens, image in zip(texts, _images(model, pictures, len(texts), request.notes), strict=False):
+            yield {**tokens, **image}
 
     def _texts(self, model: Pretrained, files: list[Path], count: int, warnings: list[str]) -> Iterator[Inputs]:
         documents, tokenizer = text.read_documents(files, by_line=model.task != "decoder"), model.tokenizer
@@ -113,9 +133,17 @@ class ProcessorReader:
             for window in text.evenly(text.windows(tokenizer, tokens, length), count):
                 yield {"input_ids": torch.tensor([window])}
             return
+        # Such a tower, as SigLIP's, has learnt to read its embedding from the last of the padding.
+        is_padded = has_two_towers(model.architecture) and "attention_mask" not in tokenizer.model_input_names
+        padding = "max_length" if is_padded else False
         for document in text.evenly(documents, count):
             texts = document if isinstance(document, tuple) else [text.as_text(tokenizer, document)]
-            yield tokenizer(*texts, truncation=True, max_length=length, return_tensors="pt")
+            yield tokenizer(*texts, truncation=True, padding=padding, max_length=length, return_tensors="pt")
+
+
+def _images(model: Pretrained, files: list[Path], count: int, notes: list[str]) -> Iterator[Inputs]:
+    for _, image in read_images(files, count, notes):
+        yield model.processor(image.convert("RGB"), return_tensors="pt")
 
 
 def _clips(files: list[Path], longest: float, count: int) -> list[tuple[Path, int, int]]:

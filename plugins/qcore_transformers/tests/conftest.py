@@ -199,6 +199,15 @@ class Zoo:
             config = transformers.WhisperConfig(**sizes, **tokens, decoder_start_token_id=1, begin_suppress_tokens=None)
             processor = transformers.WhisperFeatureExtractor(chunk_length=1)
             self.save(name, transformers.AutoModelForSpeechSeq2Seq, config, processor)
+        elif name in ("clip", "siglip"):
+            text, eyes = SMALL | tokens | {"max_position_embeddings": 32}, SMALL | {"image_size": 32, "patch_size": 16}
+            config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=eyes)
+            processor = transformers.SiglipImageProcessorPil(size={"height": 32, "width": 32})
+            tokenizer = copy.deepcopy(tokenizer_of("words"))  # it ends each text with the token 2
+            if name == "siglip":
+                tokenizer.init_kwargs["model_input_names"] = ["input_ids"]
+                tokenizer.model_input_names = ["input_ids"]
+            self.save(name, transformers.AutoModel, config, processor, tokenizer)
         else:
             config = transformers.ViTConfig(**SMALL, image_size=32, patch_size=16, num_labels=5)
             processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
@@ -210,8 +219,10 @@ class Zoo:
         if name == "whisper":
             soundfile.write(path := self.root / "speech.flac", noise.normal(0, 0.1, (4 * 8000, 2)), 8000)
             return path
-        if name == "vit":
-            (path := self.root / "pictures").mkdir(exist_ok=True)
+        if name in ("vit", "clip", "siglip"):
+            (path := self.root / f"{name} pictures").mkdir(exist_ok=True)
+            if name != "vit":
+                shutil.copy(self.text, path)
             for index in range(8):
                 Image.fromarray(noise.integers(0, 255, (40 + index, 50, 3), np.uint8)).save(path / f"{index}.png")
             return path
