@@ -4,6 +4,7 @@ import json
 import os
 import re
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 import nox
@@ -42,13 +43,10 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def check(session: nox.Session) -> None:
     """Types and tests, which share one large environment. Arguments after `--` go to pytest."""
-    editable = [word for folder in PLUGINS for word in ("-e", f"./{folder.as_posix()}[test]")]
     session.install(
         "--no-compile",  # most modules are never imported
         TORCH,
-        "-e",
-        EXTRAS,
-        *editable,
+        *editable([EXTRAS, *(f"./{folder.as_posix()}[test]" for folder in PLUGINS)]),
         *nox.project.dependency_groups(PROJECT, "check"),
     )
     session.run("mypy", "qcore", *map(str, PACKAGES))
@@ -67,18 +65,35 @@ def lowest_torch(folder: Path) -> Version:
 def lowest(session: nox.Session, torch: str) -> None:
     """The tests on the lowest releases that the packages declare. Plugins that need a newer torch run apart."""
     plugins = [folder for folder in PLUGINS if lowest_torch(folder) <= Version(torch)]
-    editable = [word for folder in plugins for word in ("-e", f"./{folder.as_posix()}")]
+    packages = [f"./{folder.as_posix()}" for folder in plugins]
     session.install("uv")
-    session.run_install("uv", "pip", "install", "--resolution", "lowest-direct", "-e", EXTRAS, *editable)
+    session.run_install("uv", "pip", "install", "--resolution", "lowest-direct", *editable([EXTRAS, *packages]))
     # The tests' own tools may be new, but must not bring newer releases of the rest.
     pins = Path(session.create_tmp(), "pins.txt")
     pins.write_text(session.run_install("uv", "pip", "freeze", "--quiet", "--exclude-editable", silent=True) or "")
-    tools = [word if word == "-e" else f"{word}[test]" for word in editable]
+    tools = editable(f"{package}[test]" for package in packages)
     session.run_install("uv", "pip", "install", "--constraints", pins, "-e", ".", *tools, "hypothesis", "hatchling")
     folders = [folder for folder in plugins if lowest_torch(folder) == Version(torch)]
     if lowest_torch(Path()) == Version(torch):
         folders += [Path("tests"), *EXAMPLES]
     session.run("pytest", *(session.posargs or folders), env=QUIET | {"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+@nox.parametrize("runtime", [nox.param(name, id=name) for name in ("ncnn", "mnn", "qnn", "rknn")])
+def runtimes(session: nox.Session, runtime: str) -> None:
+    """The tests of qcore-targets with one maker's runtime, which `check` skips. Arguments after `--` go to pytest."""
+    env, extra = QUIET | {"OMP_NUM_THREADS": "1"}, f"[{runtime}]"
+    if runtime == "rknn":  # it needs older releases of torch and onnx than qcore does
+        env["QCORE_RKNN_PYTHON"], extra = environment_apart(session, "rknn-toolkit2~=2.5.0"), ""
+    packages = [
+        ".[runtime]",
+        f"./plugins/qcore_targets{extra}",
+        "./plugins/qcore_blocktune",
+        "./plugins/qcore_equalize",
+    ]
+    session.install("--no-compile", TORCH, *editable(packages), "pytest", "hypothesis")
+    session.run("pytest", "plugins/qcore_targets", *session.posargs, env=env)
 
 
 @nox.session
@@ -136,6 +151,20 @@ def benchmark(session: nox.Session) -> None:
     env["PATH"] = os.pathsep.join([session.bin, str(quark / "bin"), os.environ["PATH"]])  # for its ninja
     session.run(python, "-c", "import quark.onnx", env=env, external=True)
     session.run("python", "benchmarks/peers.py", "--quark-python", python, *session.posargs, env=env)
+
+
+def editable(packages: Iterable[str]) -> list[str]:
+    return [word for package in packages for word in ("-e", package)]
+
+
+def environment_apart(session: nox.Session, *requirements: str) -> str:
+    """The interpreter of a second environment, for a package whose requirements clash with qcore's."""
+    folder = Path(session.create_tmp(), "apart").absolute()
+    python = str(folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+    session.install("uv")
+    session.run_install("uv", "venv", "--quiet", "--allow-existing", str(folder))
+    session.run_install("uv", "pip", "install", "--quiet", "--python", python, *requirements)
+    return python
 
 
 def plugin_contracts() -> str:

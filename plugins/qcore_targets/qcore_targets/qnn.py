@@ -18,9 +18,27 @@ from qcore.pipeline import Findings, WrittenFile
 from qcore_targets.backend import QdqBackend, with_float_model
 from qcore_targets.baking import activation_grids, bake
 from qcore_targets.running import Feed, failures_of, is_installed, require, sizes_of
+from qcore_targets.writer import ChipWriter
 
 #: What a graph keeps on the CPU without any harm.
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
+
+
+class QnnWriter(ChipWriter):
+    def lower(self) -> qcore.Graph:
+        """An input that a float operation reads too is quantized from a copy.
+
+        By default the provider quantizes a graph's inputs on the CPU, and 2.7 then fails if the NPU also needs one in
+        float. The copy is a LeakyRelu with a slope of 1: after an Identity, a Reshape or a Max it still fails.
+        """
+        graph = super().lower()
+        for name in graph.inputs:
+            readers = [reader for reader in graph.consumers(name) if reader.type not in ("Shape", "Size")]
+            encoders = [reader for reader in readers if reader.type == "QuantizeLinear"]
+            if 0 < len(encoders) < len(readers):
+                for encoder in encoders:
+                    graph.set_input(encoder, 0, graph.add("LeakyRelu", [name], before=encoder, alpha=1.0).outputs[0])
+        return graph
 
 
 @dataclass(frozen=True)
@@ -30,6 +48,7 @@ class Qnn(QdqBackend):
     #: Also write the encodings, and the float model that they are for.
     encodings: bool = True
 
+    writer = QnnWriter
     table = "qnn"
 
     def side_files(self, graph: qcore.Graph, path: Path) -> list[Path]:

@@ -83,6 +83,17 @@ def test_the_htp_takes_every_operator_of_the_table(verify, recipe):
         assert sqnr(simulated, verdict["outputs"][0][name]) > 25, name
 
 
+@pytest.mark.needs("onnxruntime_qnn")
+def test_the_htp_runs_an_input_that_is_read_both_in_float_and_in_integers(verify):
+    net = GraphBuilder()
+    x = net.input("batch", 32)
+    y = net.op("Add", x, net.linear(net.op("LayerNormalization", x, net.random(32).exp()), 32))
+    result = qcore.quantize(net.build(y), feeds := net.samples(4), backend="qnn", min_sqnr=0)
+    verdict = verify(result, feeds[:1])
+    assert verdict["notes"][-1].endswith("left none to the CPU.")
+    assert sqnr(result.run(feeds[0])[y], verdict["outputs"][0][y]) > 25
+
+
 def test_the_size_is_that_of_the_deployed_file_alone(residual, tmp_path):
     export = qcore.quantize(*residual, backend="qnn").export(path := tmp_path / "out.onnx")
     assert (export.files[0], len(export.files), export.size) == (path, 3, path.stat().st_size)
