@@ -101,7 +101,7 @@ def check_unchanged(weights: Collection[Tensor]) -> None:
 
 def release(*values: object) -> None:
     """Give back the pages of those values that are mapped weights. They read the same afterwards."""
-    if sys.platform != "linux" or sum(map(len, _maps)) < LARGE_BYTES:
+    if sum(map(len, _maps)) < LARGE_BYTES:
         return
     for value in values:
         if isinstance(value, Tensor) and not isinstance(value, Deferred) and value.is_cpu and value.nbytes >= _SMALLEST:
@@ -112,6 +112,8 @@ def release(*values: object) -> None:
 
 
 def _drop(mapped: mmap.mmap, address: int, offset: int, size: int) -> None:
+    if sys.platform != "linux":
+        return
     first, stop = offset // mmap.PAGESIZE, -(-(offset + size) // mmap.PAGESIZE)
     with suppress(OSError), Path("/proc/self/pagemap").open("rb", buffering=0) as table:
         table.seek(8 * (address // mmap.PAGESIZE + first))

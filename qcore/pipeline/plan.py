@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -190,8 +191,19 @@ def _check_writable(path: Path, real: Path, folder: bool) -> None:
     # The mode counts too, since root may write to anything.
     if real.is_file() and not (os.access(real, os.W_OK) and real.stat().st_mode & 0o222):
         raise InputError(f'the output "{path}" is read-only')
+    if sys.platform == "win32" and real.is_file() and _is_held_open(real):
+        raise InputError(f'the output "{path}" is open in a program, so Windows cannot replace it; close it first')
     if not os.access(above := _nearest_folder(real), os.W_OK):
         raise InputError(f'the folder "{above}" of the output is not writable')
+
+
+def _is_held_open(file: Path) -> bool:
+    """Windows refuses to rename an open file, even to its own name."""
+    try:
+        file.rename(file)
+    except PermissionError:
+        return True
+    return False
 
 
 def _nearest_folder(path: Path) -> Path:

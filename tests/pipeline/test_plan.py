@@ -301,6 +301,17 @@ def test_what_is_no_plain_writable_file_is_refused(folder, make, message, name):
     assert_refused("quantize m.onnx -o q.pair --force", message)
 
 
+def test_on_windows_a_side_file_that_is_open_is_refused_before_the_old_model_goes(folder):
+    assert command("quantize m.onnx -o q.pair")[0] == 0
+
+    def rename(file, _):
+        if file.name == "q.bin":
+            raise PermissionError
+
+    with mock.patch("qcore.pipeline.plan.sys", platform="win32"), mock.patch.object(Path, "rename", rename):
+        assert_refused("quantize m.onnx -o q.pair", '"q.bin" is open in a program')
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [("q.tflite", "qcore-litert"), ("q.GGUF", "qcore-transformers"), ("q.xml", "qcore-targets"), ("q.pte", "convert")],

@@ -70,7 +70,7 @@ def _first_item(data: Any, module: nn.Module) -> Any:
             return torch.rand(2, channels, _IMAGE_SIZE, _IMAGE_SIZE, generator=torch.Generator().manual_seed(0))
         if (path := Path(data).expanduser()).exists():
             return _from_files(path, module)
-        if ":" not in str(data):
+        if ":" not in os.path.splitdrive(data)[1]:
             raise InputError(f'the data "{path}" does not exist')
         return _first_item(load_function(str(data))(), module)
     several = isinstance(data, tuple) and len(by_position(module)) > 1 and all(map(_is_array, data))
