@@ -35,7 +35,7 @@ def lint(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
     session.run("lint-imports")
     contracts = Path(session.create_tmp()) / "plugins.toml"
-    contracts.write_text(plugin_contracts())
+    contracts.write_text(plugin_contracts(), encoding="utf-8")
     folders = os.pathsep.join(str(package.parent) for package in PACKAGES)
     session.run("lint-imports", str(contracts), env={"PYTHONPATH": folders})
 
@@ -82,10 +82,10 @@ def lowest(session: nox.Session, torch: str) -> None:
 @nox.session
 @nox.parametrize("runtime", [nox.param(name, id=name) for name in ("ncnn", "mnn", "qnn", "rknn")])
 def runtimes(session: nox.Session, runtime: str) -> None:
-    """The tests of qcore-targets with one maker's runtime, which `check` skips. Arguments after `--` go to pytest."""
+    """The tests of one backend, in its maker's runtime, which `check` lacks. Arguments after `--` go to pytest."""
     env, extra = QUIET | {"OMP_NUM_THREADS": "1"}, f"[{runtime}]"
-    if runtime == "rknn":  # it needs older releases of torch and onnx than qcore does
-        env["QCORE_RKNN_PYTHON"], extra = environment_apart(session, "rknn-toolkit2~=2.5.0"), ""
+    if runtime == "rknn":
+        env["QCORE_RKNN_PYTHON"], extra = rknn_environment(session), ""
     packages = [
         ".[runtime]",
         f"./plugins/qcore_targets{extra}",
@@ -93,7 +93,7 @@ def runtimes(session: nox.Session, runtime: str) -> None:
         "./plugins/qcore_equalize",
     ]
     session.install("--no-compile", TORCH, *editable(packages), "pytest", "hypothesis")
-    session.run("pytest", "plugins/qcore_targets", *session.posargs, env=env)
+    session.run("pytest", "plugins/qcore_targets", "-k", f"{runtime} or needs", *session.posargs, env=env)
 
 
 @nox.session
@@ -140,31 +140,24 @@ def installs(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """qcore beside its peers on public models. It rewrites the table and the chart in docs/benchmarks.md."""
-    session.install(*nox.project.dependency_groups(PROJECT, "benchmark"), "-e", ".[runtime]")
-    # Quark needs an older onnx than the rest, and compiles its operators when it is first imported.
-    quark = Path(session.create_tmp(), "quark").absolute()
-    python, env = str(quark / "bin/python"), QUIET | {"CI": "true"}  # NNCF then sends no telemetry
-    session.run("python", "-m", "venv", str(quark))
-    requirements = nox.project.dependency_groups(PROJECT, "quark")
-    session.run(python, "-m", "pip", "install", "-q", TORCH, *requirements, external=True)
-    env["PATH"] = os.pathsep.join([session.bin, str(quark / "bin"), os.environ["PATH"]])  # for its ninja
-    session.run(python, "-c", "import quark.onnx", env=env, external=True)
-    session.run("python", "benchmarks/peers.py", "--quark-python", python, *session.posargs, env=env)
+    """qcore beside its peers on public models. Name a suite after `--`, as in `nox -s benchmark -- classifiers`."""
+    packages = [".[runtime]", *(f"./{folder.as_posix()}" for folder in PLUGINS)]
+    session.install(*nox.project.dependency_groups(PROJECT, "benchmark"), *editable(packages))
+    session.install("--no-deps", "ai-edge-quantizer==0.10.0")  # it pins an older LiteRT than qcore-litert needs
+    session.run("python", "benchmarks", *session.posargs or ["--help"])
 
 
 def editable(packages: Iterable[str]) -> list[str]:
     return [word for package in packages for word in ("-e", package)]
 
 
-def environment_apart(session: nox.Session, *requirements: str) -> str:
-    """The interpreter of a second environment, for a package whose requirements clash with qcore's."""
-    folder = Path(session.create_tmp(), "apart").absolute()
-    python = str(folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python"))
+def rknn_environment(session: nox.Session) -> str:
+    """The interpreter of a second environment, as rknn-toolkit2 needs older releases of torch and onnx than qcore."""
+    folder = Path(session.create_tmp(), "rknn").absolute()
     session.install("uv")
     session.run_install("uv", "venv", "--quiet", "--allow-existing", str(folder))
-    session.run_install("uv", "pip", "install", "--quiet", "--python", python, *requirements)
-    return python
+    session.run_install("uv", "pip", "install", "--quiet", "--python", str(folder), "rknn-toolkit2~=2.5.0")
+    return str(folder / "bin" / "python")  # the toolkit is for Linux only
 
 
 def plugin_contracts() -> str:
