@@ -1,102 +1,77 @@
-"""qcore beside its peers on public models, in one run. It rewrites the table in docs/benchmarks.md, and its chart.
+"""One peer quantizes a model:  python benchmarks/peers.py PEER MODEL CALIBRATION.npz OUTPUT
 
-nox -s benchmark [-- WORKLOAD…]
+Each is set to 8 bits, with a scale for each channel of the weights, and imports no more than it needs.
 """
 
-import argparse
-import json
-import re
 import sys
-from pathlib import Path
 
-import cost
-import public
-import scoring
+import numpy as np
+import onnx
 
-#: The first of each is the quickest, and takes turns with qcore.
+BATCH = 8
+
+
+def feeds(data, size=BATCH):
+    arrays = dict(np.load(data))
+    starts = range(0, min(map(len, arrays.values())), size)
+    return [{name: array[start : start + size] for name, array in arrays.items()} for start in starts]
+
+
+def ort_static(model, data, output):
+    from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+
+    waiting = iter(feeds(data))
+
+    class Reader(CalibrationDataReader):
+        def get_next(self):
+            return next(waiting, None)
+
+    quantize_static(onnx.load(model), output, Reader(), per_channel=True, activation_type=QuantType.QUInt8)
+
+
+def ort_dynamic(model, data, output):
+    from onnxruntime.quantization import quantize_dynamic
+
+    loaded = onnx.load(model)
+    loaded.graph.ClearField("value_info")  # the shapes of Gemm weights would no longer fit once it transposes them
+    quantize_dynamic(loaded, output, per_channel=True)
+
+
+def nncf(model, data, output):
+    import nncf
+
+    loaded, samples = onnx.load(model), feeds(data, 1)
+    has_attention = any(node.op_type in ("Softmax", "Attention") for node in loaded.graph.node)
+    kind = nncf.ModelType.TRANSFORMER if has_attention else None
+    settings = {"subset_size": len(samples), "preset": nncf.QuantizationPreset.MIXED, "model_type": kind}
+    onnx.save(nncf.quantize(loaded, nncf.Dataset(samples), **settings), output)
+
+
+def aimet(model, data, output):
+    from aimet_onnx import QuantizationSimModel
+
+    batches = feeds(data)
+    simulation = QuantizationSimModel(onnx.load(model), dummy_input=batches[0])
+    simulation.compute_encodings(batches)
+    onnx.save(simulation.to_onnx_qdq(export_int32_bias=True, prequantize_constants=True), output)
+
+
+def ai_edge(model, data, output):
+    """Its model is a float .tflite file, which takes photos channels-last."""
+    from ai_edge_quantizer import quantizer, recipe
+
+    samples = [{name: array.transpose(0, 2, 3, 1) for name, array in feed.items()} for feed in feeds(data, 1)]
+    tool = quantizer.Quantizer(model, recipe.static_wi8_ai8())
+    tool.quantize(tool.calibrate({"serving_default": samples}, num_threads=1)).export_model(output)
+
+
 PEERS = {
-    "resnet18": ["ort-minmax", "nncf", "aimet", "quark"],
-    "resnet50": ["ort-minmax", "nncf", "aimet", "quark"],
-    "distilbert-sst2": ["ort-dynamic", "nncf", "quark"],
-    "minilm": ["ort-dynamic", "nncf", "quark"],
+    "ort-static": ort_static,
+    "ort-dynamic": ort_dynamic,
+    "nncf": nncf,
+    "aimet": aimet,
+    "ai-edge-quantizer": ai_edge,
 }
-COLUMNS = {
-    "agreement": ("Agreement, %", ".1f"),
-    "sqnr_db": ("SQNR, dB", ".1f"),
-    "speedup": ("Speed against float", ".2f"),
-    "size_ratio": ("Smaller", ".2f"),
-    "seconds": ("Seconds", ".0f"),
-    "peak_mb": ("Peak MB", ",.0f"),
-}
-ROOT = Path(__file__).absolute().parents[1]
-
-
-def measure(workload, options):
-    folder = public.build(workload, options.folder.absolute())
-    pythons = {"quark": options.quark_python.absolute()}
-    tools = ["qcore", *PEERS[workload]]
-    commands = [(tool, cost.command(tool, folder, pythons.get(tool, sys.executable))) for tool in tools]
-    costs = cost.side_by_side(dict(commands[:2]), folder, options.rounds)
-    costs |= cost.side_by_side(dict(commands[2:]), folder, 1)
-
-    original, files = folder / "model.onnx", [folder / f"{tool}.onnx" for tool in tools]
-    feeds = scoring.single_feeds(folder)
-    expected = scoring.outputs(original, feeds)
-    for tool, file, speedup in zip(tools, files, scoring.speedups(original, files, feeds[0]), strict=True):
-        found = scoring.outputs(file, feeds, exact=tool != "qcore")
-        row = {"workload": workload, "tool": tool} | scoring.accuracy(expected, found, embeddings=workload == "minilm")
-        row |= {"speedup": speedup, "size_ratio": original.stat().st_size / file.stat().st_size} | costs[tool]
-        print(json.dumps(row), flush=True)
-        yield row
-
-
-def table(rows):
-    lines = [["Model", "Tool", *(title for title, _ in COLUMNS.values())], ["---"] * (2 + len(COLUMNS))]
-    for row in rows:
-        names = [row["workload"], "**qcore**"] if row["tool"] == "qcore" else ["", row["tool"]]
-        lines.append([*names, *(format(row[key], style) for key, (_, style) in COLUMNS.items())])
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-
-def chart(rows, path):
-    from matplotlib.figure import Figure
-
-    workloads, tools = (list(dict.fromkeys(row[key] for row in rows)) for key in ("workload", "tool"))
-    figure, points = Figure(figsize=(2.4 * len(workloads), 3.2), layout="constrained"), {}
-    for workload, axes in zip(
-        workloads, figure.subplots(1, len(workloads), sharey=True, squeeze=False)[0], strict=True
-    ):
-        own = [row for row in rows if row["workload"] == workload]
-        for row in own:
-            number = tools.index(row["tool"])
-            style = {"marker": "*os^vDP"[number % 7], "color": f"C{number}", "s": 45 if number else 200}
-            points[row["tool"]] = axes.scatter(row["speedup"], row["sqnr_db"], **style)
-        axes.axvline(1, color="0.7", linewidth=0.8)
-        axes.set(title=workload, xlabel="speed against float", xlim=(0, 1.15 * max(row["speedup"] for row in own)))
-        axes.margins(y=0.1)
-        axes.grid(axis="y", alpha=0.3)
-    figure.axes[0].set_ylabel("SQNR, dB")
-    figure.legend(points.values(), points, loc="outside lower center", ncols=len(points), frameon=False)
-    figure.savefig(path, dpi=100)
-
-
-def publish(rows, docs):
-    page = docs / "benchmarks.md"
-    before, after = re.split(r"(?s)(?<=<!-- table -->\n).*(?=<!-- end -->)", page.read_text(encoding="utf-8"))
-    page.write_text(before + table(rows) + after, encoding="utf-8")
-    chart(rows, docs / "peers.png")
-
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", help=f"{', '.join(PEERS)}; only a run of all writes the docs")
-    parser.add_argument("--rounds", type=int, default=3, help="of qcore and the quickest peer; the median counts")
-    parser.add_argument("--folder", type=Path, default=ROOT / "build/benchmark", help="for models, files and logs")
-    parser.add_argument("--quark-python", type=Path, default=Path(sys.executable), help="of Quark's own environment")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(PEERS):
-        parser.error(f"there is no workload {', '.join(unknown)}")
-    measured = [row for name in arguments.workloads or PEERS for row in measure(name, arguments)]
-    print(table(measured))
-    if not arguments.workloads:
-        publish(measured, ROOT / "docs")
+    PEERS[sys.argv[1]](*sys.argv[2:])

@@ -1,50 +1,75 @@
-"""How the cost of `int8` depends on the samples, on one of the yardstick's workloads.
+"""Photos and text that any clone has, or the user's own. None that calibrates also evaluates.
 
-python benchmarks/samples.py YARDSTICK resnet18      (with qcore installed beside its requirements)
+The photos are the public-domain and CC0 ones that come with scikit-image, and the text is Python's documentation.
 """
 
-import statistics
-import tempfile
-import time
-from pathlib import Path
+import random
+import re
+from pydoc_data.topics import topics
 
-import numpy as np
-import torch
-import yard
+from PIL import Image, ImageOps
 
-import qcore
-
-
-def sweep_ratio(folder):
-    """The pass `calibrate` against running the same batches through the executor with nothing watching."""
-    job = qcore.start(folder / "model.onnx", folder / "calibration.npz", samples=64)
-    job.run_through("place")
-    placed, ratios = job.config, []
-    for _ in range(3):
-        job.config, executor, start = placed.copy(), job.executor(quantized=False), time.perf_counter()
-        with torch.no_grad():
-            for feed in job.samples:
-                executor.run(feed)
-        middle = time.perf_counter()
-        job.run_pass("calibrate")
-        ratios.append((time.perf_counter() - middle) / (middle - start))
-    return statistics.median(ratios)
+CALIBRATION_PHOTOS = ["astronaut", "coffee", "immunohistochemistry", "hubble_deep_field", "brick", "camera", "grass"]
+EVALUATION_PHOTOS = ["chelsea", "rocket", "retina", "gravel", "coins", "clock"]
+ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 
 
-def cost(stick, folder, count):
-    arrays = np.load(folder / "calibration.npz")
-    with tempfile.TemporaryDirectory() as scratch:
-        data = Path(scratch, "data.npz")
-        np.savez(data, **{name: np.resize(array, (count, *array.shape[1:])) for name, array in arrays.items()})
-        return stick.metered("quantize", folder / "model.onnx", "--data", data, "-o", Path(scratch, "out.onnx"))[1]
+def crops(names, count):
+    import skimage.data
+
+    photos = [Image.fromarray(getattr(skimage.data, name)()).convert("RGB") for name in names]
+    draw = random.Random(0)
+    for photo in draw.choices(photos, k=count):
+        side = round(draw.uniform(0.4, 1) * min(photo.size))
+        left, top = draw.randint(0, photo.width - side), draw.randint(0, photo.height - side)
+        yield photo.crop((left, top, left + side, top + side))
 
 
-if __name__ == "__main__":
-    parser = yard.parser(__doc__)
-    parser.add_argument("workload")
-    arguments = parser.parse_args()
-    stick = yard.Yard(arguments)
-    built = stick.folder(arguments.workload)
-    print(f"A calibration sweep takes {sweep_ratio(built):.2f} times a float pass.", flush=True)
-    for samples in (102, 256, 1024):
-        print(samples, "samples:", cost(stick, built, samples), flush=True)
+def open_photo(path):
+    try:
+        with Image.open(path) as photo:
+            return ImageOps.exif_transpose(photo).convert("RGB")
+    except OSError as error:
+        raise SystemExit(f'the photo "{path}" cannot be read: {error}') from error
+
+
+def imagenet_labels(files):
+    """The class that each photo's folder names, or None if no folder names one."""
+    from timm.data import ImageNetInfo
+
+    classes = {name: number for number, name in enumerate(ImageNetInfo().label_names())}
+    classes |= {f"{number:0{digits}}": number for number in range(1000) for digits in (1, 3, 4, 5)}
+    labels = [classes.get(file.parent.name) for file in files]
+    if set(labels) == {None}:
+        return None
+    if None in labels:
+        raise SystemExit(
+            f'"{files[labels.index(None)]}" is not in the folder of an ImageNet class, as other photos are'
+        )
+    return labels
+
+
+def photos(folder, count):
+    """`count` photos to calibrate on, others to evaluate on, and any labels of those. They open as they are used."""
+    if folder is None:
+        return crops(CALIBRATION_PHOTOS, count), crops(EVALUATION_PHOTOS, count), None
+    files = sorted(file for file in folder.rglob("[!.]*") if file.suffix.lower() in ENDINGS)
+    if len(files) <= count:
+        raise SystemExit(f'"{folder}" has {len(files)} photos; it needs more than the {count} of --samples')
+    random.Random(0).shuffle(files)
+    return map(open_photo, files[:count]), map(open_photo, files[count:]), imagenet_labels(files[count:])
+
+
+def sentences(count):
+    """At most `count` to calibrate on, and as many to evaluate on."""
+    text = " ".join(" ".join(topics.values()).split())
+    found = sorted(set(re.findall(r"(?<=\. )[A-Z][A-Za-z ,;'’-]{40,250}\.", text)))
+    random.Random(0).shuffle(found)
+    return found[0::2][:count], found[1::2][:count]
+
+
+def texts():
+    """A long text to calibrate on, and another to evaluate on. Topics repeat paragraphs, so each is taken once."""
+    paragraphs = list(dict.fromkeys("\n\n".join(topics.values()).split("\n\n")))
+    half = len(paragraphs) // 2
+    return "\n\n".join(paragraphs[:half]), "\n\n".join(paragraphs[half:])
