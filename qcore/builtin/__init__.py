@@ -5,6 +5,7 @@ from qcore.builtin import (
     calibrate,
     commands,
     labels,
+    lift,
     onnx,
     onnxruntime,
     operators,
@@ -14,4 +15,4 @@ from qcore.builtin import (
     simplify,
 )
 
-PLUGINS = (onnx, operators, readers, simplify, place, calibrate, accuracy, labels, onnxruntime, recipes, commands)
+PLUGINS = (onnx, operators, readers, simplify, place, calibrate, lift, accuracy, labels, onnxruntime, recipes, commands)

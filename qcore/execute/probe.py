@@ -9,8 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qcore.errors import InputError
 from qcore.execute.executor import Executor
+from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
+
+#: The size of an axis that nothing fixes. Strides of up to 128 divide it.
+_ANY_SIZE = 128
+
+
+def made_up_feed(graph: Graph) -> dict[str, Tensor]:
+    """One sample of seeded noise. Placement asks only for the types and shapes of values, so any numbers will do."""
+    generator, feed = torch.Generator().manual_seed(0), {}
+    for name, kind in graph.inputs.items():
+        dims = graph.annotations.fixed_shapes.get(name, kind.shape)
+        if kind.dtype is None or dims is None:
+            raise InputError(f'no sample can be made up for "{name}", which is {kind}; give one with --data')
+        shape = [size if isinstance(size, int) else _ANY_SIZE if axis else 1 for axis, size in enumerate(dims)]
+        values = torch.rand(shape, generator=generator) if kind.dtype.is_floating_point else torch.ones(shape)
+        feed[name] = values.to(kind.dtype)
+    return feed
 
 
 def probe(executor: Executor, batches: Iterable[tuple[Mapping[str, Any], int]]) -> dict[str, ValueInfo]:

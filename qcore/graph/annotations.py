@@ -21,6 +21,28 @@ class Exact(TypedDict):
     attributes: dict[str, Any]
 
 
+class Grid(TypedDict):
+    """The values that a quantized source rounds an activation to."""
+
+    bits: int
+    scale: float
+    #: The number of codes below that of zero.
+    offset: int
+
+
+class WeightGrid(TypedDict):
+    """How a quantized source stores a weight. Each list has an entry for each output channel."""
+
+    bits: int
+    scales: list[float]
+    #: Counted from the middle code.
+    zero_points: list[float]
+    #: The largest size of a weight, which tells what a later rewrite has multiplied the channel by.
+    peaks: list[float]
+    #: Whether the source decodes it for a float kernel.
+    stored_only: bool
+
+
 @dataclass
 class Annotations:
     """They are saved with a run. Copies of a graph share the values, so assign a field, and never edit its value."""
@@ -45,3 +67,9 @@ class Annotations:
     weights_ending: str = ".data"
     #: The frontend whose operators run the model's own code between the layers, if it was not traced.
     untraced_by: str = ""
+    #: The recipe that this model gets unless the user names one, in place of the backend's default.
+    recipe: str = ""
+    #: Of a source that was quantized already: by value, each grid that it was rounded to.
+    grids: dict[str, list[Grid]] = field(default_factory=dict)
+    #: Likewise, by the name of a layer.
+    weight_grids: dict[str, WeightGrid] = field(default_factory=dict)

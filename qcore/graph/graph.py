@@ -254,7 +254,9 @@ class Graph(Body):
     def bypass(self, operation: Operation, value: str | None = None) -> None:
         """Remove an operation whose first output equals `value` (by default its first input), keeping output names."""
         value, result = value or operation.inputs[0], operation.outputs[0]
-        source = self.producer(value)
+        source, grids = self.producer(value), self.annotations.grids
+        if both := [*grids.get(value, ()), *grids.get(result, ())]:  # either name may be the one that stays
+            self.annotations.grids = grids | {value: both, result: both}
         if not self.is_output(result):
             self.replace_uses(result, value)
             self.remove(operation)

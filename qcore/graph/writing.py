@@ -89,10 +89,15 @@ def is_sealed(path: Path) -> bool:
     return _SEAL_PROPERTY.encode() in seal and seal == _seal(memoryview(path.read_bytes())[:-size])
 
 
+def properties(graph: Graph) -> dict[str, str]:
+    """The model's metadata properties."""
+    return {item.key: item.value for item in onnx.ModelProto.FromString(graph.envelope).metadata_props}
+
+
 def set_property(graph: Graph, key: str, value: str) -> None:
     """Set one of the model's metadata properties."""
     model = onnx.ModelProto.FromString(graph.envelope)
-    onnx.helper.set_model_props(model, {item.key: item.value for item in model.metadata_props} | {key: value})
+    onnx.helper.set_model_props(model, properties(graph) | {key: value})
     graph.envelope = model.SerializeToString()
 
 

@@ -14,9 +14,9 @@ from tqdm import tqdm
 from qcore.errors import InputError
 from qcore.execute.executor import Executor, Watch
 from qcore.execute.precision import full_precision
-from qcore.execute.probe import probe
+from qcore.execute.probe import made_up_feed, probe
 from qcore.execute.processes import ProcessGroup
-from qcore.execute.samples import Samples
+from qcore.execute.samples import Feed, Samples
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueInfo
 from qcore.graph.paging import check_unchanged
@@ -93,7 +93,7 @@ class Job:
     unusual: set[int] = field(default_factory=set)
     #: The numbers of those that are many times larger than the rest. Some are always held out.
     odd: set[int] = field(default_factory=set)
-    #: The graph before the passes that rewrite it, if they changed what it computes. Outputs are judged against it.
+    #: The model as it was given, if passes have changed what it computes in float. Outputs are judged against it.
     original: Graph | None = None
     #: The same if they added operations, which the float model that the file is timed against must not pay for.
     baseline: Graph | None = None
@@ -129,6 +129,12 @@ class Job:
         """A new executor of the graph, with the config or in float."""
         return Executor(self.graph, self.config if quantized else None, registry=self.registry, device=self.device)
 
+    def as_given(self) -> Graph:
+        """The graph that gives the right outputs: the `original` if there is one, unless the model was ended early."""
+        if self.original and self.original.outputs.keys() == self.graph.outputs.keys():
+            return self.original
+        return self.graph
+
     def progress(self, items: Iterable[T], description: str) -> tqdm[T]:
         """Iterate behind a progress bar on a terminal. Off one, a long command logs the share done and time left."""
         return bar(items, description, quiet=not self.team.leads)
@@ -154,6 +160,7 @@ class Job:
     def value_info(self) -> dict[str, ValueInfo]:
         """The type and shape of each value on the first samples; without samples, those of the constants.
 
+        A source that was quantized already is placed without samples, and so is run on a made-up one.
         It walks the graph to see whether they still hold, so ask once, outside any loop over operations.
         """
         operations, shapes = self.graph.walk(), [tensor.shape for tensor in self.graph.constants.values()]
@@ -163,7 +170,9 @@ class Job:
             feeds = self.data and self.data.subset(
                 _BRANCH_SAMPLES if any(operation.bodies for operation in operations) else 1
             )
-            batches = zip(feeds, feeds.sizes, strict=True) if feeds else ()
+            batches: Iterable[tuple[Feed, int]] = zip(feeds, feeds.sizes, strict=True) if feeds else ()
+            if not feeds and self.graph.annotations.grids:
+                batches = [(made_up_feed(self.graph), 1)]
             self._probed = state, probe(self.executor(quantized=False), batches)
         return self._probed[1]
 
@@ -240,7 +249,7 @@ class Job:
         before = Executor(original, registry=self.registry, device=self.device)
         errors = compare(before, self.executor(quantized=False), self.held_out().subset(1), outputs)
         if (least := min((sqnr.worst for sqnr in errors.values()), default=EXACT_DB)) < _SAME_FUNCTION_DB:
-            self.original = original
+            self.original = self.original or original
             passes = ", ".join(self.history[done:])
             self.notes.append(f"After {passes} the float model has {least:.1f} dB; the figures include that error.")
 

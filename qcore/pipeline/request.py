@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -77,5 +77,7 @@ class Request:
     def of(cls, model: Any, data: Any, settings: Mapping[str, Any]) -> Request:
         """From the keywords of a call."""
         own = {name: value for name, value in settings.items() if name in cls.keywords()}
+        if isinstance(own.get("passes"), Iterator):  # they may be read twice
+            own["passes"] = list(own["passes"])
         others = {name: value for name, value in settings.items() if name not in own}
         return cls(model, data, **own, frontend_options=others)

@@ -52,7 +52,7 @@ def start(model: Any, data: Any = None, **settings: Any) -> Job:
     resolved = resolve(request)
     _refuse_early(request, resolved)
     with working_on("reading the model and the samples"):
-        job = _load(request, resolved)
+        job, resolved = _load(request, resolved)
         _set_up(job, request, resolved)
     return job
 
@@ -80,8 +80,8 @@ def _refuse_early(request: Request, resolved: Resolved) -> None:
         resolved.writer.validate(resolved.earlier or request.model, request.data, resolved.recipe)
 
 
-def _load(request: Request, resolved: Resolved) -> Job:
-    """A job with its graph and its samples."""
+def _load(request: Request, resolved: Resolved) -> tuple[Job, Resolved]:
+    """A job with its graph and its samples; and the choices again, as a model may bring its own default recipe."""
     registry, device = resolved.registry, _device(request.device, request.distributed)
     # A frontend may take an example from the data, which a generator must then give again.
     data, preview = itertools.tee(request.data) if isinstance(request.data, Iterator) else (request.data, request.data)
@@ -101,6 +101,9 @@ def _load(request: Request, resolved: Resolved) -> Job:
         if isinstance(step, Validating):
             step.validate(job)
         step.run(job)
+    if job.graph.annotations.recipe and request.recipe is None and not resolved.earlier:
+        resolved = resolve(replace(request, recipe=job.graph.annotations.recipe))
+        job.recipe = resolved.recipe
     check_rules(job.graph, resolved.new_rules)
     job.executor(quantized=False).check()
     if data is not None:
@@ -111,7 +114,7 @@ def _load(request: Request, resolved: Resolved) -> Job:
         checks.check_finite(job)
     if data is not None:
         _try_samples(job)
-    return job
+    return job, resolved
 
 
 def _read_samples(job: Job, data: Any, request: Request) -> None:

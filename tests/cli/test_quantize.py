@@ -84,10 +84,10 @@ def test_an_interrupted_export_leaves_the_earlier_output_and_nothing_else(monkey
     assert (tmp_path / "out.onnx").read_bytes() == b"earlier"
 
 
-def test_its_own_output_is_refused_as_already_quantized(capsys):
-    assert main(COMMAND) == 0
-    assert main(["quantize", "out.onnx", "--recipe", "w8", "-o", "again.onnx"]) == 2
-    assert "already quantized" in capsys.readouterr().err
+def test_its_own_output_is_rounded_again_only_with_a_warning(capsys):
+    assert main([*COMMAND, "--recipe", "w8"]) == 0
+    assert main(["quantize", "out.onnx", "--recipe", "w8", "-o", "again.onnx"]) == 0
+    assert "Warning: the model is already quantized" in capsys.readouterr().out
 
 
 def test_a_large_output_keeps_its_weights_beside_it_and_can_be_moved(net, monkeypatch, tmp_path):

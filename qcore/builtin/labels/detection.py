@@ -12,13 +12,14 @@ from torch import Tensor
 
 from qcore.accuracy.metrics.boxes import Boxes
 from qcore.accuracy.metrics.detections import Candidates, suppress
-from qcore.builtin.labels.names import classes_file, classes_named, folded, listed_names, model_names, model_properties
+from qcore.builtin.labels.names import classes_file, classes_named, folded, listed_names, model_names
 from qcore.builtin.labels.precision import Matches, joined, match, mean_average_precision
 from qcore.builtin.labels.scoring import Outcome
 from qcore.builtin.labels.yolo import Box, Pairs, pair_files, read_boxes
 from qcore.builtin.readers.frames import Frame
 from qcore.errors import InputError
 from qcore.execute.padding import are_batched, by_sample
+from qcore.graph.writing import properties
 from qcore.pipeline.job import Job
 from qcore.pipeline.metric import Values
 from qcore.pipeline.requirement import Requirement
@@ -48,7 +49,7 @@ class Detection:
         boxes = requirement.metric
         assert isinstance(boxes, Boxes)
         pairs = pair_files(labels, data)
-        objects = read_boxes(pairs.files, has_keypoints="kpt_shape" in model_properties(job.graph))
+        objects = read_boxes(pairs.files, has_keypoints="kpt_shape" in properties(job.graph))
         if not any(objects.values()):
             raise InputError(f'the label files in "{pairs.labels}" hold no object, so there is no mAP')
         objects = _in_models_classes(objects, pairs, model_names(job.graph))

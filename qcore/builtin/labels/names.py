@@ -12,10 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from qcore.files import read_lines
 from qcore.graph.graph import Graph
+from qcore.graph.writing import properties
 
 CLASSES_FILE = "classes.txt"
 #: The keys of Ultralytics, transformers and timm.
@@ -39,10 +38,6 @@ def listed_names(path: Path) -> list[str]:
     return [line.strip() for _, line in read_lines(path, "list of classes") if line.strip()]
 
 
-def model_properties(graph: Graph) -> dict[str, str]:
-    return {entry.key: entry.value for entry in onnx.ModelProto.FromString(graph.envelope).metadata_props}
-
-
 def model_names(graph: Graph) -> list[str]:
     """In the order of the classes; empty if the model does not say."""
     for table in _tables(graph):
@@ -56,8 +51,7 @@ def model_names(graph: Graph) -> list[str]:
 
 def _tables(graph: Graph) -> Iterator[Any]:
     """What the metadata and the config hold under the usual keys. They are another tool's, so any may be of no use."""
-    properties = model_properties(graph)
-    for text in filter(None, map(properties.get, _KEYS)):
+    for text in filter(None, map(properties(graph).get, _KEYS)):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             yield ast.literal_eval(text.strip())  # Ultralytics writes a dict as Python prints it
     with suppress(OSError, ValueError):

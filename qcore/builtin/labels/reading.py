@@ -66,7 +66,7 @@ class ReadLabels:
         task = _task(replace(job, data=first), path, data)
         # The photos that --samples keeps from a quantizing run are the best to score on.
         limit = None if job.recipe.quantizes else request.samples
-        job.scorer = PhotoScorer(task, job.graph.copy(), request.images, limit)
+        job.scorer = PhotoScorer(task, job.as_given().copy(), request.images, limit)
 
 
 def _folder_of_photos(request: Request, job: Job) -> Path:

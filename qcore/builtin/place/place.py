@@ -42,6 +42,13 @@ class Place:
     """
 
     def validate(self, job: Job) -> None:
+        if "keep-scales" in job.recipe.passes:
+            return
+        if job.graph.annotations.weight_grids:
+            job.warnings.append(
+                f'the model is already quantized, and the recipe "{job.recipe.name}" rounds it again with new scales; '
+                "leave --recipe out to keep its own"
+            )
         formats = [job.recipe.activations, *(requested.activations for requested in job.requested_formats().values())]
         if job.data is None and any(format.quantize and not format.dynamic for format in formats):
             raise InputError(f'the recipe "{job.recipe.name}" needs samples; give them with --data')

@@ -15,11 +15,13 @@ from qcore.builtin.onnxruntime.verify.inspection import inspect_file
 from qcore.builtin.onnxruntime.verify.model import QuantizedFile
 from qcore.builtin.verify.dumps import compare_dumps, describe_gap
 from qcore.errors import InputError
+from qcore.execute.executor import Executor
 from qcore.execute.precision import full_precision
 from qcore.execute.reading import read_samples
 from qcore.execute.samples import Samples
 from qcore.execute.screening import screen
 from qcore.files import files_in
+from qcore.onnx.refusals import is_quantized
 from qcore.onnx.runner import OnnxRunner
 from qcore.pipeline import saved, stages
 from qcore.pipeline.backend import (
@@ -152,6 +154,8 @@ class _Checks:
         job = self.job
         try:
             parsed = QuantizedFile(self.file.path, job.graph.custom_ops, job.registry)
+            if job.original and not is_quantized(parsed.graph):
+                raise InputError(f'the model is already quantized, and "{self.file.path}" is not; give that one first')
             parsed.check_interface(job.graph)
             runner = OnnxRunner(self.file)
             source = source or stages.finish(job).export(scratch / "float.onnx", measure=False).path
@@ -183,7 +187,8 @@ class _Checks:
 
     def _measure(self, runner: Runner) -> None:
         samples = runner.accepted(self.job.samples)
-        reference: Run = self._in_onnxruntime[0].run if self._in_onnxruntime else self.job.executor(quantized=False).run
+        given = Executor(self.job.as_given(), registry=self.job.registry, device=self.job.device)
+        reference: Run = self._in_onnxruntime[0].run if self._in_onnxruntime else given.run
         evaluation = self._evaluator.measure(runner.run, reference, samples)
         if self.job.scorer:
             labels = self.job.scorer.score(self.job, runner.run)

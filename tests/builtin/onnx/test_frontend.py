@@ -108,13 +108,12 @@ def test_an_opset_out_of_range_is_refused(opset, message):
 @pytest.mark.parametrize(
     "body",
     [
-        "w = DequantizeLinear(q, s) y = MatMul(x, w)",
+        "c = QuantizeLinear(x, s) y = DequantizeLinear(c, s)",
+        "y = QLinearMatMul(x, s, q, q, s, q, s, q)",
         "c, k, z = DynamicQuantizeLinear(x) y = MatMulInteger(c, q)",
-        "c = Cast<to = 1>(q) w = Mul(c, s) y = MatMul(x, w)",
-        "c = Cast<to = 1>(q) m = Mul(c, s) w = Transpose(m) y = MatMul(x, w)",
     ],
 )
-def test_a_quantized_model_is_refused(body):
+def test_a_quantized_model_without_weights_to_decode_is_refused(body):
     with pytest.raises(InputError, match="already quantized"):
         load(parse("g (float[1, 1] x) => (y) <int8[1, 1] q = {3}, float s = {2}> {" + body + "}"))
 

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 
 import qcore
+from qcore.execute import made_up_feed
 from qcore.onnx import with_fixed_shapes
 from qcore_targets.inspection.partitions import Partitioning
 from qcore_targets.inspection.remedies import Flags, Remedies, find_remedies, for_chip
 from qcore_targets.inspection.summary import open_shapes
 
-#: The size of an axis that nothing fixes. Strides of up to 128 divide it.
-_ANY_SIZE = 128
 _BEFORE_STEP_BACK = "That is before step-back, which may move layers if the samples show that accuracy needs it."
 
 
@@ -66,18 +65,10 @@ def _placed(model: Any, data: Any, loaded: qcore.Graph, settings: dict[str, Any]
 
 
 def _made_up_sample(graph: qcore.Graph, settings: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """Placement asks only for the types and shapes of values, so any numbers will do."""
     if (images := settings.get("images")) and images.input_shape:
         bare = {"extends": "none", "passes": {"fix-shapes": {"input_shape": images.input_shape}}}
         graph = with_fixed_shapes(qcore.quantize(graph, recipe=bare, registry=settings.get("registry")).graph)
-    generator, sample = torch.Generator().manual_seed(0), {}
-    for name, kind in graph.inputs.items():
-        if kind.dtype is None or kind.shape is None:
-            raise qcore.InputError(f'no sample can be made up for "{name}", which is {kind}; give one with --data')
-        shape = [size if isinstance(size, int) else _ANY_SIZE if axis else 1 for axis, size in enumerate(kind.shape)]
-        values = torch.rand(shape, generator=generator) if kind.dtype.is_floating_point else torch.ones(shape)
-        sample[name] = values.to(kind.dtype)
-    return sample
+    return made_up_feed(graph)
 
 
 @contextmanager

@@ -12,13 +12,13 @@ from qcore.builtin.onnx.frontend.functions import inline_functions
 from qcore.graph.graph import Graph
 from qcore.graph.reading import from_onnx
 from qcore.onnx.parsing import parse_model
-from qcore.onnx.refusals import check_float_weights, check_model
+from qcore.onnx.refusals import check_model, check_weights
 from qcore.onnx.weights import WeightReader
 
 
 @dataclass(frozen=True)
 class OnnxFrontend:
-    """Read a float ONNX model from a file or a ModelProto.
+    """Read an ONNX model from a file or a ModelProto: a float one, or a Q/DQ one for the pass `lift`.
 
     A ModelProto is left unchanged. The opset must be 7 or newer, and one below 13 is converted to 13.
 
@@ -39,8 +39,7 @@ class OnnxFrontend:
     - A checkpoint (.pt, .pth, .ckpt, .safetensors), another runtime's model, or an archive. A .pt2 or .py file needs
       qcore-fxfront.
     - An opset below 7, or newer than the installed `onnx` knows.
-    - A model that is quantized already: one with Q/DQ or integer operators, with 8-bit weights behind Cast and Mul, or
-      from any recipe but `float`.
+    - A model that is quantized in another form than Q/DQ, with operators such as QLinearConv or MatMulInteger.
     - A weights file that is missing, short, or outside the model's folder.
     - A cycle, a value that is undefined or defined twice, or a function that calls itself.
     """
@@ -55,7 +54,7 @@ class OnnxFrontend:
         check_model(model, subject)
         weights = WeightReader(path)
         graph = from_onnx(*inline_functions(model, weights.read, subject))
-        check_float_weights(graph, subject)
+        check_weights(graph, subject)
         graph.sources = (path.absolute(), *weights.files) if path else ()
         graph.source_bytes = sum(file.stat().st_size for file in set(graph.sources))
         return graph

@@ -86,6 +86,8 @@ def scale_into_matmul(at: Rewriter, operation: Operation) -> bool:
     if not operands or operands[1].numel() != 1 or not operands[1].is_floating_point():
         return False
     scaled, factor = operands[0], operands[1].reshape(())
+    if scaled in graph.annotations.grids:  # the values before it would leave the grids that the source has for them
+        return False
     if operands[1].ndim > (at.shapes.rank(scaled) or 0) or (operation.kind == "Div" and scaled != operation.inputs[0]):
         return False
     value, places = scaled, []
