@@ -63,7 +63,7 @@ def require(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:  # soundfile raises the latter without its C library
-        package = module.partition(".")[0]
+        package = "pyyaml" if module == "yaml" else module.partition(".")[0]
         raise InputError(
             f'reading this data needs "pip install {package}", or the extra "{extra}" ({first_line(error)})'
         ) from error

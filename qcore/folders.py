@@ -21,6 +21,7 @@ TEXT = re.compile(r".*\.(txt|jsonl)", re.IGNORECASE)
 CSV = re.compile(r".*\.[ct]sv", re.IGNORECASE)
 PARQUET = re.compile(r".*\.(parquet|pq)", re.IGNORECASE)
 SAFETENSORS = re.compile(r".*\.safetensors", re.IGNORECASE)
+_YAML = re.compile(r".*\.ya?ml", re.IGNORECASE)
 #: What comes with a data set, and is none of its samples.
 _ABOUT = re.compile(r"(licen[cs]e|readme|notice|copying|requirements)\.txt", re.IGNORECASE)
 #: What qcore's own runs may leave among the data: the checkpoints of passes, and the folder of `analyze --dump`.
@@ -35,6 +36,11 @@ def count_files(source: object, kind: re.Pattern[str]) -> int:
     path = Path(source).expanduser()
     names = (name for _, names in _walk(path, []) for name in names) if path.is_dir() else [path.name]
     return sum(1 for name in names if kind.fullmatch(name))
+
+
+def is_dataset(source: object) -> bool:
+    """Whether it is the path of a YAML file, which describes a data set."""
+    return isinstance(source, str | os.PathLike) and bool(_YAML.fullmatch(str(source))) and not Path(source).is_dir()
 
 
 def list_files(path: Path, kind: re.Pattern[str], notes: list[str]) -> list[Path]:

@@ -7,6 +7,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from qcore.folders import is_dataset
+
 OTHER_MODELS = "what an installed frontend reads. A .py or .pt2 model can run code: give only one that you trust"
 
 
@@ -26,7 +28,7 @@ def _count(text: str) -> int:
 def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
     """The flags that say where the samples are, and how to read them."""
     group = parser.add_argument_group("samples")
-    forms = "a file or folder of arrays, images, audio or tables; or FILE.py:function"
+    forms = "a file or folder of arrays, images, audio or tables; a data set's YAML file; or FILE.py:function"
     group.add_argument("--data", metavar="PATH", required=required, help=forms)
     group.add_argument("--reader", metavar="NAME[:key=value,…]", help="default: the one that is surest of the data")
     group.add_argument("--samples", metavar="N", type=_count, help="use a seeded spread of N samples")
@@ -39,7 +41,12 @@ def add_data_arguments(parser: argparse.ArgumentParser, *, required: bool = Fals
             flag, type=_numbers, nargs="+", metavar="X", help="one value or one a channel, on pixels in 0..1"
         )
     group.add_argument("--bgr", action="store_true", help="the model takes blue first")
-    group.add_argument("--resize", type=str.lower, choices=["crop", "stretch", "letterbox"], help="default: crop")
+    group.add_argument(
+        "--resize",
+        type=str.lower,
+        choices=["crop", "stretch", "letterbox"],
+        help="default: crop; for Ultralytics, letterbox",
+    )
     group.add_argument(
         "--input-shape", type=_numbers, nargs="+", metavar="N", help="where the model leaves it open: 3,224,224"
     )
@@ -65,8 +72,14 @@ def add_judge_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_labels_argument(parser: argparse.ArgumentParser) -> None:
     """`--labels`, for a command that measures the file that it writes or is given."""
-    about = "also give top-1 or mAP, from a folder of photos for each class, or from YOLO's label files"
+    about = "also give top-1 or mAP, from a folder of photos for each class, or YOLO's label files or YAML file"
     parser.add_argument("--labels", metavar="PATH", help=about)
+
+
+def labels_setting(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keyword `labels`. A data set's YAML file gives those as well as the samples."""
+    is_implied = arguments.labels is None and is_dataset(arguments.data)
+    return {"labels": arguments.data if is_implied else arguments.labels}
 
 
 def add_outputs_argument(parser: argparse.ArgumentParser) -> None:

@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from qcore.cli.arguments import add_job_arguments, add_labels_argument, job_settings
+from qcore.cli.arguments import add_job_arguments, add_labels_argument, job_settings, labels_setting
 from qcore.plugin.registry import Registry
 
 
@@ -57,7 +57,7 @@ class Quantize:
 
     def _settings(self, arguments: argparse.Namespace, registry: Registry) -> dict[str, Any]:
         own = {"min_sqnr": arguments.min_sqnr, "distributed": _under_torchrun(), "registry": registry}
-        return job_settings(arguments) | {"labels": arguments.labels} | own
+        return job_settings(arguments) | labels_setting(arguments) | own
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
         from qcore.pipeline import saved, stages

@@ -19,6 +19,7 @@ from qcore.cli.arguments import (
     add_labels_argument,
     add_outputs_argument,
     data_settings,
+    labels_setting,
 )
 from qcore.errors import InputError, listing
 from qcore.plugin.registry import Registry
@@ -115,8 +116,9 @@ class Verify:
 
         from qcore.builtin.verify.report import verify
 
-        plain = ("min_sqnr", "outputs", "judge", "labels", "backend", "frontend", "custom_ops", "dumps")
-        settings = {name: getattr(arguments, name) for name in plain} | data_settings(arguments)
+        plain = ("min_sqnr", "outputs", "judge", "backend", "frontend", "custom_ops", "dumps")
+        settings = {name: getattr(arguments, name) for name in plain}
+        settings |= data_settings(arguments) | labels_setting(arguments)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             report = verify(arguments.model, arguments.quantized, arguments.data, registry=registry, **settings)
         print(json.dumps(report, indent=2) if arguments.json else "\n".join(_summarize(report, arguments.verbose)))

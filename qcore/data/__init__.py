@@ -2,6 +2,7 @@
 
 from qcore.data.pixels import read_images
 from qcore.data.sound import audio_length, read_audio
+from qcore.data.ultralytics import Ultralytics
 from qcore.execute.padding import has_mask, real_rows, without_padding
 from qcore.execute.samples import spread
 from qcore.folders import AUDIO, IMAGES, TEXT, count_files, list_files
@@ -11,6 +12,7 @@ __all__ = [
     "AUDIO",
     "IMAGES",
     "TEXT",
+    "Ultralytics",
     "audio_length",
     "count_files",
     "has_mask",

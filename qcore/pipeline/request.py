@@ -40,7 +40,7 @@ class Request:
     min_sqnr: float | None = None
     #: The metrics of some outputs, by pattern.
     judge: Mapping[str, str] | Iterable[str] = ()
-    #: A folder of labels, on which the written file and the float model are scored.
+    #: A folder of labels or a data set's YAML file, on which the written file and the float model are scored.
     labels: str | os.PathLike[str] | None = None
     #: Use a seeded spread of this many samples.
     samples: int | None = None

@@ -10,8 +10,10 @@ from pathlib import Path
 import torch
 
 import qcore
+from qcore.data import Ultralytics
 from qcore.errors import listing
 from qcore.pipeline import WrittenFile
+from qcore_litert import ultralytics
 from qcore_litert.file.flatbuffer import serialize
 from qcore_litert.file.program import Program, Tensor
 from qcore_litert.lowering.interface import Interface, lower
@@ -30,21 +32,38 @@ class LiteRt:
     split_outputs: bool = False
     #: Take and give images as [batch, height, width, channels]. False keeps the model's layout, at a Transpose each.
     channels_last: bool = True
+    #: Write a model of Ultralytics' as their loader needs it: with its metadata, and boxes and keypoints from 0 to 1.
+    #: That holds for float outputs that are not split.
+    ultralytics: bool = True
 
     @property
     def target(self) -> LiteRtTarget:
-        return LiteRtTarget.of(**vars(self))
+        return LiteRtTarget.of(
+            integer_io=self.integer_io, channels_last=self.channels_last, split_outputs=self.split_outputs
+        )
 
     def write(self, graph: qcore.Graph, config: qcore.QuantConfig, path: Path, registry: qcore.Registry) -> list[str]:
         program, interface = lower(graph, config, self.target, registry)
-        path.write_bytes(serialize(program, asdict(interface)))
+        theirs, remarks = self._adapt_to_ultralytics(graph, program)
+        content = serialize(program, asdict(interface))
+        path.write_bytes(ultralytics.with_metadata(content, theirs) if theirs else content)
         notes = [f"Input {_describe(tensor, interface)}" for tensor in program.inputs]
         notes += [f"Output {_describe(tensor, interface)}" for tensor in program.outputs]
         for name, (axis, parts) in interface.parts.items():
             notes.append(f'The model\'s "{name}" is {" and ".join(parts)}, joined along its axis {axis}.')
             if order := interface.orders.get(name):
                 notes[-1] += f" It has their slices in the order {listing(map(str, order), 16)}."
-        return [*notes, *self._operators(program)]
+        return [*notes, *remarks, *self._operators(program)]
+
+    def _adapt_to_ultralytics(self, graph: qcore.Graph, program: Program) -> tuple[Ultralytics | None, list[str]]:
+        """The metadata for their loader, if the file is to have any; and what the user should know of that."""
+        theirs = ultralytics.for_loader(graph, program) if self.ultralytics else None
+        if theirs is None or not (self.split_outputs or ultralytics.has_pixels(theirs, program)):
+            return theirs, []
+        if self.integer_io or self.split_outputs:
+            return None, ["Boxes stay in pixels. Ultralytics reads only a file without integer_io and split_outputs."]
+        ultralytics.divide_boxes(theirs, program)
+        return theirs, ["Boxes are from 0 to 1, for Ultralytics; --backend litert:ultralytics=false keeps pixels."]
 
     def _operators(self, program: Program) -> list[str]:
         operators = [operator for part in program.walk() for operator in part.operators]
@@ -63,7 +82,7 @@ class LiteRt:
 
     def open_float(self, file: WrittenFile, scratch: Path) -> qcore.Runner:
         """The graph is prepared again, as float kernels are fastest on other operators than integer ones."""
-        plain, path = LiteRt(channels_last=self.channels_last), scratch / "float.tflite"
+        plain, path = LiteRt(channels_last=self.channels_last, ultralytics=self.ultralytics), scratch / "float.tflite"
         prepared = qcore.quantize(file.graph, recipe="float", backend="litert", registry=file.registry).graph
         plain.write(prepared, qcore.QuantConfig(), path, file.registry)
         return LiteRunner(replace(file, path=path))

@@ -15,10 +15,12 @@ from qcore.accuracy.metrics.detections import Candidates, suppress
 from qcore.builtin.labels.names import classes_file, classes_named, folded, listed_names, model_names
 from qcore.builtin.labels.precision import Matches, joined, match, mean_average_precision
 from qcore.builtin.labels.scoring import Outcome
-from qcore.builtin.labels.yolo import Box, Pairs, pair_files, read_boxes
+from qcore.builtin.labels.yolo import Box, Pairs, pair_files, pair_listed, read_boxes
+from qcore.builtin.readers.datasets import Dataset
 from qcore.builtin.readers.frames import Frame
 from qcore.errors import InputError
 from qcore.execute.padding import are_batched, by_sample
+from qcore.folders import is_dataset
 from qcore.graph.writing import properties
 from qcore.pipeline.job import Job
 from qcore.pipeline.metric import Values
@@ -48,12 +50,19 @@ class Detection:
     def read(cls, job: Job, requirement: Requirement, labels: Path, data: Path) -> Detection:
         boxes = requirement.metric
         assert isinstance(boxes, Boxes)
-        pairs = pair_files(labels, data)
+        if is_dataset(labels):
+            dataset = Dataset.read(labels)
+            split = dataset.first_present("val", "test", "train")
+            pairs, listed = pair_listed(dataset.photos(split), labels), dataset.names
+            notes = [f'the photos are from "{split}"']
+        else:
+            pairs = pair_files(labels, data)
+            listed = _listed_beside(pairs.labels) if model_names(job.graph) else {}
+            notes = [] if pairs.photos.samefile(data) else [f'the photos are those in "{pairs.photos}"']
         objects = read_boxes(pairs.files, has_keypoints="kpt_shape" in properties(job.graph))
         if not any(objects.values()):
             raise InputError(f'the label files in "{pairs.labels}" hold no object, so there is no mAP')
-        objects = _in_models_classes(objects, pairs, model_names(job.graph))
-        notes = [] if pairs.photos.samefile(data) else [f'the photos are those in "{pairs.photos}"']
+        objects = _in_models_classes(objects, pairs, listed, model_names(job.graph))
         if unlabelled := sum(file is None for file in pairs.files.values()):
             notes.append(f"{unlabelled:,} of {len(objects):,} photos have no label file, and count as empty")
         task = cls(requirement, boxes, objects, notes, list(objects))
@@ -137,13 +146,19 @@ def _visible(corners: Tensor, frame: Frame) -> Tensor:
     return corners.clamp(corners.new_tensor(low * 2), corners.new_tensor(high * 2))
 
 
-def _in_models_classes(objects: dict[Path, list[Box]], pairs: Pairs, names: list[str]) -> dict[Path, list[Box]]:
-    """A labelling tool's classes.txt may have the model's names in another order."""
+def _listed_beside(labels: Path) -> dict[int, str]:
+    """The names in a labelling tool's classes.txt."""
+    path = classes_file(labels)
+    if not path and folded(labels.name) == "labels":  # Label Studio leaves it beside that folder
+        path = classes_file(labels.parent)
+    return dict(enumerate(listed_names(path))) if path else {}
+
+
+def _in_models_classes(
+    objects: dict[Path, list[Box]], pairs: Pairs, listed: dict[int, str], names: list[str]
+) -> dict[Path, list[Box]]:
+    """The labels may be `listed` with the model's names in another order."""
     numbers = {box.number for boxes in objects.values() for box in boxes}
-    path = classes_file(pairs.labels)
-    if not path and folded(pairs.labels.name) == "labels":  # Label Studio leaves it beside that folder
-        path = classes_file(pairs.labels.parent)
-    listed = dict(enumerate(listed_names(path))) if names and path else {}
     classes = classes_named(listed.values(), names)
     if all(listed.get(number) in classes for number in numbers):
         return {

@@ -68,6 +68,16 @@ def pair_files(given: Path, data: Path) -> Pairs:
     return Pairs(photos, labels, paired)
 
 
+def pair_listed(photos: Sequence[Path], dataset: Path) -> Pairs:
+    """For a data set's photos. Each one's file is under `labels` in place of `images`, or else beside it."""
+    folders = {folder: _twin(folder, "images", "labels") or folder for folder in {photo.parent for photo in photos}}
+    wanted = {photo: folders[photo.parent] / f"{photo.stem}.txt" for photo in photos}
+    files = {photo: file if file.is_file() else None for photo, file in wanted.items()}
+    if not any(files.values()):
+        raise InputError(f'no photo of "{dataset}" has a label file, such as "{wanted[photos[0]]}"')
+    return Pairs(photos[0].parent, wanted[photos[0]].parent, files)
+
+
 def _twin(folder: Path, name: str, other: str) -> Path | None:
     """The folder with `other` for the last `name` in its path, if there is one."""
     parts = list(folder.absolute().parts)

@@ -29,7 +29,7 @@ import os
 import re
 from functools import partial
 
-from qcore.folders import ARRAYS, AUDIO, CSV, IMAGES, PARQUET, SAFETENSORS, TENSORS, count_files
+from qcore.folders import ARRAYS, AUDIO, CSV, IMAGES, PARQUET, SAFETENSORS, TENSORS, count_files, is_dataset
 from qcore.plugin.entries import ReaderEntry
 from qcore.plugin.hookspecs import hookimpl
 from qcore.plugin.usercode import is_reference
@@ -69,6 +69,7 @@ def qcore_readers() -> list[ReaderEntry]:
     return [
         ReaderEntry("arrays", f"{__name__}.npy:ArrayReader", _has_arrays),
         ReaderEntry("images", f"{__name__}.images:ImageReader", _has_images),
+        ReaderEntry("dataset", f"{__name__}.datasets:DatasetReader", lambda source: 0.5 * is_dataset(source)),
         ReaderEntry("onnx-test-data", f"{__name__}.protos:OnnxTestDataReader", partial(_has, TENSORS, 0.35)),
         ReaderEntry("audio", f"{__name__}.audio:AudioReader", partial(_has, AUDIO, 0.26)),
         ReaderEntry("safetensors", f"{__name__}.safetensors:SafetensorsReader", partial(_has, SAFETENSORS, 0.24)),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -18,6 +18,7 @@ from qcore.data.chunks import Form, Origin
 from qcore.data.intake import Intake
 from qcore.data.pixels import read_images
 from qcore.data.shapes import Dims, lacks_batch
+from qcore.data.ultralytics import Ultralytics
 from qcore.errors import InputError, suggest
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples
@@ -37,19 +38,20 @@ class ImageOptions:
 
     `mean` and `std` have one value, or one for each channel in the order that the model gets them.
     `input_shape` gives sizes that the model leaves open: (height, width), or its shape with or without the batch.
+    Without `resize`, an image is cropped, or resized as Ultralytics does for a model of theirs.
     """
 
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     bgr: bool = False
-    resize: Resize = "crop"
+    resize: Resize | None = None
     input_shape: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
         for name in ("mean", "std", "input_shape"):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, (value,) if isinstance(value, Real) else tuple(value))
-        if self.resize not in get_args(Resize):
+        if self.resize and self.resize not in get_args(Resize):
             raise InputError(
                 f'there is no way to resize called "{self.resize}"{suggest(self.resize, get_args(Resize))}'
             )
@@ -86,6 +88,8 @@ class ImageReader:
       aspect, and `letterbox` pads with grey 114. All are bilinear, and leave an image of the right size alone.
     - `--input-shape` gives sizes that the model leaves open, as `224,224`, `3,224,224` or `1,3,224,224`. With one side
       open the aspect is kept. With both open the images must be of one size.
+    - A model whose metadata names Ultralytics as its author gets their defaults: `imgsz` for open sizes, and
+      `letterbox`. Their classifiers get `crop`, and RT-DETR `stretch`.
     """
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
@@ -105,14 +109,18 @@ def _take_images(intake: Intake, files: Sequence[Path]) -> dict[Path, Frame]:
     request = intake.request
     options = request.images or ImageOptions()
     name, kind = intake.only_input("images")
-    layout = _layout(name, kind, options.input_shape)
+    layout, theirs = _layout(name, kind, options.input_shape), Ultralytics.of(request.graph)
+    if theirs and theirs.size and not (layout.height or layout.width):
+        layout = _layout(name, kind, theirs.size)
+    resize = options.resize or (theirs.resize if theirs else "crop")
+    options = replace(options, resize=resize)
     _check(options, name, kind, layout)
     intake.notes.append(_describe(options, kind, layout))
     decoded: dict[Path, Array] = {}
     frames: dict[Path, Frame] = {}
     for file, image in read_images(files, request.limit or len(files), intake.notes, layout.channels):
         decoded[file] = _as_sample(intake, image, options, kind, layout)
-        frames[file] = frame_of(image.size, (layout.height, layout.width), options.resize)
+        frames[file] = frame_of(image.size, (layout.height, layout.width), resize)
         if not (layout.height or layout.width) and decoded[file].shape != next(iter(decoded.values())).shape:
             raise InputError(
                 f'input "{name}" leaves the image size open and the images differ in size; '
@@ -180,7 +188,7 @@ def _as_sample(intake: Intake, image: Image, options: ImageOptions, kind: ValueT
     """The image as a sample. It waits as bytes, a quarter of the size, and is normalized when read."""
     from qcore.builtin.readers.resizing import resized_pixels  # it needs Pillow
 
-    pixels = resized_pixels(image, layout.channels, (layout.height, layout.width), options.resize)
+    pixels = resized_pixels(image, layout.channels, (layout.height, layout.width), str(options.resize))
     kept = stored(in_memory(pixels), intake.store)
     order = ["NHWC".index(axis) for axis in layout.axes]
     shape = tuple((1, *pixels.shape)[axis] for axis in order)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 #: For the endings that are most often mistaken for samples.
 _ADVICE = {
-    (".yaml", ".yml"): "YAML only describes a data set, so give the folder of samples that it names",
     (".gguf", ".imatrix"): "a model or an importance matrix holds no samples, so give calibration text, as .txt",
     (".onnx", ".tflite", ".qcore"): "a model holds no samples, so give examples of its inputs",
     (".pt", ".pth", ".pkl", ".pickle"): "pickles are never loaded, so save the arrays with numpy.savez",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from qcore.data.ultralytics import Ultralytics
 from qcore.errors import InputError
 from qcore.execute.reading import read_samples
 from qcore.onnx.fixed_shapes import choose_shapes, is_open
@@ -12,7 +13,10 @@ from qcore.pipeline.job import Job
 
 @dataclass(frozen=True)
 class FixShapes:
-    """Choose each size that the model leaves open: by the input shape, else by the largest sample, in a batch of 1."""
+    """Choose each size that the model leaves open: by the input shape, else by the largest sample, in a batch of 1.
+
+    Without either, a model of Ultralytics' gets its `imgsz`.
+    """
 
     #: What --input-shape gives: an input's shape with or without its batch, or an image's height and width.
     input_shape: tuple[int, ...] = ()
@@ -23,7 +27,8 @@ class FixShapes:
 
     def run(self, job: Job) -> None:
         graph = job.graph
-        shapes = choose_shapes(graph, _largest_sample(job), self.input_shape)
+        theirs = Ultralytics.of(graph) if job.data is None and not graph.annotations.fixed_shapes else None
+        shapes = choose_shapes(graph, _largest_sample(job), self.input_shape or (theirs.size if theirs else ()))
         opened = [f'"{name}" {shapes[name]}' for name, kind in graph.inputs.items() if is_open(kind.shape)]
         if opened:
             job.notes.append(f"Open sizes were fixed: {', '.join(opened)}; --input-shape chooses others.")

@@ -208,6 +208,7 @@ def _report(checks: _Checks, backend: Backend, device: dict[str, Any] | None) ->
     failures = [*(measurement.evaluation.failures() if measurement else ()), *findings.broken_rules]
     if device and (row := device["first_mismatch"]):
         failures.append(f'"{row["layer"]}" is the first layer that the device gets wrong: {describe_gap(row)}')
+    warnings = [*findings.warnings, *job.warnings, *samples.warnings, *screen(samples).warnings, *caveats]
     return {
         "runtime": measurement.runtime if measurement else "onnxruntime",
         "samples": samples.size,
@@ -217,7 +218,7 @@ def _report(checks: _Checks, backend: Backend, device: dict[str, Any] | None) ->
         "bytes_after": _size(checks.file.path, findings.files, backend),
         "broken_rules": list(findings.broken_rules),
         "notes": notes,
-        "warnings": [*findings.warnings, *samples.warnings, *screen(samples).warnings, *caveats],
+        "warnings": list(dict.fromkeys(warnings)),
         **findings.details,
         "failures": failures,
         **({"dumps": device} if device else {}),

@@ -11,6 +11,7 @@ from qcore.builtin.labels.precision import match, mean_average_precision
 from qcore.builtin.labels.yolo import Box, pair_files, read_boxes
 from qcore.builtin.readers.frames import frame_of
 from qcore.builtin.readers.resizing import resized_pixels
+from qcore.cli import main
 from qcore.graph.writing import set_property, write_onnx
 from qcore.testing import GraphBuilder
 
@@ -119,6 +120,20 @@ def test_classes_follow_their_names_and_must_be_the_models(tmp_path, listed):
         qcore.start(model, tmp_path / "images", labels=tmp_path / "labels")
     write(tmp_path, {listed: "dog\nbird\ncat\n"})
     assert scored(model, model, tmp_path)["float"]["map50"] == 100
+
+
+def test_a_data_sets_file_gives_samples_and_labels(tmp_path, capsys):
+    model = detector(tmp_path / "float.onnx", (24, 24, 8, 8, 0.9, 0), author="Ultralytics", names="['cat', 'no']")
+    dataset = "train: images/train\nval: images/val\nnames:\n  0: no\n  1: cat\n"
+    write(tmp_path, {"images/train/a.png": "", "images/val/b.png": "", "data.yaml": dataset})
+    command = ["verify", str(model), str(model), "--data", str(tmp_path / "data.yaml")]
+    assert main(command) == 0
+    assert "Warning: mAP was not measured: no photo of" in capsys.readouterr().out
+    with pytest.raises(qcore.InputError, match="has a label file"):
+        qcore.start(model, tmp_path / "images/train", labels=tmp_path / "data.yaml")
+    write(tmp_path, {"labels/val/b.txt": "1 0.375 0.25 0.125 0.25"})  # the model's box, once it is letterboxed
+    assert main(command) == 0
+    assert "mAP50-95 100.0 -> 100.0 (1 -> 1 of 1 objects found in 1 photo)" in capsys.readouterr().out
 
 
 def test_labels_that_the_float_model_never_finds_are_a_warning(tmp_path):

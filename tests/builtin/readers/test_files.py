@@ -226,7 +226,6 @@ def test_arrays_are_read_beside_any_number_of_recordings_or_tables(model, tmp_pa
 @pytest.mark.parametrize(
     ("name", "content", "advice"),
     [
-        ("data.yaml", b"train: images/train\n", "give the folder of samples that it names"),
         ("imatrix.gguf", b"GGUF\x03" + bytes(300), "importance matrix holds no samples, so give calibration text"),
         ("images.zip", b"PK\x05\x06" + bytes(18), "unpack it"),
         ("clip.mp4", b"ftyp", "give .npz, .npy or .safetensors arrays"),

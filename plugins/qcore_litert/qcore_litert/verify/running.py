@@ -12,6 +12,7 @@ import torch
 import qcore
 from qcore.onnx import FixedSizes
 from qcore_litert.lowering.layout import channels_last
+from qcore_litert.ultralytics import pixel_factors, read_metadata
 from qcore_litert.verify.reading import Array, LiteFile, invoke, open_interpreter
 
 Feed = Mapping[str, Any]
@@ -23,6 +24,7 @@ class Adapter:
         self.graph, self.file, self.executor = graph, file, executor
         self.interpreter = open_interpreter(file.content)
         self._parts = file.interface.parts if file.interface else {}
+        self._theirs = read_metadata(file.content)
         self._ports = self.interpreter.get_input_details()
         outputs = [part for name in graph.outputs for part in self._parts.get(name, (0, [name]))[1]]
         #: The model's name for each of the file's inputs and outputs, in the file's order.
@@ -118,6 +120,7 @@ class Adapter:
     def _run_piece(self, piece: Feed) -> dict[str, torch.Tensor]:
         results = zip(self.file.main.outputs, invoke(self.interpreter, self.encode(piece)), strict=True)
         given = dict(zip(self._outputs, (torch.tensor(self.file.decode(*result)) for result in results), strict=True))
+        given = {name: self._in_pixels(value) for name, value in given.items()}
         outputs = {}
         for name, shape in self._output_shapes(piece).items():
             axis, parts = self._parts.get(name, (0, [name]))
@@ -126,6 +129,12 @@ class Adapter:
                 whole = whole.index_select(axis, torch.tensor(order))
             outputs[name] = whole.to(self.graph.outputs[name].dtype or whole.dtype)
         return outputs
+
+    def _in_pixels(self, output: torch.Tensor) -> torch.Tensor:
+        """As Ultralytics' loader gives an output, if the file is for that."""
+        image = [int(size) for size in self._ports[0]["shape"]]
+        factors = pixel_factors(self._theirs, image, output.shape) if self._theirs and len(image) == 4 else None
+        return output if factors is None else output * factors
 
     def _in_model_layout(self, name: str, parts: dict[str, torch.Tensor], axis: int, shape: torch.Size) -> torch.Tensor:
         for orders in zip(*(self._orders(part, value.ndim) for part, value in parts.items()), strict=True):
