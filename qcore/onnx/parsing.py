@@ -13,6 +13,10 @@ from qcore.errors import InputError
 
 _PROTOBUF_BYTES = (2 << 30) - 1
 _FXFRONT = "the package qcore-fxfront"
+_SAVED_MODEL = (
+    'looks like a TensorFlow model; convert it with "python -m tf2onnx.convert --saved-model FOLDER --output '
+    'model.onnx"'
+)
 
 #: What a file that is no ONNX model is likely to be, by its ending.
 _ENDINGS = {
@@ -24,8 +28,24 @@ _ENDINGS = {
     (".bin", ".data", ".onnx_data"): "looks like weights without a graph; give the model's .onnx file",
     (".npz", ".npy"): "holds NumPy arrays, not a model; samples go after --data",
     (".ort",): "is in ONNX Runtime's own .ort format; give the .onnx file that it was made from",
-    (".pb", ".h5", ".keras", ".tflite"): "looks like a TensorFlow model; convert it to ONNX first",
-    (".gguf", ".mlmodel", ".caffemodel", ".pdmodel", ".engine", ".plan"): (
+    (".keras", ".h5", ".hdf5"): (
+        "is a Keras model; with tf2onnx installed, load it in Keras, call it once, and give the file that "
+        'model.export("model.onnx", format="onnx") writes'
+    ),
+    (".tflite",): (
+        'is a LiteRT model; convert it with "python -m tf2onnx.convert --tflite model.tflite --output model.onnx". '
+        "An int8 one then keeps its scales"
+    ),
+    (".pb",): _SAVED_MODEL,
+    (".pte",): (
+        "is an ExecuTorch program, from which there is no way back; give the PyTorch model that it was made from, as "
+        "the .pt2 file that torch.export.save writes"
+    ),
+    (".mlmodel", ".mlpackage", ".mlmodelc"): (
+        "is a Core ML model, which coremltools cannot turn into ONNX; give the PyTorch or Keras model that it was "
+        "made from"
+    ),
+    (".gguf", ".caffemodel", ".pdmodel", ".engine", ".plan"): (
         "is another runtime's model; give the one that it was made from"
     ),
     (".zip", ".tar", ".gz", ".tgz", ".xz", ".bz2"): "is an archive; unpack it and give the .onnx file inside",
@@ -39,6 +59,10 @@ def parse_model(path: Path) -> ModelProto:
         raise InputError(f"{subject} is Python source, which {_FXFRONT} reads")
     if not path.exists():
         raise missing(path, "model")
+    if path.suffix.casefold() in (".mlpackage", ".mlmodelc"):  # which are folders
+        _refuse_by_ending(path, subject)
+    if (path / "saved_model.pb").is_file():
+        raise InputError(f"{subject} {_SAVED_MODEL}")
     if path.is_dir():
         inside = sorted(path.glob("*.onnx")) or sorted(path.glob("*/*.onnx"))
         inside = inside or sorted(config.parent for config in path.glob("*/config.json"))[-1:]
@@ -56,9 +80,13 @@ def parse_model(path: Path) -> ModelProto:
             return model
     if path.suffix.casefold() in (".safetensors", ".bin") and path.with_name("config.json").exists():
         raise InputError(f'{subject} holds only weights; give its folder, "{path.parent}"')
-    for endings, verdict in _ENDINGS.items():
-        if path.suffix.casefold() in endings:
-            raise InputError(f"{subject} {verdict}")
+    _refuse_by_ending(path, subject)
     if not fits:
         raise InputError(f"{subject} is past the 2 GB that one ONNX file can hold; export it with external weights")
     raise InputError(f"{subject} {damaged(path, 'an ONNX file')}")
+
+
+def _refuse_by_ending(path: Path, subject: str) -> None:
+    for endings, verdict in _ENDINGS.items():
+        if path.suffix.casefold() in endings:
+            raise InputError(f"{subject} {verdict}")

@@ -22,11 +22,19 @@ from qcore.quant.target import Target
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job
 
-#: Endings of formats that no backend of ours writes.
-_FOREIGN_ENDINGS = (
-    *(".pte", ".pt", ".pt2", ".pth", ".safetensors", ".ort", ".engine", ".plan", ".mlmodel", ".mlpackage"),
-    *(".dlc", ".xmodel", ".hef"),
-)
+#: Runtimes that no file of ours leads to, with what to do instead.
+_NO_ROUTE = {
+    "coreml": "coremltools reads no ONNX file, so quantize with that package, or write a .tflite file for iOS",
+    "executorch": "ExecuTorch reads no ONNX file, so use its own quantizer, or write a .tflite file for a phone",
+}
+#: Endings of formats that no backend of ours writes, likewise.
+_FOREIGN_ENDINGS = {
+    (".pt", ".pt2", ".pth", ".safetensors", ".ort", ".engine", ".plan", ".dlc", ".xmodel", ".hef"): (
+        "write an .onnx file, and convert that with the runtime's own tool"
+    ),
+    (".mlmodel", ".mlpackage", ".mlpackage/"): _NO_ROUTE["coreml"],
+    (".pte",): _NO_ROUTE["executorch"],
+}
 
 
 @runtime_checkable
@@ -167,7 +175,10 @@ def backend_entry(text: str | os.PathLike[str], registry: Registry) -> BackendEn
     """The entry of `NAME[:key=value,…]`."""
     name = options.parse(os.fspath(text))[0]
     claimants = (entry for entry in registry.entries(BackendEntry) if confidence(entry, name))
-    return registry.find(BackendEntry, name) or next(claimants, None) or registry.get(BackendEntry, name)
+    entry = registry.find(BackendEntry, name) or next(claimants, None)
+    if entry is None and name.casefold() in _NO_ROUTE:
+        raise InputError(f'there is no backend "{name}"; {_NO_ROUTE[name.casefold()]}')
+    return entry or registry.get(BackendEntry, name)
 
 
 def load_backend(text: str | os.PathLike[str], registry: Registry) -> Backend:
@@ -238,8 +249,9 @@ def choose_backend(output: str | os.PathLike[str] | None, asked: str | None, usu
     for package, endings in catalog.endings().items():
         if _ends_with(output, endings):
             raise InputError(f"{missing}; install {package}")
-    if _ends_with(output, _FOREIGN_ENDINGS):
-        raise InputError(f"{missing}; write an .onnx file, and convert that with the runtime's own tool")
+    for foreign, instead in _FOREIGN_ENDINGS.items():
+        if _ends_with(output, foreign):
+            raise InputError(f"{missing}; {instead}")
     return chosen
 
 

@@ -92,6 +92,18 @@ def test_qcores_own_files_are_read_back(network, tmp_path, recipe, backend):
     assert [row["mode"] for row in second.report["layers"]] == [row["mode"] for row in first.report["layers"]]
 
 
+def test_codes_that_are_moved_before_they_are_decoded_become_floats():
+    """As tf2onnx writes an int8 .tflite file."""
+    net, step, zero = GraphBuilder(), torch.tensor(0.1), torch.tensor(-3, dtype=torch.int8)
+    x = net.op("Transpose", net.input(1, 4, 4, 3, dtype=torch.int8), perm=[0, 3, 1, 2])
+    weight = net.op("DequantizeLinear", net.random(2, 3, 4, 4, scale=20).to(torch.int8), torch.tensor(0.001))
+    y = net.op("QuantizeLinear", net.op("Conv", net.op("DequantizeLinear", x, step, zero), weight), step, zero)
+    graph, codes = net.build(net.op("Flatten", y)), net.random(1, 4, 4, 3, scale=30).to(torch.int8)
+    (expected,) = run_in_runtime(graph, {"x": codes}, optimize=False).values()
+    (found,) = qcore.quantize(graph).run({"x": (codes + 3.0) * step}).values()
+    torch.testing.assert_close(found, (expected + 3.0) * step)
+
+
 class Trained(nn.Module):
     """As quantization-aware training leaves it: 7-bit activations, a weight of -128, and a BatchNorm of its own."""
 

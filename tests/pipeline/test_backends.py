@@ -256,3 +256,12 @@ def test_a_backend_that_breaks_its_protocol_is_told_how(members, message):
     registry = qcore.Registry([qcore.BackendEntry("faulty", backend, endings=".faulty", recipe="w8")])
     with pytest.raises(qcore.InputError, match=message):
         check_backend("faulty", registry)
+
+
+@pytest.mark.parametrize(
+    ("output", "backend", "words"),
+    [("m.mlpackage", None, "coremltools"), ("m", "CoreML", "coremltools"), ("m.pte", None, "ExecuTorch")],
+)
+def test_a_runtime_that_no_file_leads_to_says_what_to_do(output, backend, words):
+    with pytest.raises(qcore.InputError, match=rf"{words} reads no ONNX file, so .*\.tflite"):
+        qcore.start("unread.onnx", backend=backend, plan=qcore.FilePlan(output))

@@ -36,6 +36,9 @@ def from_program(program: ExportedProgram, *, consume: bool = False) -> Graph:
     if not consume:
         with failures.quiet():
             program = copy.deepcopy(program)  # lowering changes it and takes its tensors
+        placeholders = program.graph.find_nodes(op="placeholder")
+        for spec, node in zip(program.graph_signature.input_specs, placeholders, strict=True):
+            spec.arg.name = node.name  # the copy renames one that is called "input", as that of nn.Sequential is
     if any(not tensor.is_cpu for tensor in program.state_dict.values()):
         program = move_to_device_pass(program, "cpu")
     signature, graph = program.graph_signature, Graph()

@@ -56,6 +56,13 @@ def test_a_folder_of_images_sets_its_own_size(folder):
     assert qcore.start("model.py:build", "photos").samples[0]["input"].shape == (3, 3, 30, 40)
 
 
+def test_a_pt2_file_of_a_sequential_is_read(folder):
+    module, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.ones(1, 4)
+    torch.export.save(torch.export.export(module, (x,)), "plain.pt2")
+    (output,) = qcore.Executor(qcore.load("plain.pt2")).run({"input": x}).values()
+    torch.testing.assert_close(output, module(x).detach())
+
+
 def test_a_pt2_file_is_a_model(folder, net, images):
     program = torch.export.export(net, (images[0],), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
     torch.export.save(program, "net.pt2")

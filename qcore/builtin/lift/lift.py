@@ -8,6 +8,7 @@ import onnx
 import torch
 
 from qcore.builtin.lift.decoding import Decoder
+from qcore.builtin.lift.grids import MOVING
 from qcore.graph.graph import Graph
 from qcore.graph.operation import Operation, ValueType
 from qcore.onnx.refusals import has_coded_weights
@@ -47,13 +48,21 @@ def _mirror(graph: Graph, node: Operation, type: str, value: str, result: str, b
     graph.add(type, [value, *node.inputs[1:]], [result], domain=node.domain, before=before)
 
 
+def _decoder_of(graph: Graph, codes: str) -> Operation | None:
+    """A converter from channels-last puts a Transpose before it."""
+    readers = [reader for reader in graph.consumers(codes) if reader.inputs[0] == codes]
+    if decoder := next((reader for reader in readers if reader.type == "DequantizeLinear"), None):
+        return decoder
+    return next(filter(None, (_decoder_of(graph, r.outputs[0]) for r in readers if r.kind in MOVING)), None)
+
+
 def _decode_inputs(graph: Graph) -> list[str]:
     changed = []
     for name, kind in graph.inputs.items():
-        if decoders := [reader for reader in graph.consumers(name) if reader.type == "DequantizeLinear"]:
+        if kind.dtype in _CODES and (decoder := _decoder_of(graph, name)):
             graph.replace_uses(name, codes := graph.unique_name(f"{name}_codes"))
             first = next(operation for operation in graph.operations if codes in operation.reads)
-            _mirror(graph, decoders[0], "QuantizeLinear", name, codes, first)
+            _mirror(graph, decoder, "QuantizeLinear", name, codes, first)
             graph.inputs[name] = ValueType(torch.float32, kind.shape)
             changed.append(name)
     return changed

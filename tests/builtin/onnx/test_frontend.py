@@ -73,7 +73,10 @@ def test_a_message_is_read_and_left_unchanged(model):
         ("m.py", b"import torch", "qcore-fxfront"),
         ("m.npz", zipped("x.npy"), "--data"),
         ("m.zip", zipped("m.onnx"), "unpack"),
-        ("m.tflite", b"\x1c\0\0\0TFL3", "TensorFlow model"),
+        ("m.tflite", b"\x1c\0\0\0TFL3", "tf2onnx.convert --tflite"),
+        ("m.keras", zipped("config.json"), 'format="onnx"'),
+        ("m.pte", b"\x1c\0\0\0ET12", "ExecuTorch.*no way back.*pt2"),
+        ("m.mlmodel", b"\x08\x04", "Core ML.*PyTorch"),
         ("m.ort", b"\x14\0\0\0ORTM", r"\.ort format"),
         ("m.safetensors", b'\x40\0\0\0\0\0\0\0{"w"', "FILE.py:function"),
     ],
@@ -82,6 +85,16 @@ def test_another_kind_of_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         load(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"), [("m.mlpackage/Manifest.json", "Core ML"), ("m/saved_model.pb", "--saved-model")]
+)
+def test_another_tools_folder_is_named(tmp_path, file, message):
+    (folder := (tmp_path / file).parent).mkdir()
+    (tmp_path / file).write_text("{}")
+    with pytest.raises(InputError, match=message):
+        load(folder)
 
 
 def test_a_wrong_path_gets_the_nearest_right_one(tmp_path, model):
