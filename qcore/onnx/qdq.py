@@ -293,11 +293,14 @@ class QdqWriter:
         elif spec.granularity == "block" and not self.folds_constants:
             return self.dequantize(codes, quantizer)
         else:
-            values = self.emit("Cast", codes, to=TensorProto.FLOAT)
+            values = self.as_floats(codes)
             if zero_point.float().any():
-                offsets = self.emit("Cast", self._spread(zero_point, spec, shape), to=TensorProto.FLOAT)
-                values = self.emit("Sub", values, offsets)
+                values = self.emit("Sub", values, self.as_floats(self._spread(zero_point, spec, shape)))
         return self.emit("Mul", values, self._spread(scale, spec, shape))
+
+    def as_floats(self, codes: str | Tensor) -> str:
+        """Stored codes or zero points, as the same numbers in float."""
+        return self.emit("Cast", codes, to=TensorProto.FLOAT)
 
     def _spread(self, parameter: Tensor, spec: QuantSpec, shape: torch.Size) -> str | Tensor:
         """Scales or zero points that broadcast against a weight. Those of blocks are repeated as the file loads."""

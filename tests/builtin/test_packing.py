@@ -157,3 +157,16 @@ def test_the_xnnpack_layout_is_signed_and_gets_integer_kernels_where_int8_is_all
 
     Session(file.graph, settings={"session.qdqisint8allowed": "1"}, configure=save)  # as it is on Arm
     assert [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node].count("QLinearConv") == 3
+
+
+@pytest.mark.parametrize(
+    "weights", [{"bits": 4, "block": 16}, {"bits": 16}, {"bits": 16, "signed": False, "symmetric": False}], ids=str
+)
+def test_a_file_for_the_web_has_its_codes_in_bytes(weights):
+    net = GraphBuilder()
+    rows = net.op("Gather", net.random(4096, 32), net.input("batch", 32, dtype=torch.int64))
+    graph, feeds = net.build(net.linear(net.conv(rows, 32), 32)), net.samples(2)
+    result = qcore.quantize(graph, feeds, {"extends": "float", "weights": weights}, "onnxruntime:web=true")
+    assert len(result.config.quantizers()) == 3
+    stored = {tensor.data_type for tensor in assert_matches_runtime(result, feeds).graph.initializer}
+    assert stored <= {getattr(onnx.TensorProto, name) for name in ("INT8", "UINT8", "INT64", "FLOAT")}

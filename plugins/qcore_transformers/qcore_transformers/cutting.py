@@ -70,10 +70,8 @@ def _prune(graph: Graph) -> None:
 def _reuse_cross_attention(graph: Graph) -> None:
     """Compute the keys and values of the encoder's output on the first step, and take them as inputs after it."""
     caches = {name.replace(PRESENT, PAST): name for name in graph.outputs if name.startswith(PRESENT)}
-    # For the first step, optimum guesses the size of a head, which is wrong for some models. That cache is empty.
-    empty_or_not = ("batch_size", None, None, None)
     graph.inputs = {name: kind for name, kind in graph.inputs.items() if name not in caches}
-    graph.inputs |= {past: replace(graph.outputs[name], shape=empty_or_not) for past, name in caches.items()}
+    graph.inputs |= {past: replace(graph.outputs[name], shape=_cache_axes(name)) for past, name in caches.items()}
     graph.inputs[_HAS_PAST] = ValueType(torch.bool, (1,))
     for past, name in caches.items():
         if ".encoder." not in name:
@@ -90,6 +88,15 @@ def _reuse_cross_attention(graph: Graph) -> None:
         for step in steps:
             graph.move(step, before=marker)
         graph.remove(marker)
+
+
+def _cache_axes(name: str) -> tuple[str, ...]:
+    """For the first step's empty cache, optimum guesses the size of a head, at times wrongly, so all axes are open.
+
+    Each has a name, as transformers.js in a browser takes one without for 2³² - 1 long.
+    """
+    length = "encoder_sequence_length" if ".encoder." in name else "past_decoder_sequence_length"
+    return "batch_size", "heads", length, "head_size"
 
 
 def _read_through(graph: Graph, cached: str) -> None:

@@ -39,7 +39,8 @@ class OnnxFolder:
     browser: bool = False
 
     def _runtime(self, registry: Registry) -> qcore.Backend:
-        backend: qcore.Backend = registry.build(qcore.BackendEntry, "onnxruntime", assume_vnni=self.assume_vnni)
+        options = {"assume_vnni": self.assume_vnni, "web": self.browser}
+        backend: qcore.Backend = registry.build(qcore.BackendEntry, "onnxruntime", **options)
         return backend
 
     @property

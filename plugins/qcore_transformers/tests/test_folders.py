@@ -140,6 +140,7 @@ def test_an_encoder_decoder_is_cut_in_two_and_reuses_its_cache_as_optimum_calls_
     feed = {"encoder_hidden_states": encoder.run(source)["last_hidden_state"]}
     feed |= {"encoder_attention_mask": source["attention_mask"]} if name == "t5" else {}
     past_names = [given.name for given in decoder.native.get_inputs() if given.name.startswith("past")]
+    assert all(None not in given.shape for given in decoder.native.get_inputs() if given.name in past_names)
     past, found = dict.fromkeys(past_names, torch.zeros(1, 4, 0, 16)), []
     for step in range(4):
         outputs = decoder.run(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qcore.builtin.onnxruntime.costs import RuntimeCosts
-from qcore.builtin.onnxruntime.writer import RuntimeWriter
+from qcore.builtin.onnxruntime.writer import RuntimeWriter, WebWriter
 from qcore.errors import InputError, listing
 from qcore.graph import paging
 from qcore.graph.graph import Graph
@@ -16,7 +16,7 @@ from qcore.onnx.runner import OnnxRunner, float_file
 from qcore.pipeline.runner import Runner, WrittenFile
 from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
-from qcore.quant.formats import NumberFormat
+from qcore.quant.formats import STANDARD, NumberFormat
 from qcore.quant.spec import PAIR_LIMIT, QuantSpec
 from qcore.quant.target import Role, Target
 
@@ -108,6 +108,8 @@ class OnnxRuntime:
     integer_io: bool = False
     #: Make activations signed, as the XNNPACK provider on phones needs. On x86 some layers then run in float.
     xnnpack: bool = False
+    #: Use only the types that onnxruntime-web has on WebAssembly. 4-bit weights other than matrices then take a byte.
+    web: bool = False
 
     def __post_init__(self) -> None:
         if self.opset is not None and self.opset < 11:
@@ -130,6 +132,7 @@ class OnnxRuntime:
             integer_io=self.integer_io,
             only_if_faster=not self.integer_io,
             costs=RuntimeCosts(),
+            formats=frozenset({"int"} if self.web else STANDARD),
             max_opset=self.opset,
             assume_vnni=self.assume_vnni,
         )
@@ -138,7 +141,7 @@ class OnnxRuntime:
         return onnx_side_files(graph, path)
 
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
-        writer = RuntimeWriter(graph, config, self.target, registry)
+        writer = (WebWriter if self.web else RuntimeWriter)(graph, config, self.target, registry)
         write_onnx(writer.lower(), path)
         if exposed := [operation.name for operation in graph.walk() if self._saturates(graph, config, operation)]:
             writer.notes.append(f"The weights of {listing(exposed, 3)} may saturate on x86 CPUs without VNNI.")

@@ -335,3 +335,27 @@ class RuntimeWriter(QdqWriter):
         """Four bits are widened to bytes as the file loads, since only those have integer kernels."""
         unpack = quantizer.spec.granularity != "block"
         return self.dequantize(self.constant_codes(name, quantizer, unpack=unpack), quantizer)
+
+
+class WebWriter(RuntimeWriter):
+    """ONNX Runtime's build for WebAssembly has no Cast from integers of 4 or 16 bits, so these are stored in bytes."""
+
+    def constant_codes(self, name: str, quantizer: Quantizer, *, unpack: bool = False, transpose: bool = False) -> str:
+        if quantizer.spec.bits > 4:
+            return super().constant_codes(name, quantizer, transpose=transpose)
+        codes = quantizer.encode(self.graph.constants[name]).cpu()
+        return self.graph.add_constant(f"{name}_codes", codes.mT if transpose else codes)
+
+    def write_table(self, operation: Operation) -> None:
+        if (quantizer := self.config.input(operation)) and quantizer.spec.bits > 8:
+            self.graph.set_input(operation, 0, self.stored_weight(operation.inputs[0], quantizer))
+        else:
+            super().write_table(operation)
+
+    def as_floats(self, codes: str | Tensor) -> str:
+        values = self.graph.constants.get(codes) if isinstance(codes, str) else codes
+        if values is None or values.itemsize == 1:
+            return super().as_floats(codes)
+        high = super().as_floats((values.int() >> 8).to(torch.int8 if values.is_signed() else torch.uint8))
+        low = super().as_floats((values.int() & 255).to(torch.uint8))
+        return self.emit("Add", self.emit("Mul", high, torch.tensor(256.0)), low)
