@@ -21,6 +21,8 @@ nav:
       - text-encoders.md
       - language-models.md
       - gguf.md
+      - mlx.md
+      - browser.md
       - phones.md
       - npus.md
       - training.md

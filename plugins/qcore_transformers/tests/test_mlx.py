@@ -3,6 +3,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
+import transformers
 
 import qcore
 from qcore import InputError
@@ -70,6 +71,15 @@ def test_a_tied_head_is_stored_once_in_the_wider_format_and_the_models_own_type(
     formats = json.loads((tmp_path / "out/config.json").read_text())["quantization"]
     assert (formats["bits"], formats["model.embed_tokens"]["bits"]) == (4, 8)
     assert formats["model.layers.0.mlp.down_proj"]["group_size"] == 32  # its rows have 288 weights
+
+
+def test_a_family_that_mlx_lm_lacks_is_refused(zoo, mx):
+    config = transformers.OPTConfig(
+        hidden_size=32, ffn_dim=32, num_hidden_layers=1, num_attention_heads=2, vocab_size=8
+    )
+    zoo.save("opt", transformers.AutoModelForCausalLM, config)
+    with pytest.raises(InputError, match='mlx-lm has no model of the type "opt"'):
+        qcore.quantize(zoo.root / "opt", None, "gguf-quick", "mlx")
 
 
 @pytest.mark.parametrize(

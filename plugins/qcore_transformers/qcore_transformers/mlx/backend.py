@@ -18,7 +18,7 @@ from qcore.quant import Format, Rule
 from qcore_transformers import attachments, hub, origin, shards
 from qcore_transformers.mlx import affine, families
 from qcore_transformers.mlx.placement import USER, MlxTarget
-from qcore_transformers.mlx.running import InMlx
+from qcore_transformers.mlx.running import InMlx, lacks_family
 from qcore_transformers.origin import Parameter
 
 
@@ -51,6 +51,10 @@ class Mlx:
         source = origin.model_of(model, USER)
         if not source.has_own_code and source.task != "decoder":
             raise InputError(f'{USER} writes only decoders, and "{source}" is an {source.task}; write an ONNX folder')
+        if lacks_family(settings := families.settings_of(source, tied=False)):
+            raise InputError(
+                f'the installed mlx-lm has no model of the type "{settings["model_type"]}"; write a GGUF file'
+            )
 
     def side_files(self, graph: Graph, path: Path) -> list[Path]:
         return shards.folder_files(graph, path, USER)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,19 @@ from qcore import InputError, Runner
 from qcore.errors import first_line
 from qcore.pipeline import MissingRuntime, WrittenFile
 from qcore_transformers.running import require_room
+
+
+def lacks_family(settings: Mapping[str, Any]) -> bool:
+    """Whether mlx-lm is installed, and has no code for a model with this config."""
+    try:
+        from mlx_lm.utils import _get_classes
+
+        _get_classes(settings)
+    except ImportError:
+        return False
+    except ValueError:
+        return True
+    return False
 
 
 class InMlx(Runner):
