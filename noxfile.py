@@ -156,7 +156,8 @@ def rknn_environment(session: nox.Session) -> str:
     folder = Path(session.create_tmp(), "rknn").absolute()
     session.install("uv")
     session.run_install("uv", "venv", "--quiet", "--allow-existing", str(folder))
-    session.run_install("uv", "pip", "install", "--quiet", "--python", str(folder), "rknn-toolkit2~=2.5.0")
+    toolkit = ["rknn-toolkit2~=2.5.0", "setuptools<81"]  # it imports pkg_resources, and does not declare that
+    session.run_install("uv", "pip", "install", "--quiet", "--python", str(folder), *toolkit)
     return str(folder / "bin" / "python")  # the toolkit is for Linux only
 
 
