@@ -99,6 +99,7 @@ def score(file, flags):
 
 def chart(rows, title, path):
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
@@ -109,6 +110,9 @@ def chart(rows, title, path):
         for size, divergence, kind in points:
             axes.annotate(kind, (size, divergence), xytext=(4, 4), textcoords="offset points", fontsize=7)
     axes.set(title=title, xlabel="file size, MB", ylabel="KL divergence from float (lower is better)", yscale="log")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter("")
     axes.margins(0.1)
     axes.grid(which="both", alpha=0.3)
     axes.legend(frameon=False)
