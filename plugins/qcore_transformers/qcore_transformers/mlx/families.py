@@ -43,7 +43,8 @@ def settings_of(model: Pretrained, *, tied: bool) -> dict[str, Any]:
     text = _spelt_out(model.config.get_text_config()) | {"tie_word_embeddings": tied}
     if "text_config" in settings:
         return settings | {"text_config": settings["text_config"] | text, "vocab_size": text["vocab_size"]}
-    return settings | text | {"model_type": _TYPES.get(text["model_type"], text["model_type"])}
+    model_type = model.config.model_type
+    return settings | text | {"model_type": _TYPES.get(model_type, model_type)}
 
 
 def _spelt_out(config: Any) -> dict[str, Any]:
