@@ -15,6 +15,7 @@ from qcore.execute.executor import Executor
 from qcore.execute.padding import as_batch, real_rows
 from qcore.graph.operation import Operation
 from qcore.pipeline.evaluation import Evaluation
+from qcore.pipeline.job import Job
 from qcore.quant.config import Port, QuantConfig
 
 #: The fewest rows whose mean error stands for what bias correction takes out.
@@ -54,6 +55,12 @@ def output_noise(
     for (number, port), errors in sweep.postponed.items():
         sweep.noise[number][port] += sum(map(sweep.effect, sweep.centred(port, errors)))
     return [dict(noise) for noise in sweep.noise]
+
+
+def rounds_anew(job: Job, port: Port) -> bool:
+    """False behind an operation that only moves values. They are on the grid already, so their noise counts once."""
+    only_moves = job.graph[port.operation].kind in job.target.same_grid
+    return port.side == "input" or not (only_moves or port.operation in job.graph.annotations.borders)
 
 
 class _Sweep:

@@ -27,7 +27,7 @@ class Verdict:
 class Advice:
     """What the summary says after a verdict that is no pass."""
 
-    #: The operations to blame, the worst first, each with its share of the noise.
+    #: The operations, or integer inputs and outputs, to blame: the worst first, each with its share of the noise.
     blamed: Sequence[tuple[str, float]] = ()
     #: What to try next: flags, or a few words.
     remedies: Sequence[str] = ()

@@ -98,6 +98,17 @@ def test_a_failure_names_the_layer_to_blame_and_a_flag_that_mends_it(capsys):
     assert main([*COMMAND, "--recipe", "w8", *remedy.removeprefix("  Try: ").split()]) == 0
 
 
+def test_an_integer_output_whose_one_scale_makes_the_noise_is_blamed_by_its_own_name():
+    net = GraphBuilder()
+    x = net.input("batch", 16)
+    parts = [net.op("Gemm", x, net.random(16, 8, scale=scale)) for scale in (10, 0.05)]
+    graph = net.build(net.graph.add("Concat", parts, ["both"], axis=1).outputs[0])
+    export = qcore.quantize(graph, net.samples(8, size=16), backend="onnxruntime:integer_io=true").export("out.onnx")
+    assert export.verdict == "failed"
+    assert export.report["blamed"][0]["name"] == "both"
+    assert 'the parts of "both" apart' in export.report["remedies"][0]
+
+
 def test_a_file_that_departs_from_its_simulation_fails_at_the_first_wrong_layer():
     @dataclass(frozen=True)
     class Miswriting(OnnxRuntime):

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from qcore.accuracy.search.noise import Noise
 from qcore.accuracy.search.steps import KEEP
 from qcore.accuracy.search.tradeoff import Choice, Link, Option, Tradeoff
+from qcore.accuracy.sensitivity import rounds_anew
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
 from qcore.quant.config import Port, QuantConfig
@@ -179,10 +180,8 @@ class Estimates:
                 yield ports
 
     def _grids(self) -> Iterator[Link]:
-        graph, moving = self._job.graph, self._job.target.same_grid
         for ports in self._shared():
-            # What only moves values that are on the grid already rounds nothing.
-            rounding = (port for port in ports if port.side == "input" or graph[port.operation].kind not in moving)
+            rounding = (port for port in ports if rounds_anew(self._job, port))
             if holders := self._holders(ports):
                 yield Link(holders, noise=sum(self._noise.present[port] for port in rounding))
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
-from qcore.accuracy.sensitivity import output_noise
+from qcore.accuracy.sensitivity import output_noise, rounds_anew
 from qcore.builtin.accuracy.remedies import fails_in_float
 from qcore.execute.samples import Samples
 from qcore.pipeline.evaluation import Evaluation
@@ -15,6 +15,7 @@ from qcore.pipeline.job import Job
 from qcore.pipeline.verdict import Advice, Verdict, has_few_bits
 from qcore.plugin.entries import PassEntry
 from qcore.quant.config import Port
+from qcore.quant.quantizer import Quantizer
 
 _SAMPLES = 8
 #: A backward sweep through a model with more bytes of weights would take more memory than quantizing did.
@@ -47,11 +48,22 @@ def _noisiest_layers(job: Job, evaluation: Evaluation, samples: Samples) -> list
     feeds = samples.first(job.evaluator.enough_samples(_SAMPLES))
     (by_port,) = output_noise(job.executor(quantized=False), [job.config], feeds, evaluation)
     layers, noise = {layer.name for layer in job.layers()}, defaultdict[str, float](float)
+    borders, quantizers = _border_grids(job), dict(job.config.items())
     for port, amount in by_port.items():
-        noise[_layer_of(job, port, layers)] += amount
+        if rounds_anew(job, port):
+            noise[borders.get(quantizers[port]) or _layer_of(job, port, layers)] += amount
     total = sum(noise.values())
     worst = sorted(noise, key=noise.__getitem__, reverse=True)[:_MOST_BLAMED]
     return [(name, noise[name] / total) for name in worst if noise[name] > _NOTABLE * total]
+
+
+def _border_grids(job: Job) -> dict[Quantizer, str]:
+    """The grids of integer inputs and outputs, each with the name that the user knows it by."""
+    graph, names = job.graph, {}
+    for border in (graph[name] for name in graph.annotations.borders if name in graph):
+        if quantizer := job.config.output(border):
+            names[quantizer] = border.inputs[0] if border.inputs[0] in graph.inputs else border.outputs[0]
+    return names
 
 
 def _layer_of(job: Job, port: Port, layers: set[str]) -> str:
@@ -69,8 +81,13 @@ def _remedies(job: Job, blamed: Sequence[tuple[str, float]]) -> Iterator[str]:
     has_float = not job.target.whole_graph
     if has_few_bits(job):
         yield from _unused(job, "gptq")
-    if has_float and sum(share for _, share in blamed) >= _DECISIVE:
-        yield " ".join(f"--keep-float={shlex.quote(name)}" for name, _ in blamed)
+    borders = set(_border_grids(job).values())
+    layers = {name: share for name, share in blamed if name not in borders}
+    for name, share in blamed:
+        if name in borders and share >= _DECISIVE:
+            yield f'float inputs and outputs, or the parts of "{name}" apart, as one scale is too coarse for it'
+    if has_float and sum(layers.values()) >= _DECISIVE:
+        yield " ".join(f"--keep-float={shlex.quote(name)}" for name in layers)
     if has_few_bits(job):
         yield "a recipe or type with more bits"
     if is_static and count < _ENOUGH_SAMPLES:
@@ -87,7 +104,8 @@ def _beyond_the_budget(job: Job, evaluation: Evaluation) -> Iterator[str]:
     """The two ways on, where `step-back` has let a floor go to keep the model fast."""
     has_budget = job.recipe.passes.get("step-back", {}).get("extra_time") is not None
     if has_budget and evaluation.task_headroom() > evaluation.headroom():
-        yield "--skip step-back, which accepts this model as lossy; --labels tells its accuracy"
+        hint = "" if job.scorer else "; --labels tells its accuracy"
+        yield f"--skip step-back, which accepts this model as lossy{hint}"
         yield f"--min-sqnr {job.recipe.min_sqnr:g}, which steps layers back however slow that makes them"
 
 
