@@ -32,6 +32,17 @@ def full_precision() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def quick_products() -> Iterator[None]:
+    """Let matrix products round their factors to bfloat16, where the hardware gains by it.
+
+    That noise is 50 dB down, far below a 4-bit weight's. On AMD's CPUs it also picks kernels that are twice as fast.
+    """
+    with full_precision():  # it restores every switch
+        torch.set_float32_matmul_precision("medium")
+        yield
+
+
 def _switches() -> Iterator[tuple[Callable[[], Any], Callable[[Any], None], Any]]:
     """How to read and write each of torch's switches, and its value for exact float32."""
     yield torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"

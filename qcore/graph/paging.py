@@ -5,7 +5,9 @@ The system would reclaim those pages by itself, but only under pressure, and unt
 
 from __future__ import annotations
 
+import ctypes
 import mmap
+import platform
 import os
 import sys
 import weakref
@@ -109,6 +111,12 @@ def release(*values: object) -> None:
             for mapped, (address, _, _) in _maps.items():
                 if 0 <= value.data_ptr() - address < len(mapped):
                     _drop(mapped, address, value.data_ptr() - address, extent * value.itemsize)
+
+
+def release_freed() -> None:
+    """glibc keeps what is freed between living tensors. Over the blocks of a large model that grows to a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _drop(mapped: mmap.mmap, address: int, offset: int, size: int) -> None:

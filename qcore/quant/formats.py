@@ -37,6 +37,8 @@ class NumberFormat:
     defaults: ClassVar[Mapping[str, Any]] = {}
     #: Whether all whole numbers within `limits` are codes, and stand for evenly spaced values.
     uniform: ClassVar[bool] = False
+    #: How many neighbours along `spec.axis` are coded together, as one vector of a table. Each still has a code.
+    vector: ClassVar[int] = 1
 
     def check(self, spec: QuantSpec) -> None:
         """Raise an `InputError` for fields that the format cannot have. By default, all but its `defaults`."""
@@ -78,6 +80,10 @@ class NumberFormat:
     def encode(self, spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """The codes nearest to `x`, in a new tensor."""
         raise NotImplementedError
+
+    def encode_vector(self, spec: QuantSpec, x: Tensor, scale: Tensor, zero_point: Tensor, costs: Tensor) -> Tensor:
+        """As `encode`, for [groups, vector, channels]. `costs`, [groups, vector, 1], weigh the squared errors."""
+        return self.encode(spec, x, scale, zero_point)
 
     def decode(self, spec: QuantSpec, codes: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
         """The values of codes. Gradients must reach the scale."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -127,7 +127,7 @@ class Quantizer:
                 continue
             blocks = piece.unflatten(axis, (-1, spec.block))
             steps, zeros = (grid[where].unsqueeze(axis + 1).to(piece.device) for grid in (scale, zero_point))
-            part = _Broadcast(spec, steps, zeros, None if codes is None else blocks)
+            part = _Broadcast(replace(spec, axis=axis + 1), steps, zeros, None if codes is None else blocks)
             result[where] = function(part, blocks).flatten(axis, axis + 1)
         return result
 

@@ -2,6 +2,8 @@
 
 With H = U D Uᵀ and U unit upper triangular, the loss ΔᵀHΔ of a weight error Δ is Σₖ Dₖ (Δₖ + Σ_{j<k} Uⱼₖ Δⱼ)².
 So feature after feature, the best code is the one nearest to the weight plus the feedback Σ_{j<k} Uⱼₖ Δⱼ.
+A format that codes several features as one vector takes that step for all of them at once, and D is then block diagonal
+(Tseng et al. 2024, QuIP#).
 
 Weights and their grids are [groups, features, channels] throughout.
 """
@@ -34,19 +36,21 @@ class FactoredHessian:
     damping: float
 
     @classmethod
-    def of(cls, hessian: Tensor, damping: float, run: int | None = None) -> FactoredHessian | None:
+    def of(cls, hessian: Tensor, damping: float, run: int | None = None, vector: int = 1) -> FactoredHessian | None:
         """Raise the damping until the matrix is positive definite. None if it is not finite.
 
-        Each `run` neighbouring features stay together in the order, where the largest of them would stand.
+        Each `run` neighbouring features stay together in the order, where the largest of them would stand. So do
+        each `vector` of those, which also keep their own order.
         """
         diagonal = hessian.diagonal(dim1=1, dim2=2).clamp(min=0)
         # Each feature is damped by its own size, so that a few huge ones do not drown the rest; the common share is for
         # those that these samples seldom or never excite.
         typical = diagonal.sqrt().mean(1, keepdim=True).square()
         sizes = diagonal + typical.where(typical > 1e-30, 1)
-        rising = _rising_order(diagonal.sum(0), run)
+        vectors = _rising_order(diagonal.sum(0).view(-1, vector).amax(1), run and run // vector)
+        rising = (vectors[:, None] * vector + torch.arange(vector, device=vectors.device).flip(0)).flatten()
         for _ in range(_ATTEMPTS):
-            damped = hessian.index_select(1, rising).index_select(2, rising)
+            damped = hessian.index_select(1, rising).gather(2, rising.expand_as(hessian))
             damped.diagonal(dim1=1, dim2=2).add_(damping * sizes[:, rising])
             lower, failed = torch.linalg.cholesky_ex(damped)
             del damped  # for a wide layer, each of these matrices takes hundreds of megabytes
@@ -94,22 +98,32 @@ def round_with_feedback(
     """The codes, as floats."""
     order, root = factored.order, factored.root
     weight, scale, zero_point = (part[:, order].contiguous() for part in (weight, scale, zero_point))
-    pivots = root.diagonal(dim1=1, dim2=2)
-    codes, errors = torch.empty_like(weight), torch.empty_like(weight)
+    codes, errors, size = torch.empty_like(weight), torch.empty_like(weight), spec.format.vector
     partners = _earlier_partners(order.tolist()) if spec.pair_bound else {}
     for start in range(0, len(order), _CHUNK):
         chunk = slice(start, start + _CHUNK)
-        feedback = (root[:, : chunk.stop, chunk] / pivots[:, None, chunk]).mT
+        feedback, costs = _feedback(root[:, : chunk.stop, chunk], size)
         wanted = weight[:, chunk].baddbmm(feedback[:, :, :start], errors[:, :start])
-        parts = (part[:, chunk].split(1, 1) for part in (weight, scale, zero_point, codes, errors))
-        for offset, (value, step, zero, code, error) in enumerate(zip(*parts, strict=True)):
-            row = slice(offset, offset + 1)
-            aim = wanted[:, row].baddbmm_(feedback[:, row, start : start + offset], errors[:, start : start + offset])
-            code.copy_(spec.format.encode(spec, aim, step, zero))
-            if (partner := partners.get(start + offset)) is not None:
+        parts = (part[:, chunk].split(size, 1) for part in (weight, scale, zero_point, codes, errors))
+        for number, (value, step, zero, code, error) in enumerate(zip(*parts, strict=True)):
+            rows, place = slice(number * size, (number + 1) * size), start + number * size
+            aim = wanted[:, rows].baddbmm_(feedback[:, rows, start:place], errors[:, start:place])
+            code.copy_(spec.format.encode_vector(spec, aim, step, zero, costs[:, rows]))
+            if (partner := partners.get(place)) is not None:
                 code.clamp_(-PAIR_LIMIT - codes[:, partner, None], PAIR_LIMIT - codes[:, partner, None])
             torch.sub(value, spec.format.decode(spec, code, step, zero), out=error)
     return codes[:, order.argsort()]
+
+
+def _feedback(columns: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """For some columns of R, down to the diagonal: those rows of Uᵀ, and the diagonal of D as [groups, ·, 1]."""
+    own = columns[:, -columns.shape[2] :]
+    if size == 1:
+        pivots = own.diagonal(dim1=1, dim2=2)[:, :, None]
+        return columns.mT / pivots, pivots.square()
+    vectors = torch.arange(own.shape[1], device=own.device) // size
+    pivots = own * (vectors[:, None] == vectors)
+    return torch.linalg.solve_triangular(pivots.mT, columns.mT, upper=False), pivots.square().sum(2, keepdim=True)
 
 
 def _earlier_partners(order: list[int]) -> dict[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,6 +14,7 @@ from torch import Tensor
 
 import qcore
 from qcore import Block, Layer, Quantizer
+from qcore.execute import quick_products
 from qcore.pipeline import Effort, ModelSize
 from qcore_blocktune.clipping import searched_grid
 from qcore_blocktune.experts import join_experts
@@ -29,6 +31,7 @@ _SCARCITY = 0.5
 _TIED_DAMPING = 1.0
 #: Scales stay large enough for a bias to take no more codes than this, of the 2³¹ that int32 has.
 _BIAS_CODES = 2.0**29
+_COARSE_BITS = 5
 _HUGE_WEIGHTS = 1 << 27
 #: Both streams and the statistics take as long as this many float passes, and rounding a weight this many products.
 _PASSES, _ROUNDING = 5, 10_000
@@ -68,7 +71,8 @@ class Gptq(SweepOptions):
             layers = [layer for layer in layers if not _is_huge_and_fine(layer)]
             if any(layer.quantizer and sweep.ties.may_change(layer.quantizer) for layer in layers):
                 fits[block] = [_fit_of(block, layer, info, job.target) for layer in layers]
-        sweep.run(list(fits), [1] * len(fits), lambda task: self.round_block(task, fits[task.block], sweep.ties))
+        with quick_products() if _is_coarse(blocks) else nullcontext():
+            sweep.run(list(fits), [1] * len(fits), lambda task: self.round_block(task, fits[task.block], sweep.ties))
 
     @torch.no_grad()
     def round_block(self, task: BlockTask, fits: Sequence[LayerFit], ties: Ties) -> dict[str, Any]:
@@ -83,7 +87,7 @@ class Gptq(SweepOptions):
 
     def _solve_experts(self, statistics: ExpertStatistics, ties: Ties) -> float:
         """Each expert counts as having seen as many of the layer's tokens as it has features, beside its own."""
-        whole, pooled = _quantizer(statistics.layers[0]), statistics.pooled()
+        whole, pooled, common = _quantizer(statistics.layers[0]), statistics.pooled(), statistics.common_repair()
         if pooled is None or not ties.may_change(whole):
             return 0.0
         features, parts, dampings = pooled.shape[1], [], []
@@ -92,11 +96,11 @@ class Gptq(SweepOptions):
             (layer,), hessian, count = own.layers, pooled, features
             weight = layer.matrix.to(pooled.device)
             if own.moments:
-                ((_, change, _),) = own.finish(own.moments)
-                weight, count = weight + change, count + own.moments.count
+                weight = weight + (own.finish(own.moments)[0][1] if common is None else common @ weight)
+                count += own.moments.count
                 hessian = own.moments.products(centred=False)[0].lerp_(pooled, features / count)
-            run = self._run_length(layer)
-            if (factored := FactoredHessian.of(hessian, self.damping + _SCARCITY * features / count, run)) is None:
+            run, damping = self._run_length(layer), self.damping + _SCARCITY * features / count
+            if (factored := FactoredHessian.of(hessian, damping, run, whole.spec.format.vector)) is None:
                 return 0.0
             parts.append(self._round(layer, weight, factored, run, clip=whole.spec.granularity != "tensor"))
             dampings.append(factored.damping)
@@ -116,7 +120,7 @@ class Gptq(SweepOptions):
         for layer, change, drift in repairs:
             quantizer = _quantizer(layer)
             run = self._run_length(layer)
-            if (factored := factor(run)) is None:
+            if (factored := factor(run, quantizer.spec.format.vector)) is None:
                 return 0.0
             damping = factored.damping
             weight = layer.to_matrix(layer.weight.to(mean.device))
@@ -162,6 +166,12 @@ def _quantizer(layer: Layer) -> Quantizer:
     return layer.quantizer
 
 
+def _is_coarse(blocks: Sequence[Block]) -> bool:
+    """Whether most layers have so few bits that the noise of `quick_products` is lost in theirs."""
+    bits = [layer.quantizer.spec.bits for block in blocks for layer in block.layers if layer.quantizer]
+    return 2 * sum(count <= _COARSE_BITS for count in bits) > len(bits)
+
+
 def _is_huge_and_fine(layer: Layer) -> bool:
     """Such a head adds little error, and its statistics would take more memory than all else."""
     return layer.weight.numel() // layer.groups > _HUGE_WEIGHTS and _quantizer(layer).spec.bits > COARSE_HEAD_BITS
@@ -186,10 +196,15 @@ def _shortcut(block: Block, layer: Layer, info: Mapping[str, Any]) -> tuple[str,
 
     `info` has the values' shapes.
     """
-    if layer.layout.output_axis is None:
+    graph, gain, output = layer.graph, 1.0, layer.operation.outputs[0]
+    if layer.routing:  # the next operation mixes each token's results by their shares
+        mixing = graph.sole_consumer(output)
+        if mixing is None or mixing not in block.operations:
+            return "", 1.0
+        output = mixing.outputs[0]
+    elif layer.layout.output_axis is None:
         return "", 1.0
-    graph, gain = layer.graph, 1.0
-    value = output = layer.operation.outputs[0]
+    value = output
     while (step := graph.sole_consumer(value, "Add", "Mul")) and step in block.operations:
         other = step.inputs[1] if step.inputs[0] == value else step.inputs[0]
         if step.kind == "Add" and other in block.inputs and info[other].shape == info[output].shape:

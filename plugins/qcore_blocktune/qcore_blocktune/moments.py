@@ -15,7 +15,7 @@ class Moments:
 
     def __init__(self, features: Tensor, targets: Tensor) -> None:
         groups, _, width = features.shape
-        self.count = 0
+        self.count, self.device = 0, features.device
         # Sums around the first mean lose nothing to cancellation when they are centred later.
         self._origin = features.mean(1, keepdim=True)
         self._features, self._targets = self._origin * 0, targets.new_zeros(groups, 1, targets.shape[2])

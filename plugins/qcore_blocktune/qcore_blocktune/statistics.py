@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from qcore.execute import ProcessGroup
 from qcore_blocktune.experts import split_experts
 from qcore_blocktune.loss import tempering
 from qcore_blocktune.moments import Moments
-from qcore_blocktune.repair import repair
+from qcore_blocktune.repair import Regression
 from qcore_blocktune.sweep import BlockTask
 
 #: More rows than this for each feature tell a small layer nothing new.
@@ -42,12 +42,12 @@ def gather_statistics(fits: Sequence[LayerFit], task: BlockTask, rows: int) -> l
     """One sweep over the block's inputs, for at most `rows` rows of each layer."""
     block, inputs, processes = task.block, task.inputs, task.processes
     alike = defaultdict(list)
-    routed = [fit.layer for fit in fits if fit.layer.routing]
+    routed = [fit for fit in fits if fit.layer.routing]
     for fit in (fit for fit in fits if not fit.layer.routing):
         owner = fit.layer if fit.shortcut else None  # a shortcut's error is one layer's to take back
         alike[fit.layer.rows_key, fit.centred, owner].append(fit)
     found: list[Statistics | ExpertStatistics] = [Statistics(group, rows, task.feeds) for group in alike.values()]
-    found += [ExpertStatistics(layer, rows, task.feeds) for layer in routed]
+    found += [ExpertStatistics(fit, rows, task.feeds) for fit in routed]
     needed = (name for fit in fits for name in (fit.layer.input, fit.shortcut, *fit.layer.routing))
     names = list(dict.fromkeys(filter(None, needed)))
     for index in range(len(inputs)):
@@ -63,7 +63,7 @@ def gather_statistics(fits: Sequence[LayerFit], task: BlockTask, rows: int) -> l
     return found
 
 
-class Statistics:
+class Statistics(Regression):
     """The statistics of the layers that get the same rows.
 
     The targets are what the quantized stream's input lacks. Where that is cheaper, or a shortcut's error joins them,
@@ -71,12 +71,12 @@ class Statistics:
     """
 
     def __init__(self, fits: list[LayerFit], rows: int, feeds: int) -> None:
+        super().__init__()
         self.layers = [fit.layer for fit in fits]
         self.shortcut, self.centred = fits[0].shortcut, fits[0].centred
         self._gain = fits[0].gain
-        self.moments: Moments | None = None
-        self._unseen: list[tuple[Tensor, Tensor]] = []
-        self._weights = torch.cat([layer.matrix for layer in self.layers], 2)
+        matrices = [layer.matrix for layer in self.layers]
+        self._weights = torch.cat(matrices, 2) if len(matrices) > 1 else matrices[0]
         _, features, channels = self._weights.shape
         self._quota = math.ceil(min(rows, _ROWS_PER_FEATURE * max(features, 16)) / feeds)
         self._projected = bool(self.shortcut) or 2 * channels < features
@@ -103,9 +103,8 @@ class Statistics:
         if not layer.kernel and (factors := tempering(exact_features)) is not None:
             features, targets = features * factors, targets * factors
         if self.shortcut:
-            wanted, carried = (layer.output_rows(values[self.shortcut], chosen) for values in (exact, noisy))
-            factors = tempering(wanted)
-            lacking = (wanted - carried if factors is None else (wanted - carried) * factors) / self._gain
+            lacking = _lacking(*(layer.output_rows(values[self.shortcut], chosen) for values in (exact, noisy)))
+            lacking /= self._gain
         self.add_rows(features, targets, lacking, unseen=unseen)
 
     def add_rows(self, features: Tensor, targets: Tensor, lacking: Tensor | None = None, *, unseen: bool) -> None:
@@ -114,33 +113,11 @@ class Statistics:
         targets = targets @ self._weights if self._projected else targets
         if lacking is not None:
             targets += lacking
-        if self.moments is None:
-            self.moments = Moments(features, targets)
-        elif unseen:
-            self._unseen.append((features, targets))
-        else:
-            self.moments.add(features, targets)
-
-    def merge(self, processes: ProcessGroup) -> None:
-        """Take in what the other processes have read. Unless each has seen the layer's input, none uses it."""
-        if not all(processes.gather(self.moments is not None)):
-            self.moments = None
-        elif self.moments and processes.size > 1:
-            self.moments.merge(processes)
-            device, own = self._weights.device, [(rows.cpu(), targets.cpu()) for rows, targets in self._unseen]
-            self._unseen = [
-                (rows.to(device), targets.to(device)) for part in processes.gather(own) for rows, targets in part
-            ]
+        self.add_moments(features, targets, unseen=unseen)
 
     def finish(self, moments: Moments) -> list[tuple[Layer, Tensor, Tensor]]:
         """Each layer with the repair of its weights and the mean error of its outputs. The moments are whole after."""
-        unseen = None
-        if self._unseen:
-            unseen = torch.cat([rows for rows, _ in self._unseen], 1), torch.cat([rows for _, rows in self._unseen], 1)
-            self._unseen.clear()
-        change = repair(moments, unseen, self._at_outputs, centred=self.centred)
-        if unseen:
-            moments.add(*unseen)
+        change = self.fit(moments, self._at_outputs, centred=self.centred)
         widths = [layer.output_channels // layer.groups for layer in self.layers]
         drift = self._at_outputs(moments.means()[1])
         return list(zip(self.layers, change.split(widths, 2), drift.split(widths, 2), strict=True))
@@ -150,13 +127,19 @@ class Statistics:
 
 
 class ExpertStatistics:
-    """Those of each expert of a layer, on its own tokens. A token counts by the expert's share of its result."""
+    """Those of each expert of a layer, on its own tokens. A token counts by the expert's share of its result.
 
-    def __init__(self, layer: Layer, rows: int, feeds: int) -> None:
-        self.layers = [layer]
-        self.experts = [Statistics([LayerFit(expert)], rows, feeds) for expert in split_experts(layer)]
-        #: Whether a feature means the same to all experts.
-        self._is_shared = False
+    Where all experts read the same row of a token, one regression on all tokens repairs the input of all. That is
+    nearly as accurate as one for each, and takes a tenth of the time.
+    """
+
+    def __init__(self, fit: LayerFit, rows: int, feeds: int) -> None:
+        self.layers, self._fit = [fit.layer], fit
+        self.experts = [
+            Statistics([replace(fit, layer=expert, centred=False)], rows, feeds) for expert in split_experts(fit.layer)
+        ]
+        #: Those of the input that the experts share, if they do.
+        self._common = Regression()
 
     def add(
         self,
@@ -170,25 +153,46 @@ class ExpertStatistics:
         (layer,) = self.layers
         given, wanted = layer.quantize_input(noisy[layer.input]), exact[layer.input]
         choices, shares = (noisy[name].to(given.device) for name in layer.routing)
-        self._is_shared = given.ndim == 2
-        if self._is_shared:
-            given, wanted = (rows[:, None].expand(*choices.shape, -1) for rows in (given, wanted))
-        else:  # a row has a float twin only where the float model chose that expert too
+        is_shared = given.ndim == 2
+        if not is_shared:  # a row has a float twin only where the float model chose that expert too
             same = choices[:, :, None] == exact[layer.routing[0]].to(given.device)[:, None]
             wanted = (same.to(wanted) @ wanted).where(same.any(2, keepdim=True), given)
-        factors = shares[..., None] / shares.mean()
+        errors, factors = wanted - given, shares[..., None] / shares.mean()
         if (tempered := tempering(wanted)) is not None:
-            factors = factors * tempered
+            given, errors = given * tempered, errors * tempered
+        if is_shared:
+            tokens = slice(None) if real is None else real[:, 0]
+            given, choices, factors = given[tokens], choices[tokens], factors[tokens]
+            self._common.add_moments(given[None], errors[tokens][None], unseen=unseen)
+        lacking = self._shortcut_error(exact, noisy, shares)
         for number, statistics in enumerate(self.experts):
-            own = (choices == number if real is None or not self._is_shared else (choices == number) & real).nonzero()
-            if len(own):
-                features, factor = given[own.unbind(1)], factors[own.unbind(1)]
-                targets = wanted[own.unbind(1)] - features
-                statistics.add_rows((features * factor)[None], (targets * factor)[None], unseen=unseen)
+            token, choice = (choices == number).nonzero().unbind(1)
+            if not len(token):
+                continue
+            factor = factors[None, token, choice]
+            if is_shared:
+                features = given[token] * factor
+                statistics.add_moments(features, features[:, :, :0], unseen=False)
+            else:
+                own = None if lacking is None else lacking[token] * factor
+                features, targets = given[token, choice] * factor, errors[token, choice] * factor
+                statistics.add_rows(features, targets, own, unseen=unseen)
+
+    def _shortcut_error(self, exact: dict[str, Tensor], noisy: dict[str, Tensor], shares: Tensor) -> Tensor | None:
+        """What each of a token's experts must add to its output, so that their mix makes up for the shortcut."""
+        if not self._fit.shortcut:
+            return None
+        wanted, carried = (values[self._fit.shortcut].flatten(0, -2) for values in (exact, noisy))
+        return _lacking(wanted, carried) / (self._fit.gain * shares.sum(1, keepdim=True))
 
     def merge(self, processes: ProcessGroup) -> None:
-        for statistics in self.experts:
+        for statistics in (self._common, *self.experts):
             statistics.merge(processes)
+
+    def common_repair(self) -> Tensor | None:
+        """Where the experts share their input, the matrix that gives its error from it."""
+        moments = self._common.moments
+        return self._common.fit(moments, lambda errors: errors, centred=False) if moments else None
 
     def pooled(self) -> Tensor | None:
         """The Hessian that an expert which saw few tokens leans on: that of all tokens, or else only its mean size."""
@@ -199,4 +203,10 @@ class ExpertStatistics:
         for moments in seen[1:]:
             total.add_(moments.products(centred=False)[0], alpha=moments.count)
         total /= sum(moments.count for moments in seen)
-        return total if self._is_shared else torch.eye(total.shape[1]).to(total)[None] * total[0].diagonal().mean()
+        return total if self._common.moments else torch.eye(total.shape[1]).to(total)[None] * total[0].diagonal().mean()
+
+
+def _lacking(wanted: Tensor, carried: Tensor) -> Tensor:
+    """A shortcut's error, with its massive rows tempered."""
+    factors = tempering(wanted)
+    return wanted - carried if factors is None else (wanted - carried) * factors

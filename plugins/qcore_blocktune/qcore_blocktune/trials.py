@@ -23,12 +23,18 @@ _LONGEST_COARSE_CHANNEL = 32
 _MILD, _HARSH = torch.linspace(0.8, 1.15, 16), torch.linspace(0.4, 1.1, 16)
 #: The same for 6 and 7 bits.
 _FINE = torch.linspace(0.92, 1.12, 16)
+#: The same where weights are coded as vectors. Each trial is then a search through a table.
+_NEAR = torch.linspace(0.8, 1.25, 5)
 #: The same for each end of a grid that has a whole zero point.
 _ENDS = torch.linspace(0, 1, 4)
 #: In steps of the grid: how far each end moves outwards where the offset can be any number.
 _FREE_ENDS = torch.linspace(-0.9, 0.45, 5)
 #: The most channels that are tried together. All the trials of a head's would take gigabytes.
 _PIECE = 2048
+#: From this damping on, feedback within a run is weak: the best grid without it has under 1% more error than the best.
+_WEAK_FEEDBACK = 0.2
+#: So many weights stay in the processor's cache while they are rounded on all the grids.
+_CACHED = 1 << 17
 
 
 def run_length(spec: QuantSpec, shape: torch.Size, output_axis: int) -> int | None:
@@ -60,6 +66,7 @@ def _round_runs(
     weight: Tensor, factored: FactoredHessian, spec: QuantSpec, run: int, least: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     order, root = factored.order, factored.root
+    weight = weight.contiguous()
     ordered = weight[:, order]
     errors, chosen = torch.empty_like(ordered), {}
     numbers, lengths = (order // run).unique_consecutive(return_counts=True)
@@ -74,11 +81,30 @@ def _round_runs(
         grids = spec.format.fit_block(spec, *_ranges(ideal, spec), weight[0], number)
         if least is not None:
             grids = spec.format.storable(spec, grids[0].maximum(least), grids[1])
-        scale, zero_point, codes = chosen[number] = _best_grid(ideal, own, spec, *grids)
+        is_weak = factored.damping >= _WEAK_FEEDBACK and spec.format.vector == 1
+        choose = _best_without_feedback if is_weak else _best_grid
+        scale, zero_point, codes = chosen[number] = choose(ideal, own, spec, *grids)
         errors[:, places] = ordered[:, places] - spec.format.decode(spec, codes, scale, zero_point)[:, own.order]
         start += length
     scales, zero_points, all_codes = zip(*(chosen[number] for number in sorted(chosen)), strict=True)
     return torch.cat(scales, 1), torch.cat(zero_points, 1), torch.cat(all_codes, 1)
+
+
+def _best_without_feedback(
+    weight: Tensor, factored: FactoredHessian, spec: QuantSpec, scale: Tensor, zero_point: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """As `_best_grid`, in half the time: only the winner is rounded with feedback."""
+    costs = factored.stiffness()
+    step = max(_CACHED // (weight.shape[:2].numel() * scale.shape[1]), 1) if weight.is_cpu else weight.shape[2]
+    losses = []
+    for piece, steps, zeros in zip(*(part.split(step, 2) for part in (weight, scale, zero_point)), strict=True):
+        piece, steps, zeros = piece[:, :, None], steps[:, None], zeros[:, None]
+        errors = spec.format.decode(spec, spec.format.encode(spec, piece, steps, zeros), steps, zeros).sub_(piece)
+        losses.append((costs.mT @ errors.square_().flatten(2)).unflatten(2, errors.shape[2:])[:, 0])
+    best = torch.cat(losses, 2).min(1, keepdim=True).indices
+    scale, zero_point = scale.gather(1, best), zero_point.gather(1, best)
+    codes = round_with_feedback(weight, factored, scale.expand_as(weight), zero_point.expand_as(weight), spec)
+    return scale, zero_point, codes
 
 
 def _best_grid(
@@ -92,7 +118,7 @@ def _best_grid(
     codes = round_with_feedback(tiled, factored, steps.expand_as(tiled), zeros.expand_as(tiled), spec)
     errors = tiled.sub_(spec.format.decode(spec, codes, steps, zeros))[:, factored.order]
     losses = (factored.root.mT @ errors).square_().sum(1)
-    best = losses.view(groups, trials, channels).argmin(1, keepdim=True)
+    best = losses.view(groups, trials, channels).min(1, keepdim=True).indices
     of_each_feature = best[:, None].expand(-1, features, -1, -1)
     codes = codes.view(groups, features, trials, channels).gather(2, of_each_feature).squeeze(2)
     return scale.gather(1, best), zero_point.gather(1, best), codes
@@ -113,6 +139,8 @@ def _ranges(weight: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
 
 def _shares(spec: QuantSpec) -> tuple[Tensor, Tensor]:
     """Of the low end and of the high end, for each trial."""
+    if spec.format.vector > 1:
+        return _NEAR, _NEAR
     shares = _MILD if spec.bits >= 4 else _HARSH
     if spec.symmetric:
         shares = _FINE if spec.bits in (6, 7) else shares

@@ -16,7 +16,10 @@ __all__ = [
     "qcore_recipes",
 ]
 
-_TYPES = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K")
+_TYPES = (
+    *("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"),
+    *("IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"),
+)
 #: `owner/name` or `name`, with an optional `@revision`.
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@[\w./-]+)?")
 #: The ending of a file, as opposed to that of "Qwen2.5-0.5B".

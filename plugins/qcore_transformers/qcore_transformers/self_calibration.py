@@ -14,6 +14,7 @@ from torch import Tensor
 
 import qcore
 from qcore import InputError
+from qcore.execute import quick_products
 from qcore.pipeline import Effort, ModelSize, graph_parts
 from qcore_transformers import origin
 from qcore_transformers.capture import feed_for
@@ -21,8 +22,9 @@ from qcore_transformers.decoding import Decoder, decoder_of
 
 #: Many short texts cover more subjects than a few long ones.
 _LENGTH = 128
-#: The most that the key-value cache of the texts that are written together may take, unless a weight takes more.
-_CACHE_BYTES = 256 << 20
+#: The key-value cache of the texts that are written together may take as much as a few of the largest weight, which
+#: tuning needs too, within these bounds. Each further group of texts reads all weights again for every token.
+_LEAST_CACHE, _MOST_CACHE, _WEIGHTS_IN_CACHE = 256 << 20, 1 << 30, 4
 _TOKENS_IN_A_FEED = 512
 #: Writing a token and then tuning on it takes as long as this many float passes.
 _PASSES = 8
@@ -57,11 +59,14 @@ class SelfCalibrate:
     def run(self, job: qcore.Job) -> None:
         if _only_reads(job):
             return
-        texts = job.team.agree(self._texts(job) if job.team.leads else None)
-        assert texts is not None
-        feeds = [feed_for(job.graph, {"input_ids": part}) for part in texts.split(_TOKENS_IN_A_FEED // texts.shape[1])]
-        job.synthetic = qcore.read_samples(feeds, job.graph, registry=job.registry)
-        job.notes.append(f"Tuning also fitted on {texts.numel():,} tokens that the model wrote itself.")
+        if not job.synthetic:  # the job of another file from the same run may have written them
+            texts = job.team.agree(self._texts(job) if job.team.leads else None)
+            assert texts is not None
+            parts = texts.split(_TOKENS_IN_A_FEED // texts.shape[1])
+            feeds = [feed_for(job.graph, {"input_ids": part}) for part in parts]
+            job.synthetic = qcore.read_samples(feeds, job.graph, registry=job.registry)
+        count = sum(feed["input_ids"].numel() for feed in job.synthetic)
+        job.notes.append(f"Tuning also fitted on {count:,} tokens that the model wrote itself.")
 
     def _texts(self, job: qcore.Job) -> Tensor:
         given = [row for feed in job.samples for row in feed["input_ids"]]
@@ -82,10 +87,11 @@ class SelfCalibrate:
     def _continued(self, job: qcore.Job, starts: Tensor, length: int, generator: torch.Generator) -> Tensor:
         decoder, count = decoder_of(job), len(starts)
         assert decoder is not None
-        room = max(_CACHE_BYTES, *(weight.nbytes for weight in job.graph.constants.values()))
+        largest = max(weight.nbytes for weight in job.graph.constants.values())
+        room = max(_LEAST_CACHE, min(_WEIGHTS_IN_CACHE * largest, _MOST_CACHE), largest)
         together = max(room // (length * decoder.cache_bytes), 1)
         parts = starts.tensor_split(math.ceil(count / together))
-        with job.progress(range(len(parts) * (length - starts.shape[1])), "writing text") as bar:
+        with job.progress(range(len(parts) * (length - starts.shape[1])), "writing text") as bar, quick_products():
             return torch.cat([_write(decoder, part, length, generator, bar.update) for part in parts])
 
 

@@ -26,7 +26,9 @@ def kl(output):
 
 
 @pytest.mark.usefixtures("llama_cpp")
-@pytest.mark.parametrize(("family", "type"), [("llama", "Q3_K_M"), ("gemma2", "Q4_1"), ("gpt2", "IQ4_NL")])
+@pytest.mark.parametrize(
+    ("family", "type"), [("llama", "Q3_K_M"), ("gemma2", "Q4_1"), ("gpt2", "IQ4_NL"), ("llama", "IQ2_M")]
+)
 def test_llama_cpp_computes_what_was_simulated_after_tuning(zoo, tmp_path, family, type):
     result = qcore.quantize(zoo.folder(family), zoo.text, backend=f"gguf:type={type}", samples=16)
     result.export(file := tmp_path / "m.gguf", measure=False)

@@ -39,9 +39,28 @@ def bits(type):
     return 8 * size / weights
 
 
+def write_importance(path, tensors):
+    file = gguf.GGUFWriter(None, "none")
+    file.add_array("imatrix.datasets", ["none"])
+    file.add_uint32("imatrix.chunk_count", 1)
+    file.add_uint32("imatrix.chunk_size", 1)
+    sums = {}
+    for name, tensor in tensors.items():
+        experts = tensor.shape[0] if len(tensor.shape) == 3 else 1
+        sums |= {f"{name}.in_sum2": zeros((experts, tensor.shape[-1])), f"{name}.counts": zeros((experts, 1))}
+    write_file(path, file.kv_data[0], sums)
+
+
+SCALAR = [
+    name for name in mixes.NAMES if name not in (*mixes.FLOATS, *mixes.ALIASES) and name[:3] not in ("IQ2", "IQ3")
+]
+VECTOR = [name for name in mixes.NAMES if name[:3] in ("IQ2", "IQ3")]
+
+
 @pytest.mark.usefixtures("llama_cpp")
 @pytest.mark.parametrize("model", MODELS)
-def test_each_mix_has_the_size_of_llama_quantizes(tmp_path, model):
+@pytest.mark.parametrize("names", [SCALAR, pytest.param(VECTOR, marks=pytest.mark.slow)], ids=["scalar", "vector"])
+def test_each_mix_has_the_size_of_llama_quantizes(tmp_path, model, names):
     architecture, own_keys, blocks, has_head = MODELS[model]
     file = gguf.GGUFWriter(None, architecture)
     sizes = {"block_count": BLOCKS, "context_length": 8, "embedding_length": 256, "attention.head_count": 4}
@@ -53,8 +72,11 @@ def test_each_mix_has_the_size_of_llama_quantizes(tmp_path, model):
         tensors |= {f"blk.{block}.{role}.weight": zeros(shape) for role, shape in blocks[block % len(blocks)].items()}
     write_file(floats := tmp_path / "float.gguf", file.kv_data[0], tensors)
 
-    for name in [name for name in mixes.NAMES if name not in (*mixes.FLOATS, *mixes.ALIASES)]:
-        command = ["llama-quantize", floats, theirs := tmp_path / "q.gguf", name, "1"]
+    write_importance(importance := tmp_path / "imatrix.gguf", tensors)
+
+    for name in names:
+        given = ["--imatrix", importance] if name in VECTOR else []
+        command = ["llama-quantize", *given, floats, theirs := tmp_path / "q.gguf", name, "1"]
         subprocess.run(command, check=True, capture_output=True)
         mix = mixes.Mix(name, Description(file.kv_data[0], tensors))
         for label, tensor in read_file(theirs)[1].items():

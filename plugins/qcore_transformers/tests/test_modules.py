@@ -14,6 +14,7 @@ import qcore
 from qcore import InputError
 from qcore.graph import Deferred
 from qcore.testing import sqnr
+from qcore_blocktune import gptq
 from qcore_transformers import origin, self_calibration
 from qcore_transformers.capture import feed_for
 
@@ -114,6 +115,16 @@ def test_experts_are_tuned_and_routers_are_no_layers(zoo, saved):
     blocks = [block for block in result.job.details["gptq"]["blocks"] if "experts" in block["name"]]
     assert [block["outcome"] for block in blocks] == ["kept"] * 4
     assert all(block["after"] < block["before"] for block in blocks)
+
+
+def test_experts_take_back_the_error_that_the_residual_stream_carries(zoo, saved, monkeypatch):
+    def losses():
+        blocks = tuned(zoo, saved("mixtral")).job.details["gptq"]["blocks"]
+        return [block["after"] for block in blocks if block["name"].endswith("down_proj")]
+
+    repaired, shortcut = losses(), gptq._shortcut
+    monkeypatch.setattr(gptq, "_shortcut", lambda *given: ("", 1.0) if given[1].routing else shortcut(*given))
+    assert repaired[0] < losses()[0]
 
 
 def test_an_expert_that_no_token_chooses_is_rounded_no_worse_than_by_itself(zoo, saved, tmp_path):
@@ -260,7 +271,7 @@ def test_a_search_avoids_a_type_that_is_too_slow_and_says_when_it_cannot(zoo, sa
         job = search(saved("mixtral"), zoo.text, max_size="1MB", formats="Q5_0", **settings).job
         return len(job.details["search"]["changed"]), "of the speed of gguf:type=Q4_0" in " ".join(job.notes)
 
-    changed, is_said = searched(time=1.1)
+    changed, is_said = searched(time=1.3)
     assert changed > 4
     assert is_said
     assert searched(time=1e4) == (0, False)

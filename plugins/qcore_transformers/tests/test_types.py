@@ -6,7 +6,9 @@ import torch
 import qcore
 from qcore.testing import sqnr
 
-NAMES = ["Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"]
+SCALAR = ["Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "IQ4_NL", "IQ4_XS", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"]
+VECTOR = ["IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS"]
+NAMES = SCALAR + VECTOR
 
 
 def spec_of(name, axis=1):
@@ -80,3 +82,27 @@ def test_blocks_that_are_fitted_one_at_a_time_fit_in_one_file(name):
     # All but the largest of a superblock follow their own range.
     whole = qcore.Quantizer(spec).fit(weight).scale
     assert (scale[:, 9:] != whole[:, 9:]).float().mean() > 0.6
+
+
+@pytest.mark.parametrize("name", VECTOR)
+def test_a_vector_gets_the_nearest_of_all_that_its_type_can_store(name):
+    spec, generator = spec_of(name), torch.Generator().manual_seed(3)
+    format, decoder = spec.format, getattr(gguf.quants, name)
+    decoder.init_grid()
+    table = torch.from_numpy(decoder.grid).flatten(0, -2)
+    x = torch.randn(1, format.vector, 200, generator=generator) * spec.highest / 2.5
+    costs = torch.rand(1, format.vector, 1, generator=generator) + 0.1
+    codes = format.encode_vector(spec, x, torch.ones(()), torch.zeros(()), costs)
+    errors = ((codes - x).square() * costs)[0].sum(0)
+
+    # Every choice of signs, with the best vectors for each.
+    signs = torch.cartesian_prod(*[torch.tensor([1.0, -1.0])] * format.vector)
+    signs = signs[signs.prod(1) > 0] if format.has_parity else signs
+    roots = costs[0, :, 0].sqrt()
+    parts = zip((x[0].T[:, None] * signs * roots).split(table.shape[1], 2), roots.split(table.shape[1]), strict=True)
+    least = sum(torch.cdist(part, table * root).amin(2).square() for part, root in parts).amin(1)
+    if format.has_parity:  # the sign to turn is chosen before the vector
+        assert (codes.sign().prod(1) > 0).all()
+        assert errors.sum() < 1.03 * least.sum()
+    else:
+        torch.testing.assert_close(errors, least, rtol=1e-3, atol=0.01)

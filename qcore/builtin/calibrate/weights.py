@@ -41,7 +41,8 @@ def _fit_piece(spec: QuantSpec, piece: Tensor, shares: Sequence[float]) -> tuple
     best, least = torch.ones_like(low), torch.full_like(low, torch.inf)
     for share in shares:
         scale, zero_point = (part[:, None] for part in spec.format.fit(spec, low * share, high * share))
-        rounded = spec.format.decode(spec, spec.format.encode(spec, blocks, scale, zero_point), scale, zero_point)
+        codes = spec.format.encode(replace(spec, axis=1), blocks, scale, zero_point)
+        rounded = spec.format.decode(spec, codes, scale, zero_point)
         errors, before = rounded.sub_(blocks).square_().sum(1), float(least.sum())
         best.masked_fill_(errors < least, share)
         least = least.minimum(errors)

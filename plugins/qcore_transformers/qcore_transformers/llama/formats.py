@@ -31,6 +31,8 @@ class Multiples:
 
     lowest: int
     highest: int
+    #: Whether only odd integers are stored.
+    odd: bool = False
 
     @property
     def _longest(self) -> int:
@@ -52,12 +54,12 @@ class Multiples:
 
     def _step(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """With the position of the number that fixes it."""
-        largest = values.abs().argmax(-1, keepdim=True)
+        largest = values.abs().max(-1, keepdim=True).indices
         return _half_at_least(values.gather(-1, largest) / self._longest), largest
 
     def _integers(self, values: Tensor, step: Tensor, lowest: int, nonzero: bool) -> Tensor:
         ratios = (values / step).nan_to_num_(0)
-        integers = ratios.round().clamp_(lowest, self.highest)
+        integers = ((ratios / 2).floor_() * 2 + 1 if self.odd else ratios.round()).clamp_(lowest, self.highest)
         return integers.where(integers != 0, ratios.sign()) if nonzero else integers
 
 

@@ -10,26 +10,44 @@ from qcore_transformers.llama.description import HEAD, Description, block_of, ro
 from qcore_transformers.llama.formats import SUPERBLOCK
 from qcore_transformers.llama.types import TYPES
 
-FLOATS = ("F16", "F32")
-_MIXED = ("Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "Q3_K_L", "Q3_K_M", "Q3_K_S")
+FLOATS = ("F32", "BF16", "F16")
+#: The mixes that are not named after the type of most of their tensors, with that type.
+_MAIN = {
+    **{name: name[:-2] for name in ("Q5_K_M", "Q5_K_S", "Q4_K_M", "Q4_K_S", "Q3_K_L", "Q3_K_M", "Q3_K_S")},
+    **{"IQ3_M": "IQ3_S", "IQ3_XS": "IQ3_S", "IQ2_M": "IQ2_S", "IQ2_S": "IQ2_XS"},
+}
 #: The types of a tensor, from the widest to the narrowest.
 ORDER = (*FLOATS, *TYPES)
-NAMES = (*ORDER, *_MIXED)
+NAMES = tuple(dict.fromkeys([*ORDER, *_MAIN]))
 ALIASES = {"Q5_K": "Q5_K_M", "Q4_K": "Q4_K_M", "Q3_K": "Q3_K_M"}
-#: For rows that superblocks do not divide.
-_SUBSTITUTES = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0", "IQ4_XS": "IQ4_NL", "Q3_K": "IQ4_NL", "Q2_K": "IQ4_NL"}
-#: The kinds of tensor that have a wider type in every block of a mix.
-_WIDER = {
-    "Q2_K": {"values": "Q3_K", "attn_output": "Q3_K", "down": "Q3_K"},
-    "Q3_K_M": {"values": "Q4_K", "attn_output": "Q4_K", "down": "Q4_K"},
+#: For rows that superblocks do not divide. That of all narrower types is IQ4_NL.
+_SUBSTITUTES = {"Q6_K": "Q8_0", "Q5_K": "Q5_1", "Q4_K": "Q5_0"}
+#: The kinds of tensor that have a type of their own in every block of a mix.
+_OWN_TYPES = {
     "Q3_K_L": {"values": "Q5_K", "attn_output": "Q5_K", "down": "Q5_K"},
+    "Q3_K_M": {"values": "Q4_K", "attn_output": "Q4_K", "down": "Q4_K"},
+    "IQ3_M": {"values": "Q4_K", "attn_output": "Q4_K"},
+    "IQ3_XS": {"attn_q": "IQ3_XXS", "attn_k": "IQ3_XXS"},
+    "IQ3_XXS": {"attn_q": "IQ2_S", "attn_k": "IQ2_S", "attn_output": "IQ3_S", "token_embd": "IQ3_S"},
+    "Q2_K": {"values": "Q3_K", "attn_output": "Q3_K", "down": "Q3_K"},
+    "IQ2_M": {"values": "IQ3_S", "attn_output": "IQ3_S", "token_embd": "IQ3_S"},
+    "IQ2_S": {"values": "IQ3_S", "attn_output": "IQ3_S", "token_embd": "IQ3_S"},
+    "IQ2_XS": {"values": "Q2_K", "token_embd": "Q2_K"},
+    "IQ2_XXS": {"values": "Q2_K", "token_embd": "Q2_K"},
+}
+#: The type of the projections down in the first eighth of the blocks.
+_FIRST_DOWNS = {
+    **{"Q4_K_S": "Q5_K", "IQ3_M": "Q4_K"},
+    **{"IQ2_M": "IQ3_S", "IQ2_S": "IQ3_S", "IQ2_XS": "Q2_K", "IQ2_XXS": "Q2_K"},
 }
 _VALUES = ("attn_v", "attn_qkv", "attn_kv_b")
 #: With this many query heads to each value head, the values' weight is small enough to be widened for little.
 _MANY_QUERIES = 4
 #: In a model with just so many experts, as Mixtral has, attention is widened.
 _FEW_EXPERTS = 8
-_WITH_WIDE_OUTPUT = ("Q2_K", "Q3_K_S", "Q3_K_M", "IQ4_NL", "IQ4_XS", "Q4_K_S", "Q4_K_M")
+#: With at least so many, the mixes of two bits widen its values.
+_SOME_EXPERTS = 4
+_WITH_WIDE_OUTPUT = ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M")
 #: The matrices that llama.cpp wants in float: norms, routers, tables of positions, kernels of convolutions and other
 #: small ones.
 _FLOAT_MATRICES = re.compile(
@@ -40,7 +58,7 @@ _FLOAT_MATRICES = re.compile(
 
 def main_type(mix: str) -> str:
     """The type of most of a mix's tensors. For a float type, the nearest to it."""
-    return "Q8_0" if mix in FLOATS else mix[:-2] if mix in _MIXED else mix
+    return "Q8_0" if mix in FLOATS else _MAIN.get(mix, mix)
 
 
 def is_quantized(name: str, shape: tuple[int, ...]) -> bool:
@@ -59,7 +77,9 @@ class Mix:
         heads = _of_first_block(key(keys, "{arch}.attention.head_count", 0))
         key_heads = _of_first_block(key(keys, "{arch}.attention.head_count_kv", heads))
         self._has_many_queries = 0 < key_heads * _MANY_QUERIES <= heads
-        self._has_few_experts = key(keys, "{arch}.expert_count") == _FEW_EXPERTS
+        self._experts = key(keys, "{arch}.expert_count", 0)
+        self._has_two_bits = name.startswith("IQ2")
+        self._tensors = description.tensors
         self._is_falcon = key(keys, "general.architecture") == "falcon"
 
     def type_of(self, tensor: str) -> str:
@@ -68,11 +88,12 @@ class Mix:
             return self.name
         kind = _kind(tensor)
         if kind == "output" or (self._is_tied and kind.endswith("token_embd")):
-            return "Q8_0" if self.name == "Q8_0" else "Q6_K"
-        if self._has_few_experts and kind in ("values", "attn_k"):
-            return "Q8_0"
-        if self._has_few_experts and kind == "attn_output":
-            return "Q5_K" if self.name in _WITH_WIDE_OUTPUT else main_type(self.name)
+            return self._for_head(self._tensors[tensor].shape[-1])
+        if self._experts == _FEW_EXPERTS and kind in ("values", "attn_k"):
+            return "Q4_K" if self._has_two_bits else "Q8_0"
+        if self._experts == _FEW_EXPERTS and kind == "attn_output":
+            is_wide = self.name in _WITH_WIDE_OUTPUT or self.name.startswith("IQ")
+            return "Q5_K" if is_wide else main_type(self.name)
         if self._is_falcon and kind in ("down", "attn_output"):  # narrower than the usual ones
             return "Q4_K" if self.name == "Q3_K_L" else main_type(self.name)
         exception = None
@@ -80,21 +101,35 @@ class Mix:
             exception = self._for_values(self._values.index(tensor))
         elif kind == "down":
             exception = self._for_down(block_of(tensor))
-        return exception or _WIDER.get(self.name, {}).get(kind, main_type(self.name))
+        elif self.name == "IQ3_XS" and kind.startswith(("ffn_gate", "ffn_up")):
+            exception = "IQ3_XXS" if _is_inner(block_of(tensor), self._blocks) else None
+        return exception or _OWN_TYPES.get(self.name, {}).get(kind, main_type(self.name))
+
+    def _for_head(self, length: int) -> str:
+        if self.name == "Q8_0" or length % SUPERBLOCK:
+            return "Q8_0"
+        return "Q5_K" if self._has_two_bits or self.name == "IQ3_XXS" else "Q6_K"
 
     def _for_values(self, position: int) -> str | None:
         if self.name in ("Q4_K_M", "Q5_K_M") and _gets_more_bits(position, len(self._values)):
             return "Q6_K"
         if position < {"Q4_K_S": 4, "Q3_K_M": 2}.get(self.name, 0):
             return "Q5_K"
-        if self._has_many_queries:
-            return {"Q2_K": "Q4_K", "IQ4_NL": "Q5_K", "IQ4_XS": "Q5_K"}.get(self.name)
-        return None
+        if self._has_many_queries and self.name.startswith("IQ4"):
+            return "Q5_K"
+        if self._has_many_queries and self.name.startswith(("Q2", "IQ")):
+            return "Q4_K"
+        return "Q4_K" if self._has_two_bits and self._experts >= _SOME_EXPERTS else None
 
     def _for_down(self, block: int) -> str | None:
-        if self.name in ("Q4_K_M", "Q5_K_M") and _gets_more_bits(block, self._blocks):
-            return "Q6_K"
-        return "Q5_K" if block < {"Q4_K_S": self._blocks // 8, "Q3_K_M": self._blocks // 16}.get(self.name, 0) else None
+        if _gets_more_bits(block, self._blocks):
+            if self.name in ("Q4_K_M", "Q5_K_M"):
+                return "Q6_K"
+            if self.name == "IQ3_M" and self._experts == _FEW_EXPERTS:
+                return "Q4_K"
+        if self.name == "Q3_K_M" and block < self._blocks // 16:
+            return "Q5_K"
+        return _FIRST_DOWNS.get(self.name) if block < self._blocks // 8 else None
 
 
 def _kind(tensor: str) -> str:
@@ -107,16 +142,20 @@ def _of_first_block(value: int | list[int]) -> int:
     return value[0] if isinstance(value, list) else value
 
 
+def _is_inner(position: int, count: int) -> bool:
+    """Whether it is in neither the first nor the last eighth."""
+    return count // 8 <= position < 7 * count // 8
+
+
 def _gets_more_bits(position: int, count: int) -> bool:
     """The first and the last eighth do, and every third between them."""
-    eighth = count // 8
-    return not eighth <= position < 7 * count // 8 or (position - eighth) % 3 == 2
+    return not _is_inner(position, count) or (position - count // 8) % 3 == 2
 
 
 def fitting(name: str, length: int) -> str | None:
     """The type, or its substitute for rows of this length. None for a float type, or if no block divides the rows."""
     if name in FLOATS:
         return None
-    if length % SUPERBLOCK:
-        name = _SUBSTITUTES.get(name, name)
+    if length % SUPERBLOCK and TYPES[name].multiples:
+        name = _SUBSTITUTES.get(name, "IQ4_NL")
     return None if length % TYPES[name].span else name

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from qcore import QuantSpec
 from qcore.quant import Costs
 
-#: The time of ggml's dot product for each type as a share of Q4_0's, on one core with AVX2.
+#: The time of ggml's dot product for each type as a share of Q4_0's, on one x86 core.
 _ARITHMETIC = {
     **{"Q8_0": 1.0, "Q5_1": 1.18, "Q5_0": 1.26, "Q4_1": 0.88, "Q4_0": 1.0, "IQ4_NL": 0.94, "IQ4_XS": 0.8},
     **{"Q6_K": 0.94, "Q5_K": 0.96, "Q4_K": 0.7, "Q3_K": 0.85, "Q2_K": 0.58},
+    **{"IQ3_S": 2.87, "IQ3_XXS": 2.37, "IQ2_S": 1.79, "IQ2_XS": 1.85, "IQ2_XXS": 1.86},
 }
 _BITS_OF_Q4_0 = 4.5
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from qcore import QuantSpec
 from qcore_transformers.bits import interleave
 from qcore_transformers.llama.formats import Multiples, NonLinear, Symmetric, WithOffset, blocks_of
+from qcore_transformers.llama.vectors import Vectors
 
 
 def _half(values: Tensor) -> Tensor:
@@ -139,5 +140,75 @@ class Q2_K(WithOffset):
         return [scales | (offsets << 4), interleave(codes, 2, 32), scale_step, offset_step]
 
 
+def _odd_scales(kind: Vectors, scale: Tensor, unit: int) -> tuple[Tensor, Tensor]:
+    """The bytes of the step, which the file holds `unit` times as large, and the four bits of each odd multiple."""
+    step, integers = kind.multiples.split(scale)
+    return _half(step * unit), integers.long() // 2
+
+
+def _seven_signs(codes: Tensor) -> Tensor:
+    return interleave(codes < 0, 1).long() & 127
+
+
+def _signs_and_scales(codes: Tensor, scales: Tensor) -> Tensor:
+    """Four bytes for each block of 32: four times seven signs, and then its scale."""
+    signs = _seven_signs(codes).unflatten(1, (-1, 4)) << torch.arange(0, 28, 7)
+    return _little_endian(signs.sum(2) | (scales << 28), 4)
+
+
+def _little_endian(values: Tensor, size: int) -> Tensor:
+    return (values[..., None] >> torch.arange(0, 8 * size, 8)).to(torch.uint8).flatten(1)
+
+
+class IQ3_S(Vectors):
+    name, size, vector = "IQ3_S", 110, 4
+    defaults = blocks_of(32, bits=3)
+
+    def pack(self, codes: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor]:
+        (step, scales), indices = _odd_scales(self, scale, 1), self.indices(codes)
+        signs = interleave(codes < 0, 1)
+        return [step, _little_endian(indices, 1), interleave(indices >> 8, 1), signs, interleave(scales, 4)]
+
+
+class IQ3_XXS(Vectors):
+    name, size, vector, has_parity = "IQ3_XXS", 98, 8, True
+    defaults = blocks_of(32, bits=3)
+
+    def pack(self, codes: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor]:
+        step, scales = _odd_scales(self, scale, 4)
+        return [step, _little_endian(self.indices(codes), 1), _signs_and_scales(codes, scales)]
+
+
+class IQ2_S(Vectors):
+    name, size, vector = "IQ2_S", 82, 8
+    defaults = blocks_of(16, bits=2)
+
+    def pack(self, codes: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor]:
+        (step, scales), indices = _odd_scales(self, scale, 8), self.indices(codes)
+        signs = interleave(codes < 0, 1)
+        return [step, _little_endian(indices, 1), signs, interleave(indices >> 8, 2), interleave(scales, 4)]
+
+
+class IQ2_XS(Vectors):
+    name, size, vector, has_parity = "IQ2_XS", 74, 8, True
+    defaults = blocks_of(16, bits=2)
+
+    def pack(self, codes: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor]:
+        step, scales = _odd_scales(self, scale, 8)
+        return [step, _little_endian(self.indices(codes) | (_seven_signs(codes) << 9), 2), interleave(scales, 4)]
+
+
+class IQ2_XXS(Vectors):
+    name, size, vector, has_parity = "IQ2_XXS", 66, 8, True
+    defaults = blocks_of(32, bits=2)
+
+    def pack(self, codes: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor]:
+        step, scales = _odd_scales(self, scale, 8)
+        halves = _little_endian(self.indices(codes), 1), _signs_and_scales(codes, scales)
+        return [step, torch.cat([half.unflatten(1, (-1, 4)) for half in halves], 2).flatten(1)]
+
+
+_WIDE = (Q8_0, Q6_K, Q5_1, Q5_K, Q5_0, Q4_1, Q4_K, IQ4_NL, Q4_0, IQ4_XS)
+_NARROW = (IQ3_S, Q3_K, IQ3_XXS, Q2_K, IQ2_S, IQ2_XS, IQ2_XXS)
 #: From the widest to the narrowest.
-TYPES = {kind.name: kind() for kind in (Q8_0, Q6_K, Q5_1, Q5_K, Q5_0, Q4_1, Q4_K, IQ4_NL, Q4_0, IQ4_XS, Q3_K, Q2_K)}
+TYPES = {kind.name: kind() for kind in (*_WIDE, *_NARROW)}

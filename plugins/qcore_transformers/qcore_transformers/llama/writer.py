@@ -67,8 +67,9 @@ def _of_model(source: Source, config: QuantConfig, name: str, matrix: Matrix, mi
         raise InputError(f'"{name}" holds {" and ".join(matrix.parameters)}, which must therefore have one type')
     type, values = types.pop(), partial(matrix.values, source.value)
     if type is None:
-        is_wide = mix.name == "F32" or not all(map(source.fits_float16, matrix.parameters))
-        return _rounded(matrix.shape, "F32" if is_wide else "F16", values)
+        if mix.name in ("F32", "BF16"):
+            return _rounded(matrix.shape, mix.name, values)
+        return _rounded(matrix.shape, "F16" if all(map(source.fits_float16, matrix.parameters)) else "F32", values)
     if type not in TYPES:
         raise InputError(f'{USER} cannot store "{name}" in {type}; quantize the model with this backend')
     if not matrix.keeps_blocks(TYPES[type].defaults["block"]):
