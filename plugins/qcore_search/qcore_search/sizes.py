@@ -33,12 +33,16 @@ def fit_size(
     """The result, the step of each operation that changed, and the size. Only the last choice is tuned."""
     extra = most - size_of(variants.quick(search, [], "calibrate"), ending)
     fitting, smallest = None, search.cheapest()
+    tried = []
     for _ in range(_CORRECTIONS):
         choice = search.within(extra)
+        if choice.cost in tried:
+            break
+        tried.append(choice.cost)
         spare = most - size_of(variants.quick(search, search.rules(choice, reason), "calibrate"), ending)
         if spare >= 0 and (fitting is None or choice.noise < fitting.noise):
             fitting = choice
-        extra += spare if spare >= 0 else 2 * spare
+        extra = search.extra_bytes(choice) + (spare if spare >= 0 else 2 * spare)
     choice = fitting or smallest
     while True:
         result = variants.exact(search.rules(choice, reason))
