@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from qcore.cli.arguments import add_job_arguments, add_labels_argument, job_settings, labels_setting
+from qcore.errors import InputError
 from qcore.plugin.registry import Registry
 
 
@@ -36,6 +37,7 @@ class Quantize:
     - `measured_samples` of all the `samples`; whether they were `untouched`; and whether they are `too_few` to tell.
     - `labels`, with `--labels`: the `float` and `quantized` figures on all photos, and on the `untouched` ones.
     - `outputs`, `files`, `bytes_before` and `bytes_after`; and `float_ms`, `quantized_ms` and `speedup`.
+    - `variants`, for a folder of GGUF files: all this for each. The other keys are those of the worst verdict.
 
     A run that `--save` kept is accepted as MODEL:
 
@@ -63,6 +65,7 @@ class Quantize:
         from qcore.pipeline import saved, stages
         from qcore.pipeline.backend import backend_for
         from qcore.pipeline.plan import FilePlan
+        from qcore.pipeline.result import ONE_FILE_IN_A_RUN
 
         if _under_torchrun():  # only the first process has a plan, and all must choose alike
             arguments.backend = arguments.backend or backend_for(arguments.output, registry)
@@ -70,6 +73,8 @@ class Quantize:
                 stages.quantize(**self._settings(arguments, registry))
                 return 0
         output, plan = arguments.output, FilePlan(arguments.output, force=arguments.force)
+        if arguments.save and stages.variants_of(arguments.backend, registry):
+            raise InputError(ONE_FILE_IN_A_RUN)
         if arguments.save and not (saved.is_run(arguments.model) and _is_same(arguments.save, arguments.model)):
             plan.add_output(arguments.save)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report

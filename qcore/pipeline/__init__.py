@@ -8,9 +8,12 @@ from qcore.pipeline.backend import (
     Runnable,
     Screening,
     Timeable,
+    Variant,
+    WithCard,
     WithCompanions,
     WithInputs,
     WithSideFiles,
+    WithVariants,
     backend_entry,
     load_backend,
     open_runner,
@@ -21,7 +24,9 @@ from qcore.pipeline.opening import with_outputs
 from qcore.pipeline.passes import Placing, Repeatable, Revocable, Validating
 from qcore.pipeline.recipe import load_recipe
 from qcore.pipeline.request import Request
+from qcore.pipeline.result import Export
 from qcore.pipeline.runner import Findings, MissingRuntime, WrittenFile, stopwatch
+from qcore.pipeline.stages import restart
 from qcore.pipeline.verdict import Advice, Adviser, Verdict
 from qcore.plugin.entries import AdviserEntry
 
@@ -32,6 +37,7 @@ __all__ = [
     "Checking",
     "Effort",
     "Estimating",
+    "Export",
     "Findings",
     "KeepsParts",
     "Locating",
@@ -46,10 +52,13 @@ __all__ = [
     "Screening",
     "Timeable",
     "Validating",
+    "Variant",
     "Verdict",
+    "WithCard",
     "WithCompanions",
     "WithInputs",
     "WithSideFiles",
+    "WithVariants",
     "WrittenFile",
     "backend_entry",
     "digest_of",
@@ -57,6 +66,7 @@ __all__ = [
     "load_backend",
     "load_recipe",
     "open_runner",
+    "restart",
     "stopwatch",
     "with_outputs",
 ]

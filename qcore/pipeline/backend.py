@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 from qcore.errors import InputError
 from qcore.execute.samples import Feed
@@ -21,6 +21,7 @@ from qcore.quant.target import Target
 
 if TYPE_CHECKING:
     from qcore.pipeline.job import Job
+    from qcore.pipeline.result import Export, Result
 
 #: Runtimes that no file of ours leads to, with what to do instead.
 _NO_ROUTE = {
@@ -42,7 +43,8 @@ class Backend(Protocol):
     """A table of rules, and a writer.
 
     It may also meet any of these protocols of `qcore.pipeline`: `Runnable` or `Timeable`, `Reproducible`, `Locating`,
-    `Checking`, `Screening`, `WithInputs`, `WithSideFiles`, `WithCompanions` and `KeepsParts`.
+    `Checking`, `Screening`, `WithInputs`, `WithSideFiles`, `WithCompanions`, `KeepsParts`, `WithVariants` and
+    `WithCard`.
     """
 
     @property
@@ -142,6 +144,38 @@ class KeepsParts(Protocol):
         """Those of `graph.left_out` that the file lacks too."""
 
 
+class Variant(NamedTuple):
+    """One of several files that a backend is asked for."""
+
+    #: As `NAME[:key=value,…]`, with the options for this file alone.
+    backend: str
+    #: False for a format so fine that the passes of the stage `tune` are not worth their time beside the other files.
+    tuned: bool = True
+
+
+@runtime_checkable
+class WithVariants(Protocol):
+    """A backend of single files that also takes a folder as its output, for one file or for several.
+
+    Each is quantized by a job of its own. They share the model, the samples and any synthetic ones.
+    """
+
+    @property
+    def variants(self) -> Sequence[Variant]:
+        """Those that its options ask for. Empty if they ask for one file."""
+
+    def file_name(self, graph: Graph) -> str:
+        """What its one file is called in a folder."""
+
+
+@runtime_checkable
+class WithCard(Protocol):
+    """A backend whose folders get a README.md, unless they hold one of the user's."""
+
+    def card(self, result: Result, exports: Sequence[Export], earlier: str) -> str:
+        """Its text, once the files are measured. `earlier` is the one that it replaces, or ""."""
+
+
 @runtime_checkable
 class _WithVerify(Protocol):
     def verify(self) -> object: ...
@@ -199,6 +233,18 @@ def load_writer(text: str, registry: Registry) -> Backend:
     return backend
 
 
+def holds_variants(output: str | os.PathLike[str] | None, backend: str, registry: Registry) -> bool:
+    """Whether an output is a folder for the files of a backend `WithVariants`."""
+    is_folder = output is not None and (_ends_with(output, ["/"]) or Path(output).expanduser().is_dir())
+    return is_folder and isinstance(load_backend(backend, registry), WithVariants)
+
+
+def variant_path(folder: str | os.PathLike[str], backend: str, graph: Graph, registry: Registry) -> Path:
+    writer = load_backend(backend, registry)
+    assert isinstance(writer, WithVariants)
+    return Path(folder).expanduser() / writer.file_name(graph)
+
+
 def plan_export(plan: FilePlan, backend: str, graph: Graph, registry: Registry) -> None:
     """Check the files that a backend will write against the plan's inputs and what exists."""
     plan.add_sources(graph)
@@ -206,7 +252,10 @@ def plan_export(plan: FilePlan, backend: str, graph: Graph, registry: Registry) 
         writer, output = load_backend(backend, registry), Path(plan.model).expanduser()
         plan.add_inputs(writer.inputs if isinstance(writer, WithInputs) else ())
         side_files = writer.side_files(graph, output) if isinstance(writer, WithSideFiles) else []
-        plan.describe_model(folder=backend_entry(backend, registry).folder, side_files=side_files)
+        if holds_variants(plan.model, backend, registry):
+            plan.add_output(variant_path(output, backend, graph, registry))
+        else:
+            plan.describe_model(folder=backend_entry(backend, registry).folder, side_files=side_files)
     plan.check()
 
 
@@ -239,6 +288,8 @@ def choose_backend(output: str | os.PathLike[str] | None, asked: str | None, usu
     if output is not None and _ends_with(output, [".qcore"]):
         raise InputError(f'"{output}" is the name of a saved run; give it to --save, and a model\'s name to -o')
     if output is None or not entry.endings or _ends_with(output, entry.endings):
+        return chosen
+    if (asked or usual) and holds_variants(output, chosen, registry):
         return chosen
     if _writers_of(output, registry):
         other = backend_for(output, registry) or default_backend(registry)

@@ -138,6 +138,9 @@ class Metric:
         error = float(self.error(reference, found))
         self.errors[sample] = math.inf if math.isnan(error) else error
 
+    def add_feed(self, feed: Mapping[str, Any], reference: Tensor, found: Tensor) -> None:
+        """Take in a whole batch with its inputs, for `figures` that depend on those."""
+
     def merge(self, other: Self) -> None:
         """Take in what another of the same kind has seen of other samples."""
         self.errors |= other.errors

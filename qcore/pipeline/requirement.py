@@ -137,6 +137,7 @@ class Requirement:
         if not self.has_task:
             return
         before, after = self.metric.read(reference, self.name), self.metric.read(found, self.name)
+        self.metric.add_feed(feed, before, after)
         for number, expected, given in self._samples(feed, before, after, samples):
             try:
                 self.metric.add(number, expected, given)

@@ -23,17 +23,20 @@ from qcore.graph.writing import RECIPE_PROPERTY, set_property
 from qcore.pipeline import saved
 from qcore.pipeline.backend import (
     KeepsParts,
+    WithCard,
     backend_entry,
     choose_backend,
     companions_among,
+    holds_variants,
     load_writer,
     plan_export,
+    variant_path,
 )
 from qcore.pipeline.job import Job
 from qcore.pipeline.plan import FilePlan
 from qcore.pipeline.proof import prove_file, prove_simulation
 from qcore.pipeline.recipe import Recipe, parse_recipe
-from qcore.pipeline.records import holds_run
+from qcore.pipeline.records import holds_run, written_by_qcore
 from qcore.pipeline.report import UNMEASURED, layer_rows, make_report, of_another_file
 from qcore.pipeline.states import config_state, graph_state, same_objects
 from qcore.pipeline.summary import describe_size, summarize
@@ -41,6 +44,10 @@ from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
 
 log = logging.getLogger(__name__)
+
+ONE_FILE_IN_A_RUN = "a saved run holds one file; to save it, ask the backend for only one"
+_CARD = "README.md"
+_VERDICTS = ("failed", "lossy", None, "passed")
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,8 @@ class Export:
     left_out: tuple[str, ...] = ()
     #: What `qcore quantize --json` prints. Empty after `export(measure=False)`.
     report: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    #: Of a folder with several files that each stand alone, their exports. The verdict is the worst of theirs.
+    variants: tuple[Export, ...] = ()
 
     @property
     def size(self) -> int:
@@ -75,6 +84,8 @@ class Export:
         """With `verbose`, it also says why each layer has its format."""
         if not self.report:
             return repr(self)
+        if self.variants:
+            return "\n\n".join([*(variant.summary(verbose=verbose) for variant in self.variants), *self.notes])
         lines = summarize(self.report, self.path, verbose=verbose)
         if self.companions:
             extra = describe_size(sum(file.stat().st_size for file in self.companions))
@@ -99,6 +110,8 @@ class Result:
     registry: Registry = field(default_factory=Registry)
     #: The finished job, with the samples to measure on. It is not saved.
     job: Job | None = None
+    #: Where the backend was asked for several files, the results for all but the first. They are not saved.
+    others: list[Result] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._report = UNMEASURED | self.earlier if self.earlier else None
@@ -164,6 +177,43 @@ class Result:
         A file that fails is written too, so look at the `verdict`. With `force`, it also replaces files that qcore did
         not write. `plan` is the one that `quantize` had.
         """
+        backend = choose_backend(path, backend, self.backend, self.registry)
+        if holds_variants(path, backend, self.registry):
+            export = self._export_variants(path, backend, force or bool(plan and plan.force), measure)
+        elif self.others:
+            raise InputError(f'this run has {len(self.others) + 1} files; give a folder as the output, ending in "/"')
+        else:
+            export = self._export(path, backend, force, plan, measure)
+        writer = load_writer(backend, self.registry)
+        return self._with_card(export, writer) if isinstance(writer, WithCard) and export.path.is_dir() else export
+
+    def _export_variants(self, folder: str | os.PathLike[str], backend: str, force: bool, measure: bool) -> Export:
+        """Each is written by itself, so the files that an earlier run left in the folder stay."""
+        folder = Path(folder).expanduser()
+        folder.mkdir(exist_ok=True)
+        exports = []
+        for result, own in [(self, backend), *((other, other.backend) for other in self.others)]:
+            path = variant_path(folder, own, result.graph, self.registry)
+            exports.append(result._export(path, own, force, None, measure))
+        files = tuple(file for export in exports for file in export.files)
+        worst = min(exports, key=lambda export: _VERDICTS.index(export.verdict))
+        about_all = {"files": list(map(str, files)), "variants": [export.report for export in exports]}
+        return Export(folder, backend, files, report=worst.report and worst.report | about_all, variants=tuple(exports))
+
+    def _with_card(self, export: Export, writer: WithCard) -> Export:
+        card = export.path / _CARD
+        if os.path.lexists(card) and (card.is_symlink() or not written_by_qcore(card, folder=False)):
+            note = f"{_CARD} is yours, so no model card was written."
+            report = export.report and export.report | {"notes": [*export.report["notes"], note]}
+            return replace(export, notes=(*export.notes, note), report=report)
+        earlier = card.read_text(encoding="utf-8") if card.exists() else ""
+        with FilePlan().write(card) as scratch:
+            scratch.write_text(writer.card(self, export.variants or [export], earlier), encoding="utf-8")
+        return export
+
+    def _export(
+        self, path: str | os.PathLike[str], backend: str, force: bool, plan: FilePlan | None, measure: bool
+    ) -> Export:
         export = self._write(path, backend, force, plan)
         if not measure:
             return export
@@ -190,11 +240,10 @@ class Result:
         self._keep(report)
         return report
 
-    def _write(self, path: str | os.PathLike[str], backend: str | None, force: bool, plan: FilePlan | None) -> Export:
+    def _write(self, path: str | os.PathLike[str], backend: str, force: bool, plan: FilePlan | None) -> Export:
         plan = plan if plan and Path(plan.model or "") == Path(path) else FilePlan(path)
         plan.force |= force
-        backend, graph = choose_backend(path, backend, self.backend, self.registry), copy.copy(self.graph)
-        writer = load_writer(backend, self.registry)
+        graph, writer = copy.copy(self.graph), load_writer(backend, self.registry)
         target = writer.target
         if graph.annotations.untraced_by and not target.fixed_graph:
             raise InputError(
@@ -229,6 +278,8 @@ class Result:
 
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
         """Keep the whole run in one file, for `load_result`. `force` is as in `export`."""
+        if self.others:
+            raise InputError(ONE_FILE_IN_A_RUN)
         about = {
             "recipe": self.recipe.to_dict(),
             "name": self.recipe.name,

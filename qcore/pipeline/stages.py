@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,14 +21,25 @@ from qcore.execute.screening import screen
 from qcore.execute.splitting import choose_untouched, in_order, mixed
 from qcore.graph.graph import Graph
 from qcore.pipeline import checks, forecast
-from qcore.pipeline.backend import Screening, backend_entry, plan_export
+from qcore.pipeline.backend import (
+    Screening,
+    Variant,
+    WithVariants,
+    backend_entry,
+    holds_variants,
+    load_backend,
+    plan_export,
+)
 from qcore.pipeline.job import Job
 from qcore.pipeline.loading import load_graph
 from qcore.pipeline.passes import Validating, build_pass
+from qcore.pipeline.recipe import Recipe
 from qcore.pipeline.request import PassChoice, RecipeChoice, Request
 from qcore.pipeline.requirement import FEWEST_CHECKED
 from qcore.pipeline.resolving import Resolved, resolve
 from qcore.pipeline.result import Result
+from qcore.plugin.entries import PassEntry
+from qcore.plugin.registry import Registry
 from qcore.progress import working_on
 from qcore.quant.rules import check_rules, remember_origins
 
@@ -42,7 +53,42 @@ def quantize(
     **settings: Any,
 ) -> Result:
     """Quantize a model. The arguments are the fields of `Request`."""
-    return finish(start(model, data, recipe=recipe, backend=backend, passes=passes, **settings))
+    variants = variants_of(backend, settings.get("registry"))
+    if not variants:
+        return finish(start(model, data, recipe=recipe, backend=backend, passes=passes, **settings))
+    plan = settings.get("plan")
+    if plan and not holds_variants(plan.model, variants[0].backend, settings.get("registry") or Registry()):
+        raise InputError(f'"{backend}" makes {len(variants)} files; give a folder as the output, ending in "/"')
+    first = start(model, data, recipe=recipe, backend=variants[0].backend, passes=passes, **settings)
+    jobs = [first, *(restart(first, first.recipe, variant.backend) for variant in variants[1:])]
+    if plan:
+        for job in jobs[1:]:
+            plan_export(plan, job.backend, job.graph, job.registry)
+    results = [_finish_variant(job, variant, first) for job, variant in zip(jobs, variants, strict=True)]
+    results[0].others = results[1:]
+    return results[0]
+
+
+def variants_of(backend: str | os.PathLike[str] | None, registry: Registry | None) -> Sequence[Variant]:
+    """The several files that a backend's options ask for, if they do."""
+    writer = load_backend(backend, registry or Registry()) if backend else None
+    return writer.variants if isinstance(writer, WithVariants) else ()
+
+
+def _finish_variant(job: Job, variant: Variant, first: Job) -> Result:
+    job.synthetic = first.synthetic
+    if not variant.tuned:
+        job.pending = [name for name in job.pending if job.registry.get(PassEntry, name).stage != "tune"]
+    return finish(job)
+
+
+def restart(job: Job, recipe: Recipe, backend: str | None = None) -> Job:
+    """A new job on the model and the samples of one on which no pass has run, without reading them again."""
+    settings = {"device": job.device, "registry": job.registry, "distributed": job.team.size > 1}
+    started = start(job.graph, job.given or None, recipe=recipe, backend=backend or job.backend, **settings)
+    started.warnings = list(dict.fromkeys([*job.warnings, *started.warnings]))
+    started.scorer = job.scorer
+    return started
 
 
 @full_precision()
@@ -71,7 +117,8 @@ def finish(job: Job) -> Result:
 def _refuse_early(request: Request, resolved: Resolved) -> None:
     """What can be told without the model, which may take minutes to read."""
     if request.plan:
-        request.plan.describe_model(folder=backend_entry(resolved.backend, resolved.registry).folder)
+        is_folder = holds_variants(request.plan.model, resolved.backend, resolved.registry)
+        request.plan.describe_model(folder=is_folder or backend_entry(resolved.backend, resolved.registry).folder)
     for name in resolved.passes:
         build_pass(name, resolved.recipe.passes.get(name, {}), resolved.registry)
     if request.data is None and (request.min_sqnr is not None or request.judge):

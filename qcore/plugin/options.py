@@ -14,6 +14,8 @@ from typing import Any, Literal, TypeVar, Union
 
 from qcore.errors import InputError, suggest
 
+__all__ = ["parse"]
+
 T = TypeVar("T")
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import qcore
 from qcore.accuracy import FormatSearch
+from qcore.pipeline import restart
 from qcore.quant import Format, Rule
 
 #: The passes that take the mean error out of a layer.
@@ -20,7 +21,7 @@ class Variants:
 
     def __init__(self, loaded: qcore.Job, recipe: qcore.Recipe) -> None:
         self._loaded = loaded
-        self.job = job = self._start(recipe)
+        self.job = job = restart(loaded, recipe)
         job.run_through("prepare")
         #: The model before any pass that may change its function.
         self.reference = qcore.Result(
@@ -46,7 +47,7 @@ class Variants:
 
     def exact(self, rules: list[Rule]) -> qcore.Result:
         """What `qcore.quantize` makes of the recipe with more rules."""
-        return qcore.finish(self._start(self.job.recipe.with_rules(*rules)) if rules else self._copy())
+        return qcore.finish(restart(self._loaded, self.job.recipe.with_rules(*rules)) if rules else self._copy())
 
     def _copy(self) -> qcore.Job:
         """With its own copy of all that finishing it changes."""
@@ -54,15 +55,6 @@ class Variants:
         job.pending, job.history = list(job.pending), list(job.history)
         job.notes, job.warnings, job.details = list(job.notes), list(job.warnings), dict(job.details)
         return job
-
-    def _start(self, recipe: qcore.Recipe) -> qcore.Job:
-        job = self._loaded
-        started = qcore.start(
-            job.graph, job.given, recipe=recipe, backend=job.backend, device=job.device, registry=job.registry
-        )
-        started.warnings = list(dict.fromkeys([*job.warnings, *started.warnings]))
-        started.scorer = job.scorer
-        return started
 
 
 def _formats(job: qcore.Job) -> dict[qcore.Operation, tuple[Format, Format]]:

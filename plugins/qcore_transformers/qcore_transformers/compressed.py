@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -19,10 +19,11 @@ from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, QuantSpe
 from qcore.errors import listing
 from qcore.execute import put_aside
 from qcore.graph import release
-from qcore.pipeline import WrittenFile
+from qcore.pipeline import Export, WrittenFile
 from qcore.quant import Format, RequestedFormat, Rule
 from qcore_transformers import attachments, compressed_experts, compressed_fused, origin, shards, weights
 from qcore_transformers.bits import interleave
+from qcore_transformers.card import model_card
 from qcore_transformers.pretrained import Pretrained
 from qcore_transformers.running import InTransformers
 
@@ -178,6 +179,9 @@ class CompressedTensors:
         kept = [f"{name}." for name in origin.Origin.of(graph).unused]
         parts = [part for part in graph.left_out if part not in attachments.modules(graph.attachments)]
         return [part for part in parts if not fnmatch.filter(kept, f"{part.split()[0]}.*")]
+
+    def card(self, result: qcore.Result, exports: Sequence[Export], earlier: str) -> str:
+        return model_card(result, exports, earlier, library="transformers")
 
     def open(self, file: WrittenFile) -> qcore.Runner:
         return InTransformers(file)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,10 @@ from typing import Any
 import qcore
 from qcore import Graph, InputError, QuantConfig, Recipe, Registry
 from qcore.onnx import OnnxRunner, onnx_side_files
-from qcore.pipeline import WrittenFile
+from qcore.pipeline import Export, WrittenFile
 from qcore_transformers import attachments, browser, origin
 from qcore_transformers.capture import IMAGE_EMBEDS, PAST, TEXT_EMBEDS
+from qcore_transformers.card import model_card
 from qcore_transformers.cutting import FirstStep, Towers, decoder_of, encoder_of, restricted, tower_of
 from qcore_transformers.genai import GENAI_CONFIG, write_genai_config
 
@@ -77,6 +78,9 @@ class OnnxFolder:
             browser.write_configs(model, path, names, dtype)
             notes += browser.write_tokenizer(model, path)
         return list(dict.fromkeys(notes))
+
+    def card(self, result: qcore.Result, exports: Sequence[Export], earlier: str) -> str:
+        return model_card(result, exports, earlier, library="transformers.js" if self.browser else "optimum")
 
     def open(self, file: WrittenFile) -> qcore.Runner:
         layouts = [_file_names(file.graph, dtype) for dtype in (None, *browser.SUFFIXES)]

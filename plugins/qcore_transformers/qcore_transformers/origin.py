@@ -17,6 +17,7 @@ from qcore import Graph, InputError, Operation, QuantConfig, Quantizer, Result
 from qcore.graph import rearranged, stored
 from qcore_transformers import earlier, hub, is_model
 from qcore_transformers.captured import Captured
+from qcore_transformers.credit import Credit, read_credit
 from qcore_transformers.gguf_model import open_model
 from qcore_transformers.pretrained import Loaded, Pretrained
 
@@ -50,6 +51,8 @@ class Origin:
     renamed: dict[str, str] = field(default_factory=dict)
     #: The method that the checkpoint was published in, such as "mxfp4", if not in floats.
     published_in: str = ""
+    #: The fields of its `Credit`.
+    credit: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, graph: Graph) -> Origin:
@@ -152,6 +155,7 @@ def remember(graph: Graph, model: Pretrained, loaded: Loaded, sites: Sites, expe
         experts=dict(experts),
         renamed=dict(loaded.renamed),
         published_in=model.quantization.get("quant_method", ""),
+        credit=asdict(credit_of(model.graph) if isinstance(model, Captured) else read_credit(model.name)),
     ).store(graph)
 
 
@@ -191,6 +195,10 @@ def _structure(graph: Graph, sites: Mapping[str, Any]) -> str:
 def is_known(graph: Graph) -> bool:
     """Whether the graph is of a model from transformers."""
     return _KEY in graph.metadata
+
+
+def credit_of(graph: Graph) -> Credit:
+    return Credit(**Origin.of(graph).credit) if is_known(graph) else Credit()
 
 
 def files(graph: Graph) -> dict[str, bytes]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from qcore.accuracy.metrics.perplexity import Perplexity
 from qcore.accuracy.metrics.sources import has_offset, source_of
 from qcore.errors import InputError
 from qcore.graph.graph import Graph
@@ -110,6 +111,7 @@ class Logits(Metric):
     #: Over the float model's rows, by their width: the sum of the probabilities. And that of all their entropies.
     _probabilities: dict[int, Tensor] = field(default_factory=dict, init=False, repr=False)
     _entropy: float = field(default=0.0, init=False, repr=False)
+    _perplexity: Perplexity = field(default_factory=Perplexity, init=False, repr=False)
 
     title = "KL divergence"
     leniency = 6.0
@@ -160,8 +162,12 @@ class Logits(Metric):
         self._entropy -= float((probabilities * expected).sum(-1).double().sum())
         return max(float((probabilities * (expected - given)).sum(-1).mean()), 0.0)
 
+    def add_feed(self, feed: Mapping[str, Any], reference: Tensor, found: Tensor) -> None:
+        self._perplexity.add(feed, reference, found)
+
     def merge(self, other: Self) -> None:
         super().merge(other)
+        self._perplexity.merge(other._perplexity)
         self._agreeing += other._agreeing
         self._rows += other._rows
         self._entropy += other._entropy
@@ -186,7 +192,7 @@ class Logits(Metric):
         return f"top-1 agrees on {self._agreeing:,} of {self._rows:,}, {super().describe()}"
 
     def figures(self) -> dict[str, float]:
-        return {"top1_agreement": round(self.agreement, 4)}
+        return {"top1_agreement": round(self.agreement, 4), **self._perplexity.figures()}
 
 
 def _divergence(expected: Tensor, given: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,10 @@ from typing import Any
 import qcore
 from qcore import Graph, InputError, QuantConfig, Recipe, Registry
 from qcore.errors import listing
-from qcore.pipeline import WrittenFile
+from qcore.pipeline import Export, Variant, WrittenFile
 from qcore.quant import Format, Rule
 from qcore_transformers import attachments, origin
+from qcore_transformers.card import model_card
 from qcore_transformers.gguf_model import FILE_SETTING
 from qcore_transformers.llama import general, mixes, running, tokens
 from qcore_transformers.llama.architecture import Architecture, caveats
@@ -31,7 +32,8 @@ from qcore_transformers.llama.writer import first_wrong_tensor, untuned, write_g
 class Gguf:
     """A language model for llama.cpp, with its tokenizer and chat template."""
 
-    #: A type or a mix of types, as `llama-quantize` spells it: Q8_0, Q4_0, IQ4_NL, Q4_K_M, Q2_K, F16 and so on.
+    #: A type or a mix of types, as `llama-quantize` spells it: Q8_0, Q4_0, Q4_K_M, IQ3_XXS, IQ2_M, BF16 and so on.
+    #: Several are joined by "+", and need a folder as the output.
     type: str = "Q4_K_M"
     #: A float GGUF file of the same checkpoint, whose keys and order of tensors are kept. Any family then works.
     base: str = ""
@@ -40,12 +42,34 @@ class Gguf:
     most_timed_bytes = 8 << 30
 
     def __post_init__(self) -> None:
-        if self._mix not in mixes.NAMES:
-            raise InputError(f'gguf has no type "{self.type}"; it has {", ".join(mixes.NAMES)}')
+        if unknown := [name for name in self._mixes if name not in mixes.NAMES]:
+            raise InputError(f'gguf has no type "{unknown[0]}"; it has {", ".join(mixes.NAMES)}')
+
+    @property
+    def _mixes(self) -> list[str]:
+        names = (name.strip().upper() for name in self.type.split("+"))
+        return list(dict.fromkeys(mixes.ALIASES.get(name, name) for name in names))
 
     @property
     def _mix(self) -> str:
-        return mixes.ALIASES.get(self.type.upper(), self.type.upper())
+        if len(self._mixes) > 1:
+            raise InputError(f'only quantize makes several types at once; choose one of "{self.type}"')
+        return self._mixes[0]
+
+    @property
+    def variants(self) -> list[Variant]:
+        """The narrowest first. Tuning takes as long at 8 bits as at 4, where it has a hundred times as much to gain."""
+        if len(self._mixes) == 1:
+            return []
+        base = f",base={self.base}" if self.base else ""
+        ordered = sorted(self._mixes, key=lambda name: mixes.ORDER.index(mixes.main_type(name)), reverse=True)
+        return [Variant(f"gguf:type={name}{base}", tuned=mixes.main_type(name) != "Q8_0") for name in ordered]
+
+    def file_name(self, graph: Graph) -> str:
+        return f"{general.file_stem(Source(graph))}-{self._mix}.gguf"
+
+    def card(self, result: qcore.Result, exports: Sequence[Export], earlier: str) -> str:
+        return model_card(result, exports, earlier, library="gguf")
 
     @property
     def _base(self) -> Path | None:
@@ -86,7 +110,7 @@ class Gguf:
 
     def _describe(self, source: Source) -> Description:
         description = self.target.describe(source)
-        return description if self.target.base_for(source) else general.completed(description, source.model)
+        return description if self.target.base_for(source) else general.completed(description, source)
 
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         source = Source(graph)

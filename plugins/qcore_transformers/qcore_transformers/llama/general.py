@@ -12,8 +12,11 @@ import gguf
 from gguf import PoolingType
 
 from qcore import InputError
+from qcore_transformers import origin
+from qcore_transformers.credit import Credit
 from qcore_transformers.llama.container import key
 from qcore_transformers.llama.description import Description
+from qcore_transformers.llama.source import Source
 from qcore_transformers.llama.vocabulary import Vocabulary
 from qcore_transformers.pretrained import Pretrained
 
@@ -37,14 +40,16 @@ _POOLING = {
 _PHI3 = re.compile("(phi)-?(3)", re.IGNORECASE)
 
 
-def completed(description: Description, model: Pretrained) -> Description:
+def completed(description: Description, source: Source) -> Description:
     """With these keys, and those of the tokenizer."""
+    model, credit = source.model, source.credit
     file, vocabulary = gguf.GGUFWriter(None, key(description.keys, "general.architecture")), Vocabulary(model)
     shapes = {name: tensor.shape for name, tensor in description.tensors.items()}
     file.add_type(gguf.GGUFType.MODEL)
     file.add_size_label(size := _size_label(shapes))
-    name = _PHI3.sub(r"\1 \2", f"{model.config.model_type.removesuffix('_text')} {size}")
+    name = _PHI3.sub(r"\1 \2", credit.name.replace("-", " ") or f"{_family(model)} {size}")
     file.add_name(f"{name} (with Phi-3's markers)" if vocabulary.strips_as_phi3 else name)
+    _add_credit(file, credit, sum(map(math.prod, shapes.values())))
     generation = model.read_json("generation_config.json")
     for method, setting in _SAMPLING.items():
         if generation.get(setting) is not None:
@@ -54,6 +59,32 @@ def completed(description: Description, model: Pretrained) -> Description:
     file.kv_data[0].update(description.keys)
     vocabulary.describe(file)
     return replace(description, keys=file.kv_data[0], notes=[*description.notes, *vocabulary.notes()])
+
+
+def _add_credit(file: gguf.GGUFWriter, credit: Credit, weights: int) -> None:
+    """What the Hub, Ollama and LM Studio show of a model."""
+    _, owner, basename, finetune, version, _ = gguf.Metadata.get_model_id_components(credit.repository or None, weights)
+    named = {"basename": basename, "finetune": finetune, "version": version, "organization": owner}
+    for method, value in {**named, **credit.licence, "languages": credit.languages, "tags": credit.tags}.items():
+        if value:
+            getattr(file, f"add_{method}")(value)
+    if credit.repository:
+        file.add_base_model_count(1)
+        file.add_base_model_name(0, credit.name)
+        file.add_base_model_organization(0, owner or "")
+        file.add_base_model_repo_url(0, credit.address)
+
+
+def _family(model: Pretrained) -> str:
+    return str(model.config.model_type).removesuffix("_text")
+
+
+def file_stem(source: Source) -> str:
+    """The model's name on the Hub; or, as a local folder's name may be private, its family and size."""
+    ties = origin.ties(source.graph, source.parameters)
+    weights = sum(math.prod(shape) for name, shape in source.shapes.items() if name not in ties)
+    stem = source.credit.name or f"{_family(source.model)}-{gguf.size_label(weights, 0, 0, 0)}"
+    return re.sub(r"[^\w.-]", "-", stem)
 
 
 def _size_label(shapes: Mapping[str, tuple[int, ...]]) -> str:

@@ -19,6 +19,7 @@ class Source:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.model = graph, origin.model_of(graph, USER)
         self.published_in = origin.Origin.of(graph).published_in
+        self.credit = origin.credit_of(graph)
         #: Those that reach the output. A tied one is there under each of its names.
         self.parameters = origin.parameters(graph, USER)
         self.shapes = {name: tuple(parameter.shape(graph)) for name, parameter in self.parameters.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,10 @@ from torch import Tensor
 import qcore
 from qcore import Graph, InputError, QuantConfig, QuantSpec, Recipe, Registry
 from qcore.graph import release
-from qcore.pipeline import WrittenFile
+from qcore.pipeline import Export, WrittenFile
 from qcore.quant import Format, Rule
 from qcore_transformers import attachments, hub, origin, shards
+from qcore_transformers.card import model_card
 from qcore_transformers.mlx import affine, families
 from qcore_transformers.mlx.placement import USER, MlxTarget
 from qcore_transformers.mlx.running import InMlx, lacks_family
@@ -75,6 +76,9 @@ class Mlx:
         (path / hub.CONFIG).write_text(json.dumps(settings, indent=2), encoding="utf-8")
         shards.save(_tensors(graph, config, parameters), path)
         return []
+
+    def card(self, result: qcore.Result, exports: Sequence[Export], earlier: str) -> str:
+        return model_card(result, exports, earlier, library="mlx")
 
     def open(self, file: WrittenFile) -> qcore.Runner:
         return InMlx(file)

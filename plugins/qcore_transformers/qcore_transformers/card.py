@@ -1,0 +1,131 @@
+"""The model card of a folder, ready to publish. It holds no sample and no path."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from huggingface_hub import ModelCardData
+
+import qcore
+from qcore.pipeline import Export, load_recipe
+from qcore.plugin import options
+from qcore_transformers import origin
+from qcore_transformers.credit import Credit
+
+_COLUMNS = ("File", "MB", "Verdict", "KL divergence", "Same top choice", "Perplexity (float's)", "Measured")
+#: The start of a table's row about a GGUF file.
+_GGUF_ROW = re.compile(r"\| `([\w.-]+\.gguf)` \|")
+
+
+def model_card(result: qcore.Result, exports: Sequence[Export], earlier: str, library: str) -> str:
+    credit = origin.credit_of(result.graph)
+    title = _text(credit.name or result.graph.name or "A model")
+    base = f"[{_text(credit.repository)}]({credit.address})" if credit.repository else "a local model"
+    licence = _text(credit.licence.get("license_name") or credit.licence.get("license", ""))
+    terms = f"Its licence, {licence}, holds for these files too." if licence else "Its card names no licence."
+    paragraphs = [
+        f"---\n{_header(credit, library)}\n---",
+        f"# {title}, quantized",
+        f"Made from {base} by qcore. {terms}",
+        f"```sh\n{shlex.join(_command(result, credit))}\n```",
+        "\n".join([_row(_COLUMNS), _row(["---"] * len(_COLUMNS)), *_rows(exports, earlier)]),
+        "The figures compare each file with the float model, on samples of the kind that it was tuned on.",
+        *_other_outputs(exports),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _header(credit: Credit, library: str) -> str:
+    data: dict[str, Any] = {
+        **credit.licence,
+        "base_model": credit.repository,
+        "base_model_relation": credit.repository and "quantized",
+        "language": credit.languages,
+        "library_name": library,
+        "pipeline_tag": credit.pipeline_tag,
+        "tags": ["qcore"],
+    }
+    return str(ModelCardData(**{key: value for key, value in data.items() if value}).to_yaml())
+
+
+def _command(result: qcore.Result, credit: Credit) -> Iterator[str]:
+    """With placeholders for all paths."""
+    yield from ("qcore", "quantize", credit.repository or "MODEL", "-o", "FOLDER/")
+    if count := result.job.given.size if result.job else result.earlier.get("samples"):
+        yield from ("--data", "SAMPLES", "--samples", str(count))
+    name, settings = options.parse(result.backend)
+    if result.others:
+        settings["type"] = "+".join(options.parse(part.backend)[1]["type"] for part in (result, *result.others))
+    yield from ("--backend", _spelt(name, settings))
+    yield from _recipe(result.recipe, result.registry)
+
+
+def _recipe(recipe: qcore.Recipe, registry: qcore.Registry) -> Iterator[str]:
+    named = load_recipe(recipe.name, registry) if registry.find(qcore.RecipeEntry, recipe.name) else None
+    if named is None or [rule for rule in recipe.rules if not rule.automatic] != list(named.rules):
+        yield from ("--recipe", "RECIPE.toml")
+        return
+    yield from ("--recipe", recipe.name)
+    for name, settings in recipe.passes.items():
+        if settings != named.passes.get(name):
+            yield from ("--pass", _spelt(name, settings))
+
+
+def _spelt(name: str, settings: Mapping[str, Any]) -> str:
+    """Of options, only numbers, switches and GGUF's types are shown. Any other may be a path."""
+    shown = {
+        key: value if key == "type" or re.fullmatch(r"(?i)true|false|[\d.e-]+", str(value)) else key.upper()
+        for key, value in settings.items()
+    }
+    return ":".join(filter(None, [name, ",".join(f"{key}={value}" for key, value in shown.items())]))
+
+
+def _rows(exports: Sequence[Export], earlier: str) -> Iterator[str]:
+    """Also those of the files that earlier runs have left in the folder."""
+    yield from (_row(_cells(export)) for export in exports)
+    paths = [export.path for export in exports]
+    for line in earlier.splitlines():
+        if (found := _GGUF_ROW.match(line)) and (file := paths[0].parent / found[1]).is_file() and file not in paths:
+            yield line
+
+
+def _cells(export: Export) -> list[str]:
+    report = export.report
+    name, size = "This folder" if export.path.is_dir() else f"`{export.path.name}`", f"{export.size / 1e6:,.1f}"
+    if not report.get("measured_on"):
+        return [name, size, "", "", "", "", "No"]
+    logits = next(filter(_is_logits, report["outputs"]), {})
+    where = f"In {report['runtime']}" if report["runtime"] else "Only simulated"
+    return [
+        name,
+        size,
+        report["verdict"],
+        f"{logits['error']:.3g}" if logits.get("error") is not None else "",
+        f"{logits['top1_agreement']:.1%}" if logits else "",
+        f"{logits['perplexity']:.2f} ({logits['float_perplexity']:.2f})" if "perplexity" in logits else "",
+        f"{where}, on {report['measured_samples']} {'untouched' if report['untouched'] else 'calibration'} samples",
+    ]
+
+
+def _is_logits(output: Mapping[str, Any]) -> bool:
+    return "top1_agreement" in output
+
+
+def _other_outputs(exports: Sequence[Export]) -> Iterator[str]:
+    for export in exports:
+        file = "" if export.path.is_dir() else f"`{export.path.name}`, "
+        for output in export.report.get("outputs", ()):
+            if output.get("text") and output.get("metric") != "none" and not _is_logits(output):
+                yield f"- {file}{_text(output['name'])}: {_text(output['text'])}"
+
+
+def _row(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _text(words: str) -> str:
+    """On one line, and with no meaning in Markdown or HTML."""
+    return re.sub(r"([\\`*_\[\]<>|&#!~])", r"\\\1", " ".join(words.split()))
