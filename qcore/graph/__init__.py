@@ -2,7 +2,7 @@
 
 from qcore.graph.deferred import Deferred, reads_only_metadata, rearranged, stored
 from qcore.graph.operation import Body
-from qcore.graph.paging import MappedFile, map_file, release
+from qcore.graph.paging import MappedFile, map_file, release, release_freed
 from qcore.graph.tensors import Nibbles
 
 __all__ = [
@@ -14,5 +14,6 @@ __all__ = [
     "reads_only_metadata",
     "rearranged",
     "release",
+    "release_freed",
     "stored",
 ]

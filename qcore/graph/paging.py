@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-import platform
 import os
+import platform
 import sys
 import weakref
 from collections.abc import Collection

@@ -19,6 +19,7 @@ import qcore
 from qcore import Block, InputError
 from qcore.accuracy import Sqnr, Trial
 from qcore.execute import Frontier, GraphBlock, ProcessGroup, Store, put_aside
+from qcore.graph import release_freed
 from qcore_blocktune import state
 from qcore_blocktune.blocks import split_into_blocks
 from qcore_blocktune.checkpoint import Checkpoint, check_folder
@@ -152,6 +153,7 @@ class Sweep:
                 self._apply(changed)
                 self.records.append(record)
             self._walk(blocks, efforts, tune)
+            release_freed()
             outcomes = Counter(record["outcome"] for record in self.records)
             counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items())
             self.conclude(trial, {"blocks": self.records}, f"blocks: {counts}")
@@ -172,6 +174,7 @@ class Sweep:
         self.job.target.constrain(self.job.graph, self.job.config)
         if self.job.graph.annotations.untraced_by:  # its weights are on disk, and so their codes go there too
             state.put_on_disk(self.job.config, changed)
+            release_freed()
 
     def _walk(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Tune) -> None:
         done = len(self.records)

@@ -39,11 +39,13 @@ def test_the_text_encoders_command_writes_a_folder(commands, zoo, capsys):
 
 def test_the_language_models_commands_write_search_and_verify_a_file(commands, capsys):
     pytest.importorskip("qcore_search")
-    quantize, search, verify = commands("language-models.md", "qwen3")
+    quantize, several, search, verify = commands("language-models.md", "qwen3")
     assert main(quantize) == 0
     printed = capsys.readouterr().out
     assert re.match(r"(Passed|Lossy)\. Wrote model\.gguf: ", printed)
     assert "KL divergence" in printed
+    assert main([*several, "--samples", "4"]) == 0
+    assert len(list(Path("smollm2").glob("*.gguf"))) == 3
     assert main(search) == 0
     if not shutil.which("llama-results"):
         pytest.skip("llama.cpp's programs are not on PATH")
