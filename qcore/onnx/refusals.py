@@ -22,7 +22,7 @@ _OTHER_FORMS = re.compile(
     r"|MatMul(NBits|Bnb4|FpQ4)|GatherBlockQuantized|(Bipolar|Int|Float)?Quant|FakeQuantize"
 )
 _CODES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
-_DECODING = ("Cast", "Clip", "Sub", "Mul", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
+_DECODING = ("Cast", "Clip", "Sub", "Add", "Mul", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Identity")
 #: The inputs at which each kind of layer takes weights.
 _WEIGHTS = {"Conv": (1,), "ConvTranspose": (1,), "Gemm": (0, 1), "MatMul": (0, 1), "Einsum": (0, 1), "Gather": (0,)}
 _WEIGHTS |= dict.fromkeys(("LSTM", "GRU", "RNN"), (1, 2))
@@ -78,7 +78,8 @@ def _is_decoded(graph: Graph, value: str) -> bool:
     types = set()
     while (step := graph.producer(value)) and step.type in (*_DECODING, *_QDQ) and step.inputs:
         types.add(step.type)
-        value = step.inputs[0]
+        is_scale_first = step.type in ("Mul", "Add") and step.inputs[0] in graph.constants
+        value = step.inputs[1 if is_scale_first else 0]
     if step is not None and step.kind == "Constant":  # as a tensor of 4 bits is
         return "DequantizeLinear" in types or {"Cast", "Mul"} <= types
     stored = graph.constants.get(value)

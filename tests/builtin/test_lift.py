@@ -156,6 +156,31 @@ def test_a_saved_run_keeps_the_scales_for_another_backend(by_onnxruntime, networ
     assert ours == theirs
 
 
+def stored(body):
+    head = '<ir_version: 8, opset_import: ["": 13]> g (float[1, 2] x) => (float[1, 2] y)'
+    constants = "<int8[2, 2] q = {3, -1, 0, 2}, float s = {2}, float zero = {0}, float[3] three = {1, 2, 3}>"
+    return onnx.parser.parse_model(f"{head} {constants} {{ {body} y = MatMul(x, w) }}")
+
+
+@pytest.mark.parametrize("body", ["w = Mul(c, s)", "w = Mul(s, c)", "m = Mul(c, s) t = Transpose(m) w = Transpose(t)"])
+def test_codes_behind_cast_and_mul_are_decoded(body):
+    result = qcore.quantize(stored(f"c = Cast<to = 1>(q) {body}"))
+    assert result.run({"x": torch.ones(1, 2)})["y"].tolist() == [[6, 2]]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("w = DequantizeLinear(q, three)", "do not fit its codes"),
+        ("w = DequantizeLinear(q, zero)", "not positive"),
+        ("c = Cast<to = 1>(q) m = Mul(c, s) w = Add(m, s)", "cannot be decoded"),
+    ],
+)
+def test_a_weight_that_cannot_be_decoded_is_refused(body, message):
+    with pytest.raises(qcore.InputError, match=message):
+        qcore.quantize(stored(body))
+
+
 def test_the_operator_form_is_refused_with_the_way_out(by_onnxruntime):
     with pytest.raises(qcore.InputError, match=r"QLinearConv.*quant_format=QuantFormat\.QDQ"):
         qcore.quantize(by_onnxruntime(quant_format=quantization.QuantFormat.QOperator, activation_type=Type.QUInt8))

@@ -71,6 +71,8 @@ class Decoder:
         graph.annotations.grids = spread_grids(graph)
         layers = reversed(Executor(graph, registry=self.registry).layers())  # an operation's first weight counts
         graph.annotations.weight_grids = {layer.name: grid for layer in layers if (grid := self._weight_grid(layer))}
+        if not graph.annotations.weight_grids:
+            raise InputError("the model is already quantized, in a form that cannot be decoded; give the float model")
         return graph
 
     def _quantizer(self, node: Operation) -> Quantizer:
@@ -102,7 +104,10 @@ class Decoder:
             return
         quantizer, encoder = self._quantizer(node), self.reader.producer(node.inputs[0], "QuantizeLinear")
         stored = self._value((encoder or node).inputs[0]).float()
-        values = quantizer(stored).as_subclass(Tensor).to(self._value(node.inputs[1]).dtype)
+        try:
+            values = quantizer(stored).as_subclass(Tensor).to(self._value(node.inputs[1]).dtype)
+        except (RuntimeError, IndexError) as error:
+            raise _refusal(node, f"has scales that do not fit its codes, which are {list(stored.shape)}") from error
         scale, zero_point = quantizer.grid(values)
         self._store(node, values, _Steps(quantizer.spec.bits, scale, zero_point - lowest_code(quantizer.spec)))
         if not scale.ndim:
@@ -110,15 +115,16 @@ class Decoder:
 
     def _multiply(self, node: Operation) -> None:
         """`(Cast(codes) - zero point) * scale`, as weights are stored for float kernels."""
-        shift = self.reader.producer(node.inputs[0], "Sub")
-        cast = self.reader.producer((shift or node).inputs[0], "Cast")
+        steps, factor = node.inputs[::-1] if node.inputs[0] in self.reader.graph.constants else node.inputs
+        shift = self.reader.producer(steps, "Sub")
+        cast = self.reader.producer(shift.inputs[0] if shift else steps, "Cast")
         codes = self.reader.constant(cast.inputs[0]) if cast else None
-        if codes is None or codes.dtype not in (torch.int8, torch.uint8):
+        if cast is None or codes is None or codes.dtype not in (torch.int8, torch.uint8):
             return
         bits = 4 if isinstance(codes, Nibbles) else 8
         zero_point = self._value(shift.inputs[1]) if shift else torch.zeros(())
         offset = zero_point + (2 ** (bits - 1) if codes.dtype.is_signed else 0)
-        scale = self._value(node.inputs[1])
+        scale = self._value(factor)
         self._store(node, (self._value(cast.inputs[0]) - zero_point) * scale, _Steps(bits, scale, offset, True))
 
     def _value(self, name: str) -> Tensor:

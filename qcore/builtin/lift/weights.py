@@ -61,6 +61,11 @@ def _with_grid(spec: QuantSpec, scales: Tensor, zero_points: Tensor) -> Quantize
 def _nearer(one: Quantizer, other: Quantizer, weight: Tensor) -> Quantizer:
     """The better scale for each channel. To clip a code of -128 costs far less than to round all the rest again."""
     errors = [one.spec.sums((quantizer(weight) - weight).square()) for quantizer in (one, other)]
-    grids = zip((one.scale, one.zero_point), (other.scale, other.zero_point), strict=True)
-    scale, zero_point = (torch.where(errors[0] <= errors[1], *parts) for parts in grids)
-    return Quantizer(one.spec, scale, zero_point)
+    is_better = errors[0] <= errors[1]
+
+    def choose(mine: Tensor | None, theirs: Tensor | None) -> Tensor:
+        assert mine is not None
+        assert theirs is not None
+        return torch.where(is_better, mine, theirs)
+
+    return Quantizer(one.spec, choose(one.scale, other.scale), choose(one.zero_point, other.zero_point))
