@@ -74,6 +74,7 @@ class OnnxRunner(Runner):
         self.runtime = "onnxruntime, unoptimized" if stand_in else "onnxruntime"
         self.is_stand_in = stand_in
         self.session = Session(file.path, custom_ops=file.graph.custom_ops, optimize=not stand_in, threads=file.threads)
+        self._threads = file.threads
         inputs = {given.name: _TYPES.get(given.type) for given in self.session.native.get_inputs()}
         self.interface = CodedInterface(file.path, self.session.native.get_modelmeta().custom_metadata_map, inputs)
 
@@ -81,7 +82,8 @@ class OnnxRunner(Runner):
         return self.interface.decode(self.session.run(self.interface.encode(feed)))
 
     def timer(self, feed: Mapping[str, Any]) -> Timer:
-        return stopwatch(self.session.call, as_arrays(self.interface.encode(feed)))
+        arrays = as_arrays(self.interface.encode(feed))
+        return stopwatch(self.session.call, arrays, on_this_thread=self._threads == 1)
 
     def close(self) -> None:
         del self.session  # Windows cannot remove weights that are still mapped

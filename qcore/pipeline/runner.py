@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,13 +22,18 @@ class MissingRuntime(InputError):
     """A runtime or a converter is not installed, or cannot run a valid file here. The message says what is needed."""
 
 
-def stopwatch(call: Callable[..., object], *arguments: object) -> Timer:
-    """A function that makes this call, and gives its milliseconds."""
+def stopwatch(call: Callable[..., object], *arguments: object, on_this_thread: bool = False) -> Timer:
+    """A function that makes this call, and gives its milliseconds.
+
+    If the call does all its work `on_this_thread`, the time in which other programs have the CPU does not count.
+    """
+    # Windows counts a thread's time in steps of 16 ms.
+    clock = time.thread_time if on_this_thread and sys.platform != "win32" else time.perf_counter
 
     def timer() -> float:
-        start = time.perf_counter()
+        start = clock()
         call(*arguments)
-        return (time.perf_counter() - start) * 1e3
+        return (clock() - start) * 1e3
 
     return timer
 

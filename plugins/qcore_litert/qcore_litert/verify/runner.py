@@ -43,7 +43,7 @@ class LiteRunner(qcore.Runner):
         adapter = self._adapter
         with self._file.failures():
             invoke(adapter.interpreter, adapter.encode(next(adapter.pieces(feed))))
-        return stopwatch(adapter.interpreter.invoke)
+        return stopwatch(adapter.interpreter.invoke, on_this_thread=True)
 
     def inspect(self, feed: Feed) -> Findings:
         file, adapter = self._file, self._adapter
