@@ -269,9 +269,9 @@ def test_a_search_avoids_a_type_that_is_too_slow_and_says_when_it_cannot(zoo, sa
     def searched(time):
         monkeypatch.setattr(speeds, {"Q4_0": 1, "Q8_0": 1, "Q5_0": time})
         job = search(saved("mixtral"), zoo.text, max_size="1MB", formats="Q5_0", **settings).job
-        return len(job.details["search"]["changed"]), "of the speed of gguf:type=Q4_0" in " ".join(job.notes)
+        return list(job.details["search"]["changed"]), "of the speed of gguf:type=Q4_0" in " ".join(job.notes)
 
     changed, is_said = searched(time=1.3)
-    assert changed > 4
+    assert len(changed) > 4
     assert is_said
-    assert searched(time=1e4) == (0, False)
+    assert searched(time=1e4) == (["model.embed_tokens"], False)  # looking a row up takes no time
