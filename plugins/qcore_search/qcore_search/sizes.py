@@ -31,7 +31,7 @@ def fit_size(
     variants: Variants, search: FormatSearch, most: int, ending: str
 ) -> tuple[qcore.Result, dict[str, str], int]:
     """The result, the step of each operation that changed, and the size. Only the last choice is tuned."""
-    extra = most - size_of(variants.quick(search, [], "calibrate"), ending)
+    extra: float = most - size_of(variants.quick(search, [], "calibrate"), ending)
     fitting, smallest = None, search.cheapest()
     tried = []
     for _ in range(_CORRECTIONS):

@@ -97,7 +97,7 @@ def _cells(export: Export) -> list[str]:
     name, size = "This folder" if export.path.is_dir() else f"`{export.path.name}`", f"{export.size / 1e6:,.1f}"
     if not report.get("measured_on"):
         return [name, size, "", "", "", "", "No"]
-    logits = next(filter(_is_logits, report["outputs"]), {})
+    logits: Mapping[str, Any] = next(filter(_is_logits, report["outputs"]), {})
     where = f"In {report['runtime']}" if report["runtime"] else "Only simulated"
     return [
         name,
