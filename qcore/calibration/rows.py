@@ -20,6 +20,9 @@ def input_rows(job: Job, layers: Iterable[Layer], samples: Samples) -> Iterator[
     The rows are those of the quantized model as it stands, so a layer sees the codes that were set for earlier ones.
     They are on the job's device, and padded tokens are left out. Read them before going on to the next layer. The model
     runs once in all. Layers without `has_rows`, and those inside an If, Loop or Scan, are skipped.
+
+    Tables, transposed convolutions, Einsum and recurrent layers have no rows. A plugin's operator has them if it
+    declares a matrix with `output_axis=-1`.
     """
     order = {operation: index for index, operation in enumerate(job.graph.operations)}
     chosen = [layer for layer in layers if layer.has_rows and layer.operation in order]

@@ -26,6 +26,9 @@ class ProcessGroup:
 
     One that wants to split its work takes `share` of the samples and then merges. All processes must make the same
     calls in the same order. In a group of one, which `ProcessGroup()` is, each call changes nothing.
+
+    The processes talk through gloo. They merge their ranges, Hessians and gradients, so a training step sees one batch
+    from each. Each repeats small passes such as bias correction, and only the first writes files.
     """
 
     def __init__(self, rank: int = 0, size: int = 1, group: Any = None) -> None:

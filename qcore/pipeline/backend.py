@@ -45,6 +45,10 @@ class Backend(Protocol):
     It may also meet any of these protocols of `qcore.pipeline`: `Runnable` or `Timeable`, `Reproducible`, `Locating`,
     `Checking`, `Screening`, `WithInputs`, `WithSideFiles`, `WithCompanions`, `KeepsParts`, `WithVariants` and
     `WithCard`.
+
+    `write` is given a path in a scratch folder, and all that it writes there is moved into place together. With
+    `folder=True` in its entry, that path is an empty folder that exists. Without `endings`, a backend is chosen only by
+    `--backend`, in `verify` too.
     """
 
     @property

@@ -99,7 +99,7 @@ def test_any_function_of_a_feed_can_be_measured(job):
 
 
 def test_the_example_in_the_manual_keeps_only_a_gain(job, tmp_path, monkeypatch):
-    page = (Path(__file__).parents[2] / "docs" / "accuracy.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "plugin-rounding.md").read_text(encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     write_onnx(job.graph, tmp_path / "model.onnx")
     np.savez("data.npz", x=torch.cat([feed["x"] for feed in job.samples]))

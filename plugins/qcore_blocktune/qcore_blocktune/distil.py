@@ -32,7 +32,11 @@ _SAVE_EVERY = 16
 
 @dataclass(frozen=True, kw_only=True)
 class Distil(SweepOptions):
-    """With the codes fixed, train scales, biases, norms and ranges on the smooth loss of the outputs' own metrics."""
+    """With the codes fixed, train scales, biases, norms and ranges on the smooth loss of the outputs' own metrics.
+
+    It adds no operation and no byte, finds its learning rates by a trial on one batch, and saves a checkpoint every 16
+    steps. It keeps all codes on the device, and learns norms only while their readers' float weights fit in `memory`.
+    """
 
     #: How often each sample is trained on.
     epochs: float = 1.0

@@ -39,7 +39,33 @@ _PASSES, _ROUNDING = 5, 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class Gptq(SweepOptions):
-    """Round weights with error feedback (Frantar et al. 2022), fitted to give float outputs from quantized inputs."""
+    """Round weights with error feedback (Frantar et al. 2022), fitted to give float outputs from quantized inputs.
+
+    It works layer by layer on Conv, Gemm and MatMul, in any number format:
+
+    - A ridge regression first changes the weights to take back the error in the layer's input and shortcut. They are
+      then rounded with error feedback, and the bias takes the mean error that is left.
+    - A block or a short channel is rounded on several grids, and keeps the best. Other scales below 8 bits are searched
+      beforehand.
+    - GGUF's IQ2 and IQ3 types code four or eight weights as one vector, and feed errors back between vectors.
+    - A few tokens of a language model, such as the first, have activations hundreds of times larger than the rest. They
+      are scaled down, so that they do not dominate the statistics.
+    - A tied weight keeps one set of codes, so that it is stored once. Only this pass changes them, and not if one layer
+      reads them transposed. At 5 bits or fewer, a table follows the head that it is tied to.
+    - It holds a few matrices of a layer's features squared, whatever `cache_limit` is.
+
+    **In every tuning pass,** an eighth of the samples is held back: 32 at most, and up to a quarter of a small set. A
+    single batch serves for both fitting and judging. A block that gets worse on those samples is rolled back. The whole
+    pass is undone only if the model loses more than the measurement's own noise, which counts as at most 1 dB.
+
+    Under `details`, `--json` gives each pass's and each block's loss `before` and `after`, as noise over signal, or
+    `null` if it is not finite. The `outcome` is `kept`, `rolled back` or `out of time`.
+
+    **A checkpoint** is refused if any option has changed but `cache`, `cache_limit`, `time_limit` and those of later
+    passes. Passes can share a folder. If an earlier pass has scaled the channels by other factors, the checkpoint fits
+    no weight; the pass then warns, leaves those files alone, and starts again in a subfolder. Under a `time_limit` the
+    result varies between runs. The choice of `cache` never changes it.
+    """
 
     #: The least that is added to the Hessian's diagonal, as a share of it. It rises where the samples are few.
     damping: float = 0.005

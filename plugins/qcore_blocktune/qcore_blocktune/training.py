@@ -30,7 +30,17 @@ _SURVEY_SAMPLES = 8
 
 @dataclass(frozen=True, kw_only=True)
 class Blocktune(SweepOptions):
-    """Train each block's rounding, scales and biases, so that it gives float outputs from quantized inputs."""
+    """Train each block's rounding, scales and biases, so that it gives float outputs from quantized inputs.
+
+    Blocks that make more error get more of the `iterations`, and a `time_limit` shortens the training to fit. Only
+    evenly spaced codes are learned. Scales that are powers of two, or that a recipe fixes, stay as they are.
+
+    A block is a residual block, the attention or MLP half of a layer, or one layer of a plain chain. It never ends
+    inside a fused group. Operations between a join and the next layer, such as a norm, belong to none.
+
+    With `rounding=adaround`, a growing push drives each weight to a code, in place of the paper's penalty, so short
+    runs also end on hard codes. Held-back samples and checkpoints work as for [`gptq`](#gptq).
+    """
 
     #: The training steps of all blocks together, on one batch each.
     iterations: int = 300

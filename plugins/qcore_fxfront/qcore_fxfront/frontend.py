@@ -28,7 +28,18 @@ _TWO_WAYS = """Give MODEL in one of two ways:
 
 @dataclass(frozen=True)
 class TorchFrontend:
-    """Capture a PyTorch module with torch.export."""
+    """Capture a PyTorch module with torch.export.
+
+    `example_inputs` is a tensor, a tuple of arguments or a dict of keywords, and `dynamic` is auto, all, batch or none.
+    The graph is compared with the module on the example, and at other sizes. Each of these changes comes with a
+    warning:
+
+    - An axis is fixed if the module branches or loops on its size.
+    - float64 and bfloat16 become float32, in inputs and outputs too.
+    - A module with sizes that depend on the data, as in a `PackedSequence`, is traced by torch's older exporter. Its
+      branches stay as on the example, and it trains without Dropout. For a torchvision detector, give the images as one
+      array. The file takes one at a time, and may resize it to one pixel less.
+    """
 
     #: The arguments of one call. Without them, the first item of the data is used.
     example_inputs: Any = None

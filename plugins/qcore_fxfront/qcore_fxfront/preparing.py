@@ -50,6 +50,15 @@ def prepare(
 
     With a `folder`, `<ClassName>.py` and its weights are written there. `state_dict` is loaded into the copy. `fuse`
     folds BatchNorm into the layer before it. `device` is the module's own unless given.
+
+    - The new module starts in the train or eval mode of yours.
+    - The written source runs without your class. It imports this plugin only for a structured output, or an operator
+      that torch has no function for. A file of your own is not overwritten.
+    - `state_dict` is a dict, or a safetensors or torch file, which is read with `weights_only`. Wrappers and prefixes
+      such as `module.` are removed, and missing or extra keys are named.
+    - `relu6="bounded"` lets equalization cross a ReLU6. `"relu"` swaps it, which changes the function.
+    - Layers without weights that act only in training, such as stochastic depth, work as in the original, though the
+      written source has `nn.Identity` there.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"prepare takes an nn.Module, not a {type(module).__name__}")

@@ -56,7 +56,18 @@ def _mismatch(result: Result, plan: QuantConfig, other: Job) -> str | None:
 
 
 class Quantizable(Connected):
-    """A captured module. Make one with `prepare` or `to_module`."""
+    """A captured module. Make one with `prepare` or `to_module`.
+
+    - Calibration keeps an even spread of at most `max_samples`, 1,024. `state_dict()` holds the scales too, so it loads
+      without calibration.
+    - `apply(passes, data)` runs passes, and writes the source again. `graph`, `source`, `report` and `result()` show
+      the current state.
+    - `export(path, backend)` calibrates anew, with a warning, if that backend has other rules.
+    - The files of `export_torch(path, *arguments)` take tensors by position, and return a tensor, a dict or a flat
+      tuple. `torch.cond` is refused there.
+    - In training, a range widens when its values outgrow it, so an adapter that starts at zero is not clipped. No
+      gradient passes an operator that runs in ONNX Runtime, which is all that `to_module` warns of.
+    """
 
     quantization: Grids | None
 

@@ -52,7 +52,12 @@ class MnnTarget(ChipTarget):
 
 @dataclass(frozen=True)
 class Mnn:
-    """Alibaba's MNN, for phones: an int8 .mnn file."""
+    """Alibaba's MNN, for phones: an int8 .mnn file.
+
+    It takes asymmetric int8, with weights per channel. 2-D Conv and Gemm are quantized, and a global average stays in
+    float. MaxPool and Add with Relu get 7 bits, because their kernels are wrong on negative codes. qcore avoids the
+    command `mnnconvert`, which reports each use to a server.
+    """
 
     @property
     def target(self) -> ChipTarget:

@@ -35,7 +35,14 @@ class NcnnTarget(ChipTarget):
 
 @dataclass(frozen=True)
 class Ncnn:
-    """Tencent's ncnn, for phones and small boards."""
+    """Tencent's ncnn, for phones and small boards.
+
+    It takes symmetric int8, per channel. Only 2-D Conv and Gemm are quantized, and floats pass between them.
+
+    `-o m.param` writes an int8 model. `ncnn2int8` can fuse its conversions from `m.float.param`, `m.float.bin` and
+    `m.table`, but that has not been tried. `-o m.onnx` writes the float model with a table, which is only simulated,
+    and no longer fits once ncnn's converter has renamed the layers.
+    """
 
     #: The inputs' shapes for pnnx, such as [1,3,224,224], in place of those from --input-shape or the samples.
     shapes: str | None = None

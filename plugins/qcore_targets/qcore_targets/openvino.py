@@ -80,7 +80,15 @@ def _is_padded(graph: qcore.Graph, layer: qcore.Operation) -> bool:
 
 @dataclass(frozen=True)
 class OpenVino(QdqBackend):
-    """OpenVINO on a CPU: Q/DQ ONNX, or IR where the output ends in .xml."""
+    """OpenVINO on a CPU: Q/DQ ONNX, or IR where the output ends in .xml.
+
+    Activations are asymmetric uint8, and weights int8 per channel; weights alone may have 8 or 4 bits. `-o m.xml` also
+    writes `m.bin`. Products of two activations, as in attention, stay float.
+
+    Blocks get an even length, and an odd number of 4-bit weights under one scale gets 8 bits, as OpenVINO's kernels
+    compute the others wrongly. OpenVINO computes float parts in bfloat16 where the CPU has it. qcore turns its usage
+    reports off.
+    """
 
     #: Use the full range of weight codes, which only CPUs with VNNI sum without saturating.
     assume_vnni: bool = False

@@ -43,7 +43,14 @@ class QnnWriter(ChipWriter):
 
 @dataclass(frozen=True)
 class Qnn(QdqBackend):
-    """Qualcomm's NPU, with 8-bit activations, or 16-bit ones where the recipe asks."""
+    """Qualcomm's NPU, with 8-bit activations, or 16-bit ones where the recipe asks.
+
+    The recipes `int8` and `w8a16` give asymmetric uint8 or uint16, and int8 weights per channel. Embedding tables,
+    LayerNorm, Gelu, masks, arithmetic on sizes and a Concat that makes an output stay float.
+
+    Beside the Q/DQ file it writes `m.encodings`, in AIMET's format 0.6.1. aimet-onnx 2.42 loads them with
+    `strict=False`, as they cover more values than its own. They have been through no QNN or SNPE converter.
+    """
 
     #: Also write the encodings, and the float model that they are for.
     encodings: bool = True

@@ -35,7 +35,12 @@ class RknnWriter(ChipWriter):
 
 @dataclass(frozen=True)
 class Rknn(QdqBackend):
-    """Rockchip's NPUs: Q/DQ ONNX, or the compiled model where the output ends in .rknn."""
+    """Rockchip's NPUs: Q/DQ ONNX, or the compiled model where the output ends in .rknn.
+
+    It takes asymmetric int8, with weights per channel. What is not quantized runs in float16, and `verify` says which
+    layers do. `-o m.rknn` has fixed sizes and a batch of 1, and its source is kept as `m.qdq.onnx`. Install
+    rknn-toolkit2 in an environment of its own, with `setuptools<81`, and pass `--backend rknn:python=ENV/bin/python`.
+    """
 
     #: The chip, as rknn-toolkit2 names it.
     platform: str = "rk3588"

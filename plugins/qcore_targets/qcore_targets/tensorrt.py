@@ -22,7 +22,13 @@ class TensorRtWriter(ChipWriter):
 
 @dataclass(frozen=True)
 class TensorRt(QdqBackend):
-    """NVIDIA's TensorRT: symmetric int8 or FP8."""
+    """NVIDIA's TensorRT: symmetric int8 or FP8.
+
+    The recipes are `int8` and `fp8`, with weights per channel; weights alone may be in 4-bit blocks. Where a Conv feeds
+    a residual Add, only the skip connection is quantized. A float16 model stays float16.
+
+    TensorRT 11 takes the Q/DQ file alone. `m.cache` and `m.float.onnx` are for implicit quantization in older releases.
+    """
 
     #: Also write the calibration cache, and the float model that it is for.
     cache: bool = True

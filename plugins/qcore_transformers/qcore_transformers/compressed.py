@@ -128,7 +128,13 @@ def _dividing(spec: QuantSpec, length: int) -> QuantSpec:
 
 @dataclass(frozen=True)
 class CompressedTensors:
-    """A model folder for transformers and vLLM, with 4-bit or 8-bit weights, W8A8 or FP8."""
+    """A model folder for transformers and vLLM, with 4-bit or 8-bit weights, W8A8 or FP8.
+
+    It quantizes the Linear layers before the head, and refuses encoder-decoders and GPT-2. Tensors keep the
+    checkpoint's names. Layers that vLLM fuses, such as the queries, keys and values, all get the most precise format
+    that any of them has. Experts get symmetric weights, and stay in float where the checkpoint has all of them in one
+    tensor, as those of Granite and gpt-oss do.
+    """
 
     @property
     def target(self) -> qcore.Target:

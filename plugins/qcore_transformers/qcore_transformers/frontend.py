@@ -24,7 +24,27 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TransformersFrontend:
-    """A model of the transformers library: `owner/name[@revision]` on the Hugging Face Hub, a folder or a GGUF."""
+    """A model of the transformers library: `owner/name[@revision]` on the Hugging Face Hub, a folder or a GGUF.
+
+    The model is the one that `from_pretrained` loads; offline, the Hub's cache serves. If a folder `owner` exists,
+    `owner/name` is a path, and `owner/name@main` is the Hub's model.
+
+    - An adapter such as LoRA, alone or beside its base, is merged, which needs peft. The merged layers stay in memory,
+      in float32.
+    - A part that does not reach the output, such as a vision tower, is left out and named in the summary's first line.
+      A `compressed-tensors` folder keeps it in float, and a note says so.
+    - Weights that were published in FP8 or MXFP4 are decoded as they are read. Those quantized in any other way, or
+      with NaN or infinity, are refused with the tensor's name.
+
+    Where the runtime builds the model itself, as for GGUF and compressed-tensors, each block runs as transformers built
+    it. The model is traced for an ONNX file, for a pass that rewrites it, or if its code cannot be run block by block.
+    That takes a float32 copy in `TMPDIR`, and seconds for each block.
+
+    An output folder and a saved run get the model's configs, tokenizer, chat templates and licence, the code that
+    `auto_map` names, and the configs and weights of the modules in `modules.json`. No other file is copied, and the
+    configs lose any paths of your computer. A saved run needs the model's folder no more, and reads recordings or
+    images with `--reader processor`.
+    """
 
     #: Whether a model may run the Python code that comes with it.
     trust_remote_code: bool = False

@@ -30,7 +30,45 @@ from qcore_transformers.llama.writer import first_wrong_tensor, untuned, write_g
 
 @dataclass(frozen=True)
 class Gguf:
-    """A language model for llama.cpp, with its tokenizer and chat template."""
+    """A language model for llama.cpp, with its tokenizer and chat template.
+
+    Each tensor gets the type that `llama-quantize` gives it, so a file is no larger than that tool's. As there, rows
+    that 256 does not divide get a wider type in place of a K or IQ type. Routers, norms and the kernels of convolutions
+    stay in float. Experts that were published in MXFP4 keep their values and that type, whatever `type` says.
+
+    The file also has the model's stop tokens, the sampling settings of `generation_config.json`, and the licence,
+    languages and tags from the header of its card. An embedding model pools as `modules.json` says: by the mean, the
+    first or the last token. A `Dense` module is left out, and the summary says so.
+
+    Several types share the text that the model writes itself, and each is then tuned as it would be alone. `Q8_0` is
+    only rounded. The files are named after the model, or a local one after its family and size.
+
+    With `base`, each matrix is found in the checkpoint by its values, however the converter has split, fused, stacked,
+    transposed, reordered or scaled it:
+
+    - Of a base that is split into several files, name any. The new file is one.
+    - Matrices that are no layers in transformers, such as those for drafting, Falcon's, or Llama 4's experts, are
+      rounded without tuning, and a note names them.
+    - A base that is quantized, of another model, or from before a fine-tune or an adapter is refused before any tuning.
+    - A saved run remembers the base's path, and reads it again for each export.
+
+    llama.cpp differs from transformers in these ways:
+
+    - It has no normalizers but BERT's, and with SentencePiece puts a space after each chat marker or after none. So the
+      tokens of your text, markers included, and of a short chat are compared, and the summary shows the first
+      difference.
+    - It drops the white space after markers only if the model's name has "Phi-3". The name has that just if the
+      tokenizer does so.
+    - A file names three stop tokens, beside those that llama.cpp knows by their text. A note names any others. An end
+      token with no row in the embedding is refused.
+    - It has no sliding window for Mistral, Qwen2 or Phi-3. A note says from which length on it computes something else.
+    - It always scales the weights of Qwen3's chosen experts to a sum of 1. A model without `norm_topk_prob` gets a
+      note.
+    - It lacks some settings, such as YaRN's own betas, or Gemma 2 without soft-capping. Such a model is refused before
+      any work. With a `base` it is written, and the verdict shows the harm.
+    - It keeps scales and the attention cache in float16. A matrix outside that range stays in float32. If an activation
+      overflows, the verdict is "failed" and names the tensor.
+    """
 
     #: A type or a mix of types, as `llama-quantize` spells it: Q8_0, Q4_0, Q4_K_M, IQ3_XXS, IQ2_M, BF16 and so on.
     #: Several are joined by "+", and need a folder as the output.
