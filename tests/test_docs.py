@@ -1,6 +1,6 @@
 """The manual's examples run, and its links lead somewhere.
 
-The pages on text encoders and language models are run by plugins/qcore_transformers/tests/test_manual.py.
+The pages on Hugging Face models are run by plugins/qcore_transformers/tests/test_manual.py.
 """
 
 import re
@@ -119,6 +119,37 @@ def test_a_task_pages_commands_run_and_so_does_its_advice(photos, capsys, page, 
         assert main([first[0], model, *first[2:], *flags]) == 0, flags
 
 
+def test_the_readme_opens_with_the_run_of_the_classifiers_page():
+    assert commands("README.md") == commands("docs/classifiers.md")
+    assert blocks("docs/classifiers.md", "text")[0].startswith(blocks("README.md", "text")[0])
+
+
+def test_the_commands_with_labels_print_their_scores(photos, capsys):
+    lines = blocks("docs/accuracy.md", "console")[0].splitlines()
+    classify, detect = (shlex.split(line.removeprefix("$ qcore ")) for line in lines[::2])
+    shutil.copy("resnet18.onnx", "model.onnx")
+    for label in range(4):
+        shutil.copytree("photos", f"val/{label}")
+    assert main(classify) == 0
+    assert "Labels: top-1 " in capsys.readouterr().out
+
+    shutil.copy("yolov8n.onnx", "yolo.onnx")
+    shutil.copytree("photos", "images/val")
+    Path("labels/val").mkdir(parents=True)
+    Path("labels/val/0.txt").write_text("0 0.5 0.5 0.5 0.5\n")
+    qcore.quantize("yolo.onnx", recipe="w8").export("int8.onnx", measure=False)
+    assert main(detect) == 0
+    assert "Labels: mAP50 " in capsys.readouterr().out
+
+
+@needs_plugins
+def test_the_command_for_a_quantized_model_needs_no_samples(files):
+    qcore.quantize("model.onnx", "calibration.npz").export("qat.onnx", measure=False)
+    (words,) = commands("docs/migrating.md")
+    assert main(words) == 0
+    assert Path("model.tflite").exists()
+
+
 @needs_plugins
 def test_the_npu_page_inspects_quantizes_and_checks_a_device(photos, capsys):
     inspect, quantize, verify = commands(page := "docs/npus.md")
@@ -203,7 +234,7 @@ def test_the_example_operator_runs():
 
 
 @needs_plugins
-@pytest.mark.parametrize("page", ["README.md", "docs/accuracy.md", "docs/tuning.md"])
+@pytest.mark.parametrize("page", ["docs/accuracy.md", "docs/tuning.md"])
 def test_the_commands_run(files, page):
     shutil.copy("calibration.npz", "held-out.npz")
     assert set(map(main, commands(page))) == {0}

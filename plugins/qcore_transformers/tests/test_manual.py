@@ -1,12 +1,16 @@
 """The commands of the manual's pages run, with a tiny model in place of the one that they name."""
 
+import json
 import re
 import shlex
 import shutil
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+import qcore
 from qcore.cli import main
 from qcore_transformers.frontend import TransformersFrontend
 
@@ -50,3 +54,37 @@ def test_the_language_models_commands_write_search_and_verify_a_file(commands, c
     if not shutil.which("llama-results"):
         pytest.skip("llama.cpp's programs are not on PATH")
     assert main(verify) == 0
+
+
+def test_the_browsers_command_writes_the_folder_that_its_script_loads(commands):
+    (quantize,) = commands("browser.md", "bert")
+    assert main([*quantize, "--samples", "8"]) == 0
+    script = (DOCS / "browser.md").read_text("utf-8")
+    root, name = re.search(r'localModelPath = "(.+?)".*pipeline\(".+?", "(.+?)"\)', script, re.DOTALL).groups()
+    assert Path(root, name, "onnx/model_quantized.onnx").exists()
+
+
+def test_the_mlx_commands_write_a_folder_and_generate_from_it(commands, monkeypatch, capsys):
+    (quantize,) = commands("mlx.md", "qwen3")
+    assert main([*quantize, "--samples", "4"]) == 0
+    pytest.importorskip("mlx_lm")
+    generate = shlex.split(re.search(r"^mlx_lm\.generate .*", (DOCS / "mlx.md").read_text("utf-8"), re.MULTILINE)[0])
+    monkeypatch.setattr(sys, "argv", [*generate, "--max-tokens", "2"])
+    import_module(generate[0]).main()
+    assert "Generation: " in capsys.readouterr().out
+
+
+def test_the_commands_with_a_float_gguf_file_write_a_smaller_one(zoo, tmp_path, monkeypatch):
+    """qcore's own float file stands in for that of llama.cpp's converter."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(zoo.folder("qwen2"), "my-model")
+    config = Path("my-model/config.json")
+    unscaled = {"rope_parameters": {"rope_theta": 100.0}}  # transformers ignores that scaling in a GGUF file
+    config.write_text(json.dumps(json.loads(config.read_text("utf-8")) | unscaled), "utf-8")
+    shutil.copy(zoo.text, "calibration.txt")
+    qcore.quantize("my-model", recipe="float", backend="gguf:type=F16").export("float.gguf", measure=False)
+    with_base, alone = re.findall(r"^qcore (.*)", (DOCS / "gguf.md").read_text("utf-8"), re.MULTILINE)
+    for line in (with_base, alone):
+        assert main([*shlex.split(line), "--samples", "4"]) == 0
+        assert Path("model.gguf").stat().st_size < Path("float.gguf").stat().st_size
+        Path("model.gguf").unlink()
