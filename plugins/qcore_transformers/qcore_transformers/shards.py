@@ -39,10 +39,13 @@ def save(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     total = 0
     for number, shard in enumerate(_shards(tensors), 1):
         file = folder / _SHARD.format(number)
+        file.touch()
+        mode = file.stat().st_mode  # the library makes its file readable only by its owner
         try:
             safetensors.torch.save_file(shard, file, {"format": "pt"})
         except safetensors.SafetensorError as error:  # its name for a full disk too
             raise OSError(errno.EIO, first_line(error), str(file)) from error
+        file.chmod(mode)
         homes |= dict.fromkeys(shard, file.name)
         total += sum(tensor.nbytes for tensor in shard.values())
     if number == 1:

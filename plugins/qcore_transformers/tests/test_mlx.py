@@ -10,8 +10,7 @@ from qcore import InputError
 from qcore.cli import main
 from qcore.pipeline import WrittenFile
 from qcore.testing import sqnr
-from qcore_transformers.mlx import affine
-from qcore_transformers.mlx.running import InMlx
+from qcore_transformers.mlx import affine, running
 
 FAMILIES = [
     *("mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "smollm3", "granite", "olmo2"),
@@ -39,7 +38,7 @@ def test_mlx_lm_computes_what_was_simulated(zoo, mx, tmp_path, name):
     result.export(tmp_path / "out", measure=False)
     tokens = torch.arange(3, 11 if name == "gemma2" else 51)[None]  # mlx-lm lacks Gemma 2's sliding window
     feed = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    found = InMlx(WrittenFile(tmp_path / "out", result.graph)).run(feed)["logits"]
+    found = running.InMlx(WrittenFile(tmp_path / "out", result.graph)).run(feed)["logits"]
     assert sqnr(result.run(feed)["logits"], found) > 60
 
 
@@ -62,10 +61,19 @@ def test_a_tuned_folder_is_measured_in_mlx_lm_and_generates_the_simulated_tokens
     assert logits[0, len(prompt) - 1 :].argmax(-1).tolist() == written
 
 
+def test_what_a_cpu_would_take_too_long_for_is_only_simulated(zoo, mx, tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "_MOST_PRODUCTS_ON_CPU", 1e6)
+    with mx.stream(mx.cpu):
+        export = qcore.quantize(zoo.folder("qwen3"), zoo.text, "gguf-quick", "mlx", samples=4).export(tmp_path / "out")
+    assert export.report["measured_on"] == "simulation"
+    assert "mlx-lm loads it, but without a GPU is too slow" in export.summary()
+
+
 def test_a_tied_head_is_stored_once_in_the_wider_format_and_the_models_own_type(zoo, tmp_path):
     recipe = {"extends": "gguf-quick", "rules": [{"name": "lm_head", "weights": {"bits": 8}}]}
     qcore.quantize(zoo.folder("llama"), None, recipe, "mlx").export(tmp_path / "out", measure=False)
     stored = safetensors.torch.load_file(tmp_path / "out/model.safetensors")
+    assert (tmp_path / "out/model.safetensors").stat().st_mode == (tmp_path / "out/config.json").stat().st_mode
     assert not any(name.startswith("lm_head") for name in stored)
     assert {tensor.dtype for tensor in stored.values()} == {torch.uint32, torch.bfloat16}
     formats = json.loads((tmp_path / "out/config.json").read_text())["quantization"]

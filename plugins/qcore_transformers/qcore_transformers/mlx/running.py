@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,10 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qcore import InputError, Runner
+from qcore import InputError, Runner, Samples
 from qcore.errors import first_line
 from qcore.pipeline import MissingRuntime, WrittenFile
 from qcore_transformers.running import require_room
+
+#: Tokens times weights. On Linux MLX has only the reference BLAS, and takes about half a minute for so many products.
+_MOST_PRODUCTS_ON_CPU = 5e10
 
 
 def lacks_family(settings: Mapping[str, Any]) -> bool:
@@ -47,8 +51,17 @@ class InMlx(Runner):
             model, _ = load_model(file.path, lazy=True)
         except (OSError, ValueError, TypeError, KeyError, RuntimeError) as error:
             raise InputError(f'mlx-lm cannot load "{file.path}": {first_line(error)}') from error
+        weights = file.graph.weight_bytes() / torch.float32.itemsize
+        self._most_tokens = _MOST_PRODUCTS_ON_CPU / weights if on_cpu else math.inf
         model.set_dtype(mx.float32)
         self._model, self._array, self._path = dequantize_model(model) if on_cpu else model, mx.array, file.path
+
+    def accepted(self, samples: Samples) -> Samples:
+        if sum(feed["input_ids"].numel() for feed in samples) > self._most_tokens:
+            raise MissingRuntime(
+                f"mlx-lm loads it, but without a GPU is too slow for more than {self._most_tokens:,.0f} tokens of it"
+            )
+        return samples
 
     def run(self, feed: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """mlx-lm knows no padding, so each row runs alone and without its own."""
