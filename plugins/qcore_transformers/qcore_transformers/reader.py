@@ -27,7 +27,7 @@ _EXAMPLES = {"text": ".txt, .jsonl", "audio": "such as .wav", "images": "such as
 #: How many samples are taken unless a number is asked for.
 _SAMPLES = {"decoder": 64, "encoder": 256, "encoder-decoder": 64}
 #: Of those, a decoder takes only enough for this many tokens for each of its hidden features, and for this many in all.
-_TOKENS_PER_FEATURE, _FEWEST_TOKENS = 24, 16384
+_TOKENS_PER_FEATURE, _FEWEST_TOKENS = 16, 16384
 #: The longest clip, for a processor that has no length of its own.
 _SECONDS = 10
 #: Little audio is cut into shorter clips, so that some are left to check on, but not into shorter ones than this.

@@ -66,7 +66,7 @@ class LlamaCpp(Runner):
         """A sample's text and llama.cpp's tokens for it, cut to a length that it runs and the model has room for."""
         path, tokenizer = self._file.path, self._tokenizer
         alignment = _ALIGNMENT if self._generates else 1
-        text = tokenizer.decode(sample, skip_special_tokens=True)
+        text = tokenizer.decode(sample, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         own = tokenizer(text, add_special_tokens=False)["input_ids"]
         while len(own) < 2 * alignment:
             text += " and so on"
@@ -79,7 +79,7 @@ class LlamaCpp(Runner):
             if not excess:
                 return text, found
             own = own[: -min(excess, max(len(own) // 2, 1))]
-            text = tokenizer.decode(own) or " "
+            text = tokenizer.decode(own, clean_up_tokenization_spaces=False) or " "
         raise MissingRuntime(f"llama-results takes only texts whose tokens are a multiple of {_ALIGNMENT}")
 
     def run(self, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
