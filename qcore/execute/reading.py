@@ -38,6 +38,8 @@ class ReadRequest:
     sources: list[Path] = field(default_factory=list)
     #: Likewise, for what makes the samples unfit.
     warnings: list[str] = field(default_factory=list)
+    #: The bits that most weights will have. Where there is no `limit`, a reader may take more samples for fewer bits.
+    weight_bits: int = 8
 
 
 def read_samples(
@@ -51,6 +53,7 @@ def read_samples(
     images: Any = None,
     reader: str | None = None,
     registry: Registry | None = None,
+    weight_bits: int = 8,
 ) -> Samples:
     """Read and check the samples for a graph's inputs.
 
@@ -63,7 +66,8 @@ def read_samples(
         if value is not None and (not isinstance(value, Integral) or value < 1):
             raise InputError(f"the {option} must be a whole number of at least 1, not {value!r}")
     limit, batch_size, steps = (value and int(value) for value in (limit, batch_size, steps))  # NumPy's too
-    request, registry = ReadRequest(graph, limit, batch_size, collate_fn, steps, images), registry or Registry()
+    request = ReadRequest(graph, limit, batch_size, collate_fn, steps, images, weight_bits=weight_bits)
+    registry = registry or Registry()
     unused = {entry.name: entry for entry in (*registry.entries(ReaderEntry), *graph.readers)}
     name, settings = options.parse(reader or "")
     entry = (unused.get(name) or registry.get(ReaderEntry, name)) if name else surest(unused.values(), data)

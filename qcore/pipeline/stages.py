@@ -174,6 +174,7 @@ def _read_samples(job: Job, data: Any, request: Request) -> None:
         collate_fn=request.collate_fn,
         images=request.images,
         reader=request.reader,
+        weight_bits=job.recipe.weights.bits or job.target.weights.bits,
         registry=job.registry,
     )
 

@@ -28,6 +28,8 @@ _EXAMPLES = {"text": ".txt, .jsonl", "audio": "such as .wav", "images": "such as
 _SAMPLES = {"decoder": 64, "encoder": 256, "encoder-decoder": 64}
 #: Of those, a decoder takes only enough for this many tokens for each of its hidden features, and for this many in all.
 _TOKENS_PER_FEATURE, _FEWEST_TOKENS = 16, 16384
+#: There most of the gain comes from regressions, which need more rows than rounding does.
+_MORE_BELOW_4_BITS = 1.5
 #: The longest clip, for a processor that has no length of its own.
 _SECONDS = 10
 #: Little audio is cut into shorter clips, so that some are left to check on, but not into shorter ones than this.
@@ -67,17 +69,18 @@ class ProcessorReader:
         if request.images:
             raise InputError(f'"{model}" has a processor of its own, so the options for images do not apply')
         request.sources += (files := self._files(model, Path(source).expanduser(), request.notes))
-        inputs = self._inputs(model, files, request.limit or self._usual_count(model), request)
+        inputs = self._inputs(model, files, request.limit or self._usual_count(model, request.weight_bits), request)
         if model.task == "encoder-decoder":
             inputs = _with_answers(model, inputs)
         return [feed_for(request.graph, given) for given in inputs]
 
-    def _usual_count(self, model: Pretrained) -> int:
+    def _usual_count(self, model: Pretrained, bits: int) -> int:
         """A narrow decoder has smaller Hessians to estimate, so less text serves it as well."""
         most, width = _SAMPLES[model.task], getattr(model.config.get_text_config(), "hidden_size", None)
         if model.task != "decoder" or not width:
             return most
-        return min(math.ceil(max(_TOKENS_PER_FEATURE * int(width), _FEWEST_TOKENS) / self.length), most)
+        count = min(math.ceil(max(_TOKENS_PER_FEATURE * int(width), _FEWEST_TOKENS) / self.length), most)
+        return count if bits >= 4 else math.ceil(count * _MORE_BELOW_4_BITS)
 
     def _files(self, model: Pretrained, path: Path, notes: list[str]) -> list[Path]:
         if has_two_towers(model.architecture):
