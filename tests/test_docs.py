@@ -256,6 +256,12 @@ def test_every_public_name_is_in_the_reference():
     assert set(qcore.__all__) - described == set()
 
 
+def test_the_hand_written_manual_stays_short():
+    pages = {ROOT / "README.md", *ROOT.glob("docs/*.md")} - {ROOT / "docs/reference.md"}
+    words = sum(len(page.read_text("utf-8").split()) for page in pages)
+    assert words <= 13_000, "move detail to a docstring, from which the reference is generated"
+
+
 def anchors(page):
     titles = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}

@@ -28,7 +28,11 @@ _SHIFTING = (
 
 @dataclass(frozen=True)
 class AbsorbBias:
-    """Move the part of a channel's level that its ReLU never cuts into the next layer's bias."""
+    """Move the part of a channel's level that its ReLU never cuts into the next layer's bias.
+
+    That is exact only for inputs that keep the channel above this level. It skips groups with a residual Add, or with a
+    reader that pads or is a ConvTranspose, since added zeros would not get the level back.
+    """
 
     #: How many standard deviations below its mean a channel is expected to stay above.
     deviations: float = 3.0

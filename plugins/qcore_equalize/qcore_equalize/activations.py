@@ -58,6 +58,13 @@ class EqualizeActivations:
     The factors fold into the layers on both sides, and are those that leave the least rounding noise in the outputs.
     They cross swish and hard-swish at the price of one Mul, and stop at a ReLU6. Layers whose weights have one scale
     for the tensor, or one for each block, are left alone.
+
+    The factors come from the channels' ranges and gradients, and cross residual streams, depthwise layers and
+    squeeze-and-excitation for free. The pass needs static ranges, and so changes nothing under the recipe `float`.
+
+    A factor s crosses a gate since s·x·g(x) = (s·x)·g((s·x)/s). The division is that Mul, whose constant is exact in 8
+    bits; a HardSwish becomes the Mul, a HardSigmoid and their product. A gate gets them only if the target has these
+    operators in integers, and if they reach `min_gain`.
     """
 
     #: How many of the samples the channels' ranges are measured on.

@@ -27,7 +27,22 @@ def balancing_scales(upstream: Tensor, downstream: Tensor, threshold: float) -> 
 
 @dataclass(frozen=True)
 class Equalize(Selection):
-    """Even out weight ranges between layers without changing the float function."""
+    """Even out weight ranges between layers without changing the float function.
+
+    Each channel gets the same range in the weights that make it and in those that read it (Nagel et al. 2019). All the
+    Conv, ConvTranspose, Gemm and MatMul layers that make or read one set of channels are rescaled as a group, such as a
+    whole residual stream. A factor for each channel can cross:
+
+    - Relu, LeakyRelu, PRelu, Abs, Neg and ReLU6;
+    - Add, Sub, Sum, Mean, Min, Max and Concat;
+    - a bias, BatchNormalization, Div's numerator, one side of a Mul, and attention's values;
+    - pooling, zero Pad, Resize, and reductions within a channel;
+    - operators that only move elements, such as Reshape, Transpose, Slice and Gather.
+
+    A channel is left alone if it reaches a graph output or any other operator. So is one that reaches a layer kept in
+    float, a weight that is shared in one format, or under the recipe `float` a float16 layer. A pattern in `layers`
+    that fits no layer is an error.
+    """
 
     #: The most sweeps over the groups. Neighbours share a layer, so each disturbs the other a little.
     iterations: int = 10

@@ -28,7 +28,11 @@ def rotation(size: int, generator: torch.Generator) -> Tensor:
 
 @dataclass(frozen=True)
 class Rotate:
-    """Rotate the stream around RMSNorm and the values of attention, to spread outliers. The float function stays."""
+    """Rotate the stream around RMSNorm and the values of attention, to spread outliers. The float function stays.
+
+    It follows Ashkboos et al. 2024. Only weights change. A stream with a LayerNorm stays as it is, as do values that go
+    into a cache. It can do harm, so measure before you keep it.
+    """
 
     #: Whether a weight with several uses, as a table that is also the head, may become several. That costs bytes.
     untie: bool = False

@@ -134,7 +134,16 @@ def _planned(plan: QuantConfig, layer: Operation) -> Formats:
 
 @dataclass(frozen=True)
 class Smooth(_Migration):
-    """Move the outliers of linear layers' inputs into their weights, without changing the float function."""
+    """Move the outliers of linear layers' inputs into their weights, without changing the float function.
+
+    An input is divided by a factor for each channel, and the weights are multiplied by it (Xiao et al. 2023). The
+    strength is searched for the formats that the layers will get, or under the recipe `float` for 8 bits. Quiet
+    channels are not enlarged fully, because on other data they could become the worst outliers.
+
+    Factors fold into the norm or layer before. If something else reads that value, or that layer has a single scale,
+    they need a Mul, which must gain `min_gain`. Static ranges are then observed with `minmax` unless a rule says
+    otherwise, because no outliers are left to clip.
+    """
 
     name = "smooth"
     assumed = QuantSpec(granularity="channel"), QuantSpec(signed=False, symmetric=False)
@@ -163,7 +172,11 @@ class Smooth(_Migration):
 
 @dataclass(frozen=True)
 class Awq(_Migration):
-    """Enlarge the weights that meet large inputs, so that rounding hurts them less. The float function stays."""
+    """Enlarge the weights that meet large inputs, so that rounding hurts them less. The float function stays.
+
+    It follows Lin et al. 2023, and places its factors as `smooth` does. Under the recipe `float`, the strength is
+    searched for 4-bit blocks of 64.
+    """
 
     #: The gain in dB that a Mul must bring. It is lower than for `smooth`:
     #: at 4 bits every layer's error counts, and a Mul costs little beside float arithmetic.

@@ -57,7 +57,10 @@ def repeated_positions(labels: Tensor, counts: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class SplitChannels(Selection):
-    """Duplicate the widest channels and share their weights out, without changing the float function."""
+    """Duplicate the widest channels and share their weights out, without changing the float function.
+
+    A group keeps its width if it has a grouped layer, a Reshape, a Slice, a Resize to a given size or a computed gate.
+    """
 
     #: The most channels that a group gains, as a share of those it has.
     growth: float = 0.125

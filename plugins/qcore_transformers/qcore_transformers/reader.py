@@ -48,7 +48,11 @@ def is_raw(medium: Medium, source: object) -> float:
 
 @dataclass(frozen=True)
 class ProcessorReader:
-    """Text, chats, audio or images for a model from transformers, through its own tokenizer or processor."""
+    """Text, chats, audio or images for a model from transformers, through its own tokenizer or processor.
+
+    Of a long text, a seeded sample of 8 million characters is kept, so memory does not grow with the file. One `.jsonl`
+    line may have 32 million characters. The summary warns of a text that is a few lines over and over.
+    """
 
     #: The most tokens in a sample. A decoder's text is cut into windows of this length.
     length: int = 512

@@ -55,6 +55,16 @@ class Boxes(Metric):
 
     The boxes, their scores, their edges, and any keypoints, masks or angles each get a figure up to 100.
     The lowest is held to the tolerance.
+
+    A box is found again if the new model has one of its class at `iou`. The default limit is 93, which means:
+
+    - F1: it is taken over all thresholds from 0.02 to 0.95, as a few dozen photos hold few sure boxes.
+    - Scores, and keypoints' confidences: they change by 0.035 on average.
+    - Box edges: they move by 7% of the box's side.
+    - Box offsets, of a head on a grid: they change by 0.14 on average.
+    - Keypoints: they move by 3.5% of the box's size.
+    - Masks: an IoU of 0.93 within the box, from the coefficients and their prototypes.
+    - Angles: they turn by 3°.
     """
 
     #: The largest share that may be lost: of the boxes, where it is one minus the F1, and of each of their parts.

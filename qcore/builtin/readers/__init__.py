@@ -12,6 +12,7 @@ these rules hold:
 - A missing batch axis is added. It need not be the first axis, as in a recurrent state.
 - A model has no batch axis if its first axis has a name such as `time`, `seq` or `height`, or if it takes one vector or
   one image, as `[T]`, `[3, H, W]` or `[H, W, 3]`. Its samples are never cut or joined. An axis called `batch` is one.
+  Any other open axis that no output has, as in a point cloud `[N, 3]` that gives `[10]`, is no batch.
 - A scalar input takes one value for all samples, or one for each.
 - A batch has 8 samples, or fewer to stay within 6 MB and 512 tokens. A loader's batches keep their size. Where the
   model's batch is fixed, samples are cut to it, and the last batch is filled with repeats.

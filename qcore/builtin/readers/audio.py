@@ -27,7 +27,7 @@ class AudioReader:
     """A .wav, .flac, .ogg or .mp3 file, or a folder of them, as waveforms in -1..1.
 
     It needs the extra `audio`. Recordings are mixed to the model's channels, and cut to its length or to `seconds`.
-    A float recording on another scale, such as ±32768, is refused.
+    A float recording with a peak above 4 is on another scale, such as ±32768, and is refused.
     """
 
     #: The model's sample rate in Hz, to which recordings are resampled. Without it, all must have one rate.
