@@ -24,6 +24,7 @@ from qcore.pipeline.opening import with_outputs
 from qcore.pipeline.passes import Placing, Repeatable, Revocable, Validating
 from qcore.pipeline.recipe import load_recipe
 from qcore.pipeline.request import Request
+from qcore.pipeline.resolving import request_for
 from qcore.pipeline.result import Export
 from qcore.pipeline.runner import Findings, MissingRuntime, WrittenFile, stopwatch
 from qcore.pipeline.stages import restart
@@ -66,6 +67,7 @@ __all__ = [
     "load_backend",
     "load_recipe",
     "open_runner",
+    "request_for",
     "restart",
     "stopwatch",
     "with_outputs",

@@ -168,7 +168,7 @@ class WithVariants(Protocol):
     def variants(self) -> Sequence[Variant]:
         """Those that its options ask for. Empty if they ask for one file."""
 
-    def file_name(self, graph: Graph) -> str:
+    def file_name(self, graph: Graph, recipe: Recipe) -> str:
         """What its one file is called in a folder."""
 
 
@@ -243,13 +243,15 @@ def holds_variants(output: str | os.PathLike[str] | None, backend: str, registry
     return is_folder and isinstance(load_backend(backend, registry), WithVariants)
 
 
-def variant_path(folder: str | os.PathLike[str], backend: str, graph: Graph, registry: Registry) -> Path:
+def variant_path(
+    folder: str | os.PathLike[str], backend: str, graph: Graph, recipe: Recipe, registry: Registry
+) -> Path:
     writer = load_backend(backend, registry)
     assert isinstance(writer, WithVariants)
-    return Path(folder).expanduser() / writer.file_name(graph)
+    return Path(folder).expanduser() / writer.file_name(graph, recipe)
 
 
-def plan_export(plan: FilePlan, backend: str, graph: Graph, registry: Registry) -> None:
+def plan_export(plan: FilePlan, backend: str, graph: Graph, recipe: Recipe, registry: Registry) -> None:
     """Check the files that a backend will write against the plan's inputs and what exists."""
     plan.add_sources(graph)
     if plan.model is not None:
@@ -257,7 +259,7 @@ def plan_export(plan: FilePlan, backend: str, graph: Graph, registry: Registry) 
         plan.add_inputs(writer.inputs if isinstance(writer, WithInputs) else ())
         side_files = writer.side_files(graph, output) if isinstance(writer, WithSideFiles) else []
         if holds_variants(plan.model, backend, registry):
-            plan.add_output(variant_path(output, backend, graph, registry))
+            plan.add_output(variant_path(output, backend, graph, recipe, registry))
         else:
             plan.describe_model(folder=backend_entry(backend, registry).folder, side_files=side_files)
     plan.check()

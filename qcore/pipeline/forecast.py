@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import time
 from collections.abc import Iterable
@@ -57,7 +58,9 @@ class Estimating(Protocol):
         """It is asked before the model has been run."""
 
 
-def announce(job: Job, passes: Iterable[str]) -> None:
+def announce(job: Job, passes: Iterable[str], subject: str = "") -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
     size = _size_of(job)
     efforts = [step.estimate(job, size) for step in map(job.build_pass, passes) if isinstance(step, Estimating)]
     products = sum(effort.products for effort in efforts) + size.weights * _WRITING
@@ -67,9 +70,8 @@ def announce(job: Job, passes: Iterable[str]) -> None:
     scratch, kept = sum(effort.scratch for effort in efforts), sum(effort.checkpoints for effort in efforts)
     disk = f"{scratch / 1e9:.1f} GB in {tempfile.gettempdir()}"
     disk += f" and {kept / 1e9:.1f} GB of checkpoints in {cache_folder()}" if kept else ""
-    progress.announce(
-        f"{size.weights / 1e6:,.0f} million weights: about {progress.duration(seconds)}, and beside the output {disk}"
-    )
+    subject = subject or f"{size.weights / 1e6:,.0f} million weights"
+    progress.announce(f"{subject}: about {progress.duration(seconds)}, and beside the output {disk}")
 
 
 def _size_of(job: Job) -> ModelSize:

@@ -188,13 +188,17 @@ def _check_writable(path: Path, real: Path, folder: bool) -> None:
         raise InputError(f'the output "{path}" is {found}; give a {"folder" if folder else "file"} name')
     if any(above.exists() and not above.is_dir() for above in real.parents):
         raise InputError(f'a file is in the way of the output "{path}"')
-    # The mode counts too, since root may write to anything.
-    if real.is_file() and not (os.access(real, os.W_OK) and real.stat().st_mode & 0o222):
+    if is_read_only(real):
         raise InputError(f'the output "{path}" is read-only')
     if sys.platform == "win32" and real.is_file() and _is_held_open(real):
         raise InputError(f'the output "{path}" is open in a program, so Windows cannot replace it; close it first')
     if not os.access(above := _nearest_folder(real), os.W_OK):
         raise InputError(f'the folder "{above}" of the output is not writable')
+
+
+def is_read_only(file: Path) -> bool:
+    """The mode counts too, since root may write to anything."""
+    return file.is_file() and not (os.access(file, os.W_OK) and file.stat().st_mode & 0o222)
 
 
 def _is_held_open(file: Path) -> bool:
@@ -211,7 +215,10 @@ def _nearest_folder(path: Path) -> Path:
 
 
 def _path(path: PathLike) -> Path:
-    return Path(path).expanduser()
+    try:
+        return Path(path).expanduser()
+    except RuntimeError:
+        raise InputError(f'"{path}" starts with no known home folder; yours is "~/"') from None
 
 
 def _clash(path: Path) -> InputError:

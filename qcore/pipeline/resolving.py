@@ -15,7 +15,7 @@ from qcore.pipeline.recipe import Recipe, load_default_recipe, load_recipe
 from qcore.pipeline.request import PassChoice, Request
 from qcore.pipeline.result import Result, load_result
 from qcore.plugin import catalog, options
-from qcore.plugin.entries import STAGES, PassEntry
+from qcore.plugin.entries import STAGES, PassEntry, RecipeEntry
 from qcore.plugin.registry import Registry
 from qcore.quant.rules import FLOAT, Rule
 from qcore.quant.target import Target
@@ -93,6 +93,30 @@ def resolve(request: Request) -> Resolved:
     passes = _ordered(names, registry)
     notes = [_note_on_missing(missing)] if missing else []
     return Resolved(registry, backend, writer, recipe, new_rules, load_passes, passes, earlier, continues, notes)
+
+
+def request_for(recipe: Recipe, target: Target, registry: Registry) -> Request | None:
+    """The arguments, with no model, that make a run's recipe from the installed one of its name. None if none do."""
+    if not registry.find(RecipeEntry, recipe.name):
+        return None
+    rules = tuple(rule for rule in recipe.rules if not rule.automatic)
+    try:
+        named = _for_target(load_recipe(recipe.name, registry), target, registry)
+        asked: Choices = {name: None for name in named.passes if name not in recipe.passes}
+        asked |= {name: given for name, given in recipe.passes.items() if given != named.passes.get(name)}
+        has_own_floor = (recipe.min_sqnr, recipe.by_task) != (named.min_sqnr, named.by_task)
+        request = Request(
+            None,
+            recipe=recipe.name,
+            passes=list(asked.items()),
+            keep_float=[pattern for rule in rules[len(named.rules) :] for pattern in rule.name],
+            min_sqnr=recipe.min_sqnr if has_own_floor else None,
+            judge=[f"{glob}={metric}" for glob, metric in recipe.judge.items() if metric != named.judge.get(glob)],
+        )
+        remade = _with_request(named, request, asked, registry)
+    except InputError:  # a saved run may name a pass that is not installed
+        return None
+    return request if remade.to_dict() == replace(recipe, rules=rules).to_dict() else None
 
 
 def _note_on_missing(passes: list[str]) -> str:

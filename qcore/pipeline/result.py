@@ -33,7 +33,7 @@ from qcore.pipeline.backend import (
     variant_path,
 )
 from qcore.pipeline.job import Job
-from qcore.pipeline.plan import FilePlan
+from qcore.pipeline.plan import FilePlan, is_read_only
 from qcore.pipeline.proof import prove_file, prove_simulation
 from qcore.pipeline.recipe import Recipe, parse_recipe
 from qcore.pipeline.records import holds_run, written_by_qcore
@@ -184,26 +184,36 @@ class Result:
             raise InputError(f'this run has {len(self.others) + 1} files; give a folder as the output, ending in "/"')
         else:
             export = self._export(path, backend, force, plan, measure)
+        for result in (self, *self.others):  # not sooner, as the run may be stopped between two files
+            if result.job:
+                result.job.checkpoints.remove()
         writer = load_writer(backend, self.registry)
         return self._with_card(export, writer) if isinstance(writer, WithCard) and export.path.is_dir() else export
 
     def _export_variants(self, folder: str | os.PathLike[str], backend: str, force: bool, measure: bool) -> Export:
         """Each is written by itself, so the files that an earlier run left in the folder stay."""
         folder = Path(folder).expanduser()
-        folder.mkdir(exist_ok=True)
-        exports = []
-        for result, own in [(self, backend), *((other, other.backend) for other in self.others)]:
-            path = variant_path(folder, own, result.graph, self.registry)
-            exports.append(result._export(path, own, force, None, measure))
+        path = self._path_in(folder, backend)
+        is_made_for_one = self.backend and holds_variants(f"{folder}/", self.backend, self.registry)
+        if is_made_for_one and self.config.quantizers() and path != (own := self._path_in(folder, self.backend)):
+            raise InputError(f'this run has made "{own.name}"; for "{path.name}", quantize the model again')
+        folder.mkdir(parents=True, exist_ok=True)
+        exports = [self._export(path, backend, force, None, measure)]
+        for other in self.others:
+            exports.append(other._export(other._path_in(folder, other.backend), other.backend, force, None, measure))
         files = tuple(file for export in exports for file in export.files)
         worst = min(exports, key=lambda export: _VERDICTS.index(export.verdict))
         about_all = {"files": list(map(str, files)), "variants": [export.report for export in exports]}
         return Export(folder, backend, files, report=worst.report and worst.report | about_all, variants=tuple(exports))
 
+    def _path_in(self, folder: Path, backend: str) -> Path:
+        return variant_path(folder, backend, self.graph, self.recipe, self.registry)
+
     def _with_card(self, export: Export, writer: WithCard) -> Export:
         card = export.path / _CARD
-        if os.path.lexists(card) and (card.is_symlink() or not written_by_qcore(card, folder=False)):
-            note = f"{_CARD} is yours, so no model card was written."
+        is_ours = not card.is_symlink() and written_by_qcore(card, folder=False)
+        if os.path.lexists(card) and (not is_ours or is_read_only(card)):
+            note = f"{_CARD} is {'read-only' if is_ours else 'yours'}, so no model card was written."
             report = export.report and export.report | {"notes": [*export.report["notes"], note]}
             return replace(export, notes=(*export.notes, note), report=report)
         earlier = card.read_text(encoding="utf-8") if card.exists() else ""
@@ -256,7 +266,7 @@ class Result:
         if self.config.quantizers():
             set_property(graph, RECIPE_PROPERTY, self.recipe.name)
         check_unchanged(graph.constants.values())
-        plan_export(plan, backend, graph, self.registry)
+        plan_export(plan, backend, graph, self.recipe, self.registry)
         with plan.write(path, folder=backend_entry(backend, self.registry).folder) as scratch:
             notes = writer.write(graph, self.config, scratch, self.registry)
             if not isinstance(notes, list):
@@ -264,8 +274,6 @@ class Result:
             if not (scratch.is_file() or files_in(scratch)):
                 raise InputError(f'the backend "{backend}" wrote nothing to the path that it was given')
         files = tuple(plan.written.files)
-        if self.job:
-            self.job.checkpoints.remove()
         if plan.written.removed:
             removed = listing(file.name for file in plan.written.removed)
             notes = [*notes, f"Removed what belonged to the earlier model: {removed}."]

@@ -63,7 +63,7 @@ def quantize(
     jobs = [first, *(restart(first, first.recipe, variant.backend) for variant in variants[1:])]
     if plan:
         for job in jobs[1:]:
-            plan_export(plan, job.backend, job.graph, job.registry)
+            plan_export(plan, job.backend, job.graph, job.recipe, job.registry)
     results = [_finish_variant(job, variant, first) for job, variant in zip(jobs, variants, strict=True)]
     results[0].others = results[1:]
     return results[0]
@@ -79,6 +79,8 @@ def _finish_variant(job: Job, variant: Variant, first: Job) -> Result:
     job.synthetic = first.synthetic
     if not variant.tuned:
         job.pending = [name for name in job.pending if job.registry.get(PassEntry, name).stage != "tune"]
+    if job is not first:
+        forecast.announce(job, job.pending, subject=f"Next, {job.backend}")
     return finish(job)
 
 
@@ -155,7 +157,7 @@ def _load(request: Request, resolved: Resolved) -> tuple[Job, Resolved]:
     job.executor(quantized=False).check()
     if data is not None:
         _read_samples(job, data, request)
-    if job.graph.annotations.untraced_by and not isinstance(model, Graph) and os.environ.get("RANK", "0") == "0":
+    if job.graph.annotations.untraced_by and not isinstance(model, Graph):
         forecast.announce(job, resolved.passes)
     if job.recipe.quantizes and not resolved.continues:
         checks.check_finite(job)
@@ -236,7 +238,7 @@ def _set_up(job: Job, request: Request, resolved: Resolved) -> None:
         job.details, job.history = dict(job.earlier["details"]), list(job.earlier["passes"])
     job.graph.sources += tuple(checks.named_paths(request, job))
     if request.plan:
-        plan_export(request.plan, job.backend, job.graph, job.registry)
+        plan_export(request.plan, job.backend, job.graph, job.recipe, job.registry)
     job.evaluator.validate()
     if job.data and job.recipe.quantizes:
         _split_samples(job)

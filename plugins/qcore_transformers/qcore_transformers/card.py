@@ -5,15 +5,17 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, cast
 
 from huggingface_hub import ModelCardData
 
 import qcore
-from qcore.pipeline import Export, load_recipe
+from qcore.pipeline import Export, load_backend, request_for
 from qcore.plugin import options
 from qcore_transformers import origin
 from qcore_transformers.credit import Credit
+from qcore_transformers.reader import ProcessorReader
 
 _COLUMNS = ("File", "MB", "Verdict", "KL divergence", "Same top choice", "Perplexity (float's)", "Measured")
 #: The start of a table's row about a GGUF file.
@@ -26,12 +28,16 @@ def model_card(result: qcore.Result, exports: Sequence[Export], earlier: str, li
     base = f"[{_text(credit.repository)}]({credit.address})" if credit.repository else "a local model"
     licence = _text(credit.licence.get("license_name") or credit.licence.get("license", ""))
     terms = f"Its licence, {licence}, holds for these files too." if licence else "Its card names no licence."
+    heading = f"# {title}, quantized\n\nMade from {base} by qcore. {terms}\n"
+    kept = list(_rows_left(earlier, exports)) if heading in earlier else []  # not those of another model
+    commands = [line for line in earlier.splitlines() if kept and line.startswith("qcore quantize ")]
+    command = shlex.join(_command(result, credit))
+    rows = [_row(_COLUMNS), _row(["---"] * len(_COLUMNS)), *(_row(_cells(export)) for export in exports), *kept]
     paragraphs = [
         f"---\n{_header(credit, library)}\n---",
-        f"# {title}, quantized",
-        f"Made from {base} by qcore. {terms}",
-        f"```sh\n{shlex.join(_command(result, credit))}\n```",
-        "\n".join([_row(_COLUMNS), _row(["---"] * len(_COLUMNS)), *_rows(exports, earlier)]),
+        heading.rstrip(),
+        "\n".join(["```sh", *(line for line in commands if line != command), command, "```"]),
+        "\n".join(rows),
         "The figures compare each file with the float model, on samples of the kind that it was tuned on.",
         *_other_outputs(exports),
     ]
@@ -39,8 +45,10 @@ def model_card(result: qcore.Result, exports: Sequence[Export], earlier: str, li
 
 
 def _header(credit: Credit, library: str) -> str:
+    licences = credit.licence.get("license", "").split(", ")
     data: dict[str, Any] = {
         **credit.licence,
+        "license": licences if len(licences) > 1 else licences[0],
         "base_model": credit.repository,
         "base_model_relation": credit.repository and "quantized",
         "language": credit.languages,
@@ -53,25 +61,46 @@ def _header(credit: Credit, library: str) -> str:
 
 def _command(result: qcore.Result, credit: Credit) -> Iterator[str]:
     """With placeholders for all paths."""
-    yield from ("qcore", "quantize", credit.repository or "MODEL", "-o", "FOLDER/")
+    model = "@".join(filter(None, [credit.repository or "MODEL", credit.commit]))
+    yield from ("qcore", "quantize", model, "-o", "FOLDER/")
     if count := result.job.given.size if result.job else result.earlier.get("samples"):
-        yield from ("--data", "SAMPLES", "--samples", str(count))
+        yield from ("--data", "SAMPLES", *_reader(result), "--samples", str(count))
     name, settings = options.parse(result.backend)
     if result.others:
         settings["type"] = "+".join(options.parse(part.backend)[1]["type"] for part in (result, *result.others))
     yield from ("--backend", _spelt(name, settings))
-    yield from _recipe(result.recipe, result.registry)
+    yield from _recipe(result)
 
 
-def _recipe(recipe: qcore.Recipe, registry: qcore.Registry) -> Iterator[str]:
-    named = load_recipe(recipe.name, registry) if registry.find(qcore.RecipeEntry, recipe.name) else None
-    if named is None or [rule for rule in recipe.rules if not rule.automatic] != list(named.rules):
+def _reader(result: qcore.Result) -> Iterator[str]:
+    """A decoder's figures depend on the length of its windows."""
+    if not (result.job and _is_decoder(result.graph)):
+        return
+    length = max(feed["input_ids"].shape[1] for feed in result.job.given)
+    if length != ProcessorReader.length:
+        yield from ("--reader", f"processor:length={length}")
+
+
+def _is_decoder(graph: qcore.Graph) -> bool:
+    with suppress(qcore.InputError):  # the model is not from transformers, or only its own code could tell
+        return origin.model_of(graph, "a model card").task == "decoder"
+    return False
+
+
+def _recipe(result: qcore.Result) -> Iterator[str]:
+    target = load_backend(result.backend or "onnxruntime", result.registry).target
+    if (request := request_for(result.recipe, target, result.registry)) is None:
         yield from ("--recipe", "RECIPE.toml")
         return
-    yield from ("--recipe", recipe.name)
-    for name, settings in recipe.passes.items():
-        if settings != named.passes.get(name):
-            yield from ("--pass", _spelt(name, settings))
+    yield from ("--recipe", result.recipe.name)
+    for name, settings in cast(list[tuple[str, Any]], request.passes):
+        yield from ("--skip", name) if settings is None else ("--pass", _spelt(name, settings))
+    for pattern in request.keep_float:
+        yield from ("--keep-float", pattern)
+    if request.min_sqnr is not None:
+        yield from ("--min-sqnr", f"{request.min_sqnr:g}")
+    for pattern, _, metric in (choice.partition("=") for choice in request.judge):
+        yield from ("--judge", f"{pattern}={_spelt(*options.parse(metric))}")
 
 
 def _spelt(name: str, settings: Mapping[str, Any]) -> str:
@@ -80,12 +109,12 @@ def _spelt(name: str, settings: Mapping[str, Any]) -> str:
         key: value if key == "type" or re.fullmatch(r"(?i)true|false|[\d.e-]+", str(value)) else key.upper()
         for key, value in settings.items()
     }
+    name = name if re.fullmatch(r"[\w-]+", name) else "FILE"
     return ":".join(filter(None, [name, ",".join(f"{key}={value}" for key, value in shown.items())]))
 
 
-def _rows(exports: Sequence[Export], earlier: str) -> Iterator[str]:
-    """Also those of the files that earlier runs have left in the folder."""
-    yield from (_row(_cells(export)) for export in exports)
+def _rows_left(earlier: str, exports: Sequence[Export]) -> Iterator[str]:
+    """Those of the files that earlier runs have left in the folder."""
     paths = [export.path for export in exports]
     for line in earlier.splitlines():
         if (found := _GGUF_ROW.match(line)) and (file := paths[0].parent / found[1]).is_file() and file not in paths:

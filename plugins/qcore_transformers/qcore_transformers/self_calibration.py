@@ -54,7 +54,7 @@ class SelfCalibrate:
             raise InputError('the pass "self-calibrate" needs a decoder from transformers, with its key-value cache')
 
     def estimate(self, job: qcore.Job, size: ModelSize) -> Effort:
-        return Effort(0 if _only_reads(job) else _PASSES * self.share * size.tokens * size.products)
+        return Effort(0 if _only_reads(job) or job.synthetic else _PASSES * self.share * size.tokens * size.products)
 
     def run(self, job: qcore.Job) -> None:
         if _only_reads(job):

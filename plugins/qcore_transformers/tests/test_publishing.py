@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import shlex
 import shutil
 
 import gguf
@@ -11,7 +13,11 @@ from huggingface_hub import ModelCard
 
 import qcore
 from qcore.cli import main
+from qcore.pipeline import checkpoints, forecast
+from qcore_blocktune import gptq
 from qcore_transformers import hub, self_calibration
+from qcore_transformers.credit import read_credit
+from qcore_transformers.llama import backend
 
 CARD = (
     "\ufeff---\r\nlicense: other\r\nlicense_name: a|b <i>\r\nlanguage: de\r\ntags: [chat]\r\n---\r\nPrivate words.\r\n"
@@ -88,6 +94,107 @@ def test_what_cannot_take_several_types_says_so_before_the_work(zoo, tmp_path, m
     assert main([command, str(zoo.folder("llama")), "--data", str(zoo.text), "--backend", "gguf:type=Q4_0+Q5_0", *rest])
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def quick(model, type="Q4_0", **settings):
+    return qcore.quantize(model, **{"recipe": "gguf-quick", "backend": f"gguf:type={type}"} | settings)
+
+
+def commands_in(folder):
+    return re.findall("^qcore (.*)", (folder / "README.md").read_text(), re.MULTILINE)
+
+
+def test_the_cards_command_gives_the_same_file(zoo, tmp_path):
+    options = "--skip self-calibrate --skip gptq --keep-float '*down*' --min-sqnr 3 --judge '*=logits'"
+    given = f"{zoo.folder('llama')} --data {zoo.text} --reader processor:length=16 --samples 4 {options}"
+    main(["quantize", *shlex.split(given), "-o", f"{tmp_path}/new/first/", "--backend", "gguf:type=Q4_0"])
+    (command,) = commands_in(tmp_path / "new/first")
+    assert options in command
+    assert "--reader processor:length=16" in command
+    places = {"MODEL": str(zoo.folder("llama")), "SAMPLES": str(zoo.text), "FOLDER/": f"{tmp_path}/new/again/"}
+    main([places.get(word, word) for word in shlex.split(command)])
+    first, again = (file.read_bytes() for file in tmp_path.glob("new/*/*.gguf"))
+    assert first == again
+
+
+def test_a_recipe_file_does_not_pass_for_the_installed_recipe_or_type(zoo, tmp_path):
+    (recipe := tmp_path / "gguf.toml").write_text('extends = "gguf-quick"\n[weights]\nkind = "q5_0"')
+    custom, plain = (quick(zoo.folder("llama"), recipe=name).export(tmp_path).files[0] for name in (recipe, "float"))
+    assert custom.name.endswith("-Q4_0-custom.gguf")
+    assert plain.name.endswith("-F16.gguf")
+    assert [command.split()[-1] for command in commands_in(tmp_path)] == ["RECIPE.toml", "float"]
+    with pytest.raises(qcore.InputError, match=r"has made .*Q4_0\.gguf.*Q4_K_M\.gguf"):
+        quick(zoo.folder("llama")).export(tmp_path, "gguf")
+
+
+def test_a_card_leaves_out_another_models_files_and_stays_if_read_only(zoo, tmp_path):
+    files = [quick(zoo.folder(name)).export(tmp_path).files[0] for name in ("llama", "qwen3")]
+    card = tmp_path / "README.md"
+    assert [file.name in card.read_text() for file in files] == [False, True]
+    card.chmod(0o444)
+    assert "README.md is read-only" in str(quick(zoo.folder("qwen3"), "Q5_0").export(tmp_path))
+
+
+def test_a_run_that_is_stopped_between_two_files_tunes_neither_again(zoo, tmp_path, monkeypatch, capsys):
+    def write(source, config, description, path, mix, write=backend.write_gguf):
+        if mix == "Q5_0":
+            raise KeyboardInterrupt
+        write(source, config, description, path, mix)
+
+    monkeypatch.setattr(checkpoints, "_LONG_SECONDS", 0)
+    monkeypatch.setattr(forecast, "_WORTH_SAYING", 0)
+    monkeypatch.setattr(shutil, "which", lambda *_, **__: None)
+    command = ["quantize", str(zoo.folder("qwen3")), "--data", str(zoo.text), "--samples", "4", "-o", f"{tmp_path}/"]
+    command += ["--backend", "gguf:type=Q4_0+Q5_0", "--reader", "processor:length=16"]
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, "write_gguf", write)
+        assert main(command) == 130
+    assert "Next, gguf:type=Q5_0: about" in capsys.readouterr().err
+    monkeypatch.setattr(gptq, "gather_statistics", None)
+    monkeypatch.setattr(self_calibration, "_write", None)
+    assert main(command) == 0
+    assert len(list(tmp_path.glob("*.gguf"))) == 2
+
+
+def test_a_float_type_needs_no_text_and_verify_asks_for_one_file_of_a_folder(zoo, tmp_path, capsys):
+    model = str(zoo.folder("llama"))
+    assert main(["quantize", model, "-o", str(tmp_path), "--backend", "gguf:type=BF16"]) == 0
+    assert main(["verify", model, str(tmp_path), "--data", str(zoo.text)]) == 2
+    assert re.search(r"verify one, such as .*BF16\.gguf", capsys.readouterr().err)
+    assert main(["quantize", model, "-o", "~no such user/", "--backend", "gguf"]) == 2
+
+
+@pytest.mark.parametrize(
+    "card",
+    [
+        "---\nlicense: mit\nlanguage: no\n---".encode("utf-16"),
+        b"---\nlicense: mit\nlanguage: no\n---\ncaf\xe9",
+        b"---\nlicense: mit\nlanguage: [no, null]\n1: 2\ndate: 2024-13-45\nmodel-index: 3\neval_results: x\n---\n",
+    ],
+)
+def test_an_odd_card_still_gives_its_licence(tmp_path, card):
+    (tmp_path / "README.md").write_bytes(card)
+    credit = read_credit(str(tmp_path))
+    assert (credit.licence, credit.languages) == ({"license": "mit"}, ["no"])
+
+
+def test_no_path_in_a_cards_header_is_passed_on(zoo, tmp_path):
+    shutil.copytree(zoo.folder("llama"), model := tmp_path / "model")
+    tags = "[base_model:adapter:/home/secret/llama, base_model:adapter:secret, lora]"  # as peft writes them
+    (model / "README.md").write_text(f"---\nlicense: [mit, gpl]\nlicense_link: /home/secret/L\ntags: {tags}\n---\n")
+    (file,) = quick(model, "F16").export(f"{tmp_path}/out/").files
+    assert not [written for written in file.parent.iterdir() if b"secret" in written.read_bytes()]
+    assert gguf.GGUFReader(file).fields["general.tags"].contents() == ["lora"]
+    assert ModelCard.load(file.parent / "README.md").data.license == ["mit", "gpl"]
+    assert read_credit(str(file)).licence == {"license": "mit, gpl"}
+
+
+def test_a_model_from_the_hub_is_credited_with_its_commit_and_its_licence_file(tmp_path, monkeypatch):
+    (tmp_path / "README.md").write_text("---\nlicense_link: LICENSE\n---\n")
+    monkeypatch.setattr(hub, "folder_of", lambda *_: tmp_path)
+    credit = read_credit(f"acme/tiny@{'a1' * 20}")
+    assert credit.commit == "a1" * 20
+    assert credit.licence == {"license_link": "https://huggingface.co/acme/tiny/blob/main/LICENSE"}
 
 
 def test_perplexity_is_transformers_loss_and_only_a_model_that_foretells_has_one(zoo):

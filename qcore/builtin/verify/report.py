@@ -32,6 +32,7 @@ from qcore.pipeline.backend import (
     backend_for,
     companions_among,
     default_backend,
+    holds_variants,
     load_backend,
     open_runner,
     refuse_old_verify,
@@ -93,6 +94,7 @@ def verify(
     registry, quantized = registry or Registry(), Path(quantized).expanduser()
     if saved.is_run(quantized):
         raise InputError(f'"{quantized}" is a saved run, which no runtime opens; verify a file exported from it')
+    _refuse_variants(quantized, backend, registry)
     name, is_onnx = _choose_backend(quantized, backend, registry)
     checker = load_backend(name or default_backend(registry), registry)
     refuse_old_verify(checker, name)
@@ -120,6 +122,18 @@ def verify(
     if name and not (runnable or isinstance(checker, Checking)):
         checks.findings += Findings(notes=[f'The backend "{name}" has no checks of its own.'])
     return _report(checks, checker, device)
+
+
+def _refuse_variants(quantized: Path, asked: str | None, registry: Registry) -> None:
+    if not quantized.is_dir() or any(file.suffix == ".onnx" for file in files_in(quantized)):
+        return
+    for file in sorted(quantized.iterdir()):
+        if (
+            file.is_file()
+            and (name := backend_for(file, registry))
+            and holds_variants(quantized, asked or name, registry)
+        ):
+            raise InputError(f'each file in "{quantized}" is a model by itself; verify one, such as "{file}"')
 
 
 def _choose_backend(quantized: Path, asked: str | None, registry: Registry) -> tuple[str, bool]:

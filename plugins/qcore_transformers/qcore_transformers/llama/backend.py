@@ -40,8 +40,9 @@ class Gguf:
     languages and tags from the header of its card. An embedding model pools as `modules.json` says: by the mean, the
     first or the last token. A `Dense` module is left out, and the summary says so.
 
-    Several types share the text that the model writes itself, and each is then tuned as it would be alone. `Q8_0` is
-    only rounded. The files are named after the model, or a local one after its family and size.
+    Several types share the samples that the narrowest would read, and the text that the model writes itself. `Q8_0` is
+    only rounded. The files are named after the model, or a local one after its family and size. Where a recipe gives
+    layers types of their own, as that of `search` does, the name ends in `-custom`.
 
     With `base`, each matrix is found in the checkpoint by its values, however the converter has split, fused, stacked,
     transposed, reordered or scaled it:
@@ -81,7 +82,7 @@ class Gguf:
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self._mixes if name not in mixes.NAMES]:
-            raise InputError(f'gguf has no type "{unknown[0]}"; it has {", ".join(mixes.NAMES)}')
+            raise InputError(f'gguf has no type "{unknown[0]}"; join several with "+". It has {", ".join(mixes.NAMES)}')
 
     @property
     def _mixes(self) -> list[str]:
@@ -103,8 +104,11 @@ class Gguf:
         ordered = sorted(self._mixes, key=lambda name: mixes.ORDER.index(mixes.main_type(name)), reverse=True)
         return [Variant(f"gguf:type={name}{base}", tuned=mixes.main_type(name) != "Q8_0") for name in ordered]
 
-    def file_name(self, graph: Graph) -> str:
-        return f"{general.file_stem(Source(graph))}-{self._mix}.gguf"
+    def file_name(self, graph: Graph, recipe: Recipe) -> str:
+        """A recipe may overrule the type, and its file must not pass for that type's, or replace it."""
+        mix = self._mix if recipe.quantizes or self._mix in mixes.FLOATS else "F16"
+        custom = "-custom" if any(rule.weights.kind for rule in recipe.all_rules) else ""
+        return f"{general.file_stem(Source(graph))}-{mix}{custom}.gguf"
 
     def card(self, result: qcore.Result, exports: Sequence[Export], earlier: str) -> str:
         return model_card(result, exports, earlier, library="gguf")
@@ -125,6 +129,7 @@ class Gguf:
             fixed_graph=True,
             fallbacks={name: Rule(weights=Format(kind=kind), reason=name) for name, kind in reversed(TYPES.items())},
             costs=GgufCosts(),
+            recipe="gguf-quick" if self._mix in mixes.FLOATS else "",
             mix=self._mix,
             base=self._base,
         )
@@ -143,7 +148,7 @@ class Gguf:
             Architecture(pretrained)
             Vocabulary(pretrained)
             general.pooling(pretrained)
-        if data is None and recipe.name == "gguf" and not isinstance(model, qcore.Result):
+        if data is None and recipe.name == "gguf" and recipe.passes and not isinstance(model, qcore.Result):
             raise InputError('the recipe "gguf" tunes on text; give some with --data, or take --recipe gguf-quick')
 
     def _describe(self, source: Source) -> Description:
