@@ -161,7 +161,14 @@ def test_a_float_type_needs_no_text_and_verify_asks_for_one_file_of_a_folder(zoo
     assert main(["quantize", model, "-o", str(tmp_path), "--backend", "gguf:type=BF16"]) == 0
     assert main(["verify", model, str(tmp_path), "--data", str(zoo.text)]) == 2
     assert re.search(r"verify one, such as .*BF16\.gguf", capsys.readouterr().err)
-    assert main(["quantize", model, "-o", "~no such user/", "--backend", "gguf"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("output", "types", "message"), [("~models/", "Q4_0", 'yours is "~/"'), ("out/", "Q4_0,Q8_0", 'several with "+"')]
+)
+def test_a_slip_of_the_keys_is_named(zoo, capsys, output, types, message):
+    assert main(["quantize", str(zoo.folder("llama")), "-o", output, "--backend", f"gguf:type={types}"]) == 2
+    assert message in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

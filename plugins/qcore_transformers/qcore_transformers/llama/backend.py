@@ -82,7 +82,8 @@ class Gguf:
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self._mixes if name not in mixes.NAMES]:
-            raise InputError(f'gguf has no type "{unknown[0]}"; join several with "+". It has {", ".join(mixes.NAMES)}')
+            cure = 'join several with "+"' if "," in unknown[0] else f"it has {', '.join(mixes.NAMES)}"
+            raise InputError(f'gguf has no type "{unknown[0]}"; {cure}')
 
     @property
     def _mixes(self) -> list[str]:
