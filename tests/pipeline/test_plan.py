@@ -314,7 +314,12 @@ def test_on_windows_a_side_file_that_is_open_is_refused_before_the_old_model_goe
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("q.tflite", "qcore-litert"), ("q.GGUF", "qcore-transformers"), ("q.xml", "qcore-targets"), ("q.pte", "convert")],
+    [
+        ("q.tflite", "qcore-litert"),
+        ("q.GGUF", "qcore-transformers"),
+        ("q.xml", "qcore-targets"),
+        ("q.pte", "ExecuTorch reads no ONNX"),
+    ],
 )
 def test_onnx_is_not_written_under_the_ending_of_another_format(folder, name, message):
     alone = qcore.Registry(discover=False)
