@@ -31,6 +31,9 @@ _SCARCITY = 0.5
 _TIED_DAMPING = 1.0
 #: Scales stay large enough for a bias to take no more codes than this, of the 2³¹ that int32 has.
 _BIAS_CODES = 2.0**29
+#: An expert's features are hardly correlated. From this damping on, the grid that is best for it without feedback has
+#: under 1% more error than the best with it.
+_WEAK_FEEDBACK = 0.2
 _COARSE_BITS = 5
 _HUGE_WEIGHTS = 1 << 27
 #: Both streams and the statistics take as long as this many float passes, and rounding a weight this many products.
@@ -128,7 +131,10 @@ class Gptq(SweepOptions):
             run, damping = self._run_length(layer), self.damping + _SCARCITY * features / count
             if (factored := FactoredHessian.of(hessian, damping, run, whole.spec.format.vector)) is None:
                 return 0.0
-            parts.append(self._round(layer, weight, factored, run, clip=whole.spec.granularity != "tensor"))
+            if run and damping >= _WEAK_FEEDBACK:
+                parts.append(_round_by_trial(layer, weight, factored, run, quick=True))
+            else:
+                parts.append(self._round(layer, weight, factored, run, clip=whole.spec.granularity != "tensor"))
             dampings.append(factored.damping)
         ties.assign(whole, join_experts(whole, parts))
         return max(dampings)
@@ -175,11 +181,13 @@ class Gptq(SweepOptions):
         return Quantizer(spec, grid.scale, grid.zero_point, codes.to(spec.dtype))
 
 
-def _round_by_trial(layer: Layer, weight: Tensor, factored: FactoredHessian, run: int) -> Quantizer:
+def _round_by_trial(
+    layer: Layer, weight: Tensor, factored: FactoredHessian, run: int, *, quick: bool = False
+) -> Quantizer:
     spec, least = _quantizer(layer).spec, _least_scale(layer)
     if least is not None:
         least = least.to(weight.device).reshape(layer.groups, 1, -1)
-    scale, zero_point, codes = round_by_trial(weight, factored, spec, run, least)
+    scale, zero_point, codes = round_by_trial(weight, factored, spec, run, least, quick=quick)
     if spec.granularity == "channel":
         scale, zero_point = scale.flatten(), zero_point.flatten()
     else:

@@ -31,8 +31,6 @@ _ENDS = torch.linspace(0, 1, 4)
 _FREE_ENDS = torch.linspace(-0.9, 0.45, 5)
 #: The most channels that are tried together. All the trials of a head's would take gigabytes.
 _PIECE = 2048
-#: From this damping on, feedback within a run is weak: the best grid without it has under 1% more error than the best.
-_WEAK_FEEDBACK = 0.2
 #: So many weights stay in the processor's cache while they are rounded on all the grids.
 _CACHED = 1 << 17
 
@@ -52,18 +50,29 @@ def run_length(spec: QuantSpec, shape: torch.Size, output_axis: int) -> int | No
 
 
 def round_by_trial(
-    weight: Tensor, factored: FactoredHessian, spec: QuantSpec, run: int, least: Tensor | None = None
+    weight: Tensor,
+    factored: FactoredHessian,
+    spec: QuantSpec,
+    run: int,
+    least: Tensor | None = None,
+    *,
+    quick: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The scales and zero points, as [groups, runs, channels], and the codes. No scale is below `least`."""
+    """The scales and zero points, as [groups, runs, channels], and the codes. No scale is below `least`.
+
+    With `quick`, the grids are compared without feedback.
+    """
     pieces = weight.split(_PIECE, 2)
     limits = [None] * len(pieces) if least is None else least.expand(-1, -1, weight.shape[2]).split(_PIECE, 2)
-    results = [_round_runs(piece, factored, spec, run, limit) for piece, limit in zip(pieces, limits, strict=True)]
+    results = [
+        _round_runs(piece, factored, spec, run, limit, quick) for piece, limit in zip(pieces, limits, strict=True)
+    ]
     scales, zero_points, codes = (torch.cat(parts, 2) for parts in zip(*results, strict=True))
     return scales, zero_points, codes
 
 
 def _round_runs(
-    weight: Tensor, factored: FactoredHessian, spec: QuantSpec, run: int, least: Tensor | None
+    weight: Tensor, factored: FactoredHessian, spec: QuantSpec, run: int, least: Tensor | None, quick: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     order, root = factored.order, factored.root
     weight = weight.contiguous()
@@ -81,8 +90,7 @@ def _round_runs(
         grids = spec.format.fit_block(spec, *_ranges(ideal, spec), weight[0], number)
         if least is not None:
             grids = spec.format.storable(spec, grids[0].maximum(least), grids[1])
-        is_weak = factored.damping >= _WEAK_FEEDBACK and spec.format.vector == 1
-        choose = _best_without_feedback if is_weak else _best_grid
+        choose = _best_without_feedback if quick and spec.format.vector == 1 else _best_grid
         scale, zero_point, codes = chosen[number] = choose(ideal, own, spec, *grids)
         errors[:, places] = ordered[:, places] - spec.format.decode(spec, codes, scale, zero_point)[:, own.order]
         start += length
