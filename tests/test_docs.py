@@ -114,9 +114,11 @@ def test_a_task_pages_commands_run_and_so_does_its_advice(photos, capsys, page, 
     assert_prints(page, first, phrases, capsys)
     for words in others:
         assert main(words) == 0, words
+    Path("data.yaml").write_text("val: photos\nnames: [thing]\n")
     for flags in advised_flags(page):
         model = "yolov8n.onnx" if "split_outputs" in flags[-1] else first[1]
-        assert main([first[0], model, *first[2:], *flags]) == 0, flags
+        rest = [word for word in first[2:] if "--data" not in flags or word not in ("--data", "photos/")]
+        assert main([first[0], model, *rest, *flags]) == 0, flags
 
 
 def test_the_readme_opens_with_the_run_of_the_classifiers_page():

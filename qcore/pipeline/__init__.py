@@ -30,6 +30,7 @@ from qcore.pipeline.runner import Findings, MissingRuntime, WrittenFile, stopwat
 from qcore.pipeline.stages import restart
 from qcore.pipeline.verdict import Advice, Adviser, Verdict
 from qcore.plugin.entries import AdviserEntry
+from qcore.plugin.options import parse as parse_options
 
 __all__ = [
     "Advice",
@@ -67,6 +68,7 @@ __all__ = [
     "load_backend",
     "load_recipe",
     "open_runner",
+    "parse_options",
     "request_for",
     "restart",
     "stopwatch",

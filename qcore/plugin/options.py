@@ -14,8 +14,6 @@ from typing import Any, Literal, TypeVar, Union
 
 from qcore.errors import InputError, suggest
 
-__all__ = ["parse"]
-
 T = TypeVar("T")
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

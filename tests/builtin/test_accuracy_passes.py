@@ -128,7 +128,11 @@ def test_a_model_that_draws_random_numbers_is_compared_on_the_same_draw():
     assert 30 < decibels(result) < 50
 
 
-@pytest.mark.parametrize("name", sorted(set(qcore.Registry(discover=False).names(qcore.PassEntry)) - {"labels"}))
+#: They need a folder of labels, and a Q/DQ model.
+NOT_FOR_ANY_RUN = {"labels", "keep-scales"}
+
+
+@pytest.mark.parametrize("name", sorted(set(qcore.Registry(discover=False).names(qcore.PassEntry)) - NOT_FOR_ANY_RUN))
 def test_every_pass_runs_at_its_defaults_with_no_compiler_and_a_layer_of_zeros(name, monkeypatch):
     monkeypatch.setenv("PATH", "")
     net = GraphBuilder()

@@ -111,7 +111,8 @@ def test_a_layer_that_rounding_would_harm_stays_exact(any_size):
 
 @pytest.mark.parametrize("form", ["MatMul", "Gemm"])
 @pytest.mark.parametrize(
-    "name", [entry.name for entry in qcore.Registry().entries(qcore.RecipeEntry) if entry.name not in ("none", "float")]
+    "name",
+    [name for name in qcore.Registry().names(qcore.RecipeEntry) if name not in ("none", "float", "as-quantized")],
 )
 def test_the_summary_gives_the_figure_of_a_default_session(any_size, tmp_path, form, name):
     if name in ("w4a4", "w4a8"):

@@ -11,8 +11,7 @@ from typing import Any, cast
 from huggingface_hub import ModelCardData
 
 import qcore
-from qcore.pipeline import Export, load_backend, request_for
-from qcore.plugin import options
+from qcore.pipeline import Export, load_backend, parse_options, request_for
 from qcore_transformers import origin
 from qcore_transformers.credit import Credit
 from qcore_transformers.reader import ProcessorReader
@@ -65,9 +64,9 @@ def _command(result: qcore.Result, credit: Credit) -> Iterator[str]:
     yield from ("qcore", "quantize", model, "-o", "FOLDER/")
     if count := result.job.given.size if result.job else result.earlier.get("samples"):
         yield from ("--data", "SAMPLES", *_reader(result), "--samples", str(count))
-    name, settings = options.parse(result.backend)
+    name, settings = parse_options(result.backend)
     if result.others:
-        settings["type"] = "+".join(options.parse(part.backend)[1]["type"] for part in (result, *result.others))
+        settings["type"] = "+".join(parse_options(part.backend)[1]["type"] for part in (result, *result.others))
     yield from ("--backend", _spelt(name, settings))
     yield from _recipe(result)
 
@@ -100,7 +99,7 @@ def _recipe(result: qcore.Result) -> Iterator[str]:
     if request.min_sqnr is not None:
         yield from ("--min-sqnr", f"{request.min_sqnr:g}")
     for pattern, _, metric in (choice.partition("=") for choice in request.judge):
-        yield from ("--judge", f"{pattern}={_spelt(*options.parse(metric))}")
+        yield from ("--judge", f"{pattern}={_spelt(*parse_options(metric))}")
 
 
 def _spelt(name: str, settings: Mapping[str, Any]) -> str:

@@ -28,7 +28,7 @@ def commands(zoo, tmp_path, monkeypatch):
     def read(page, model):
         graph = zoo.graph(model)
         monkeypatch.setattr(TransformersFrontend, "load", lambda *_: graph.copy())
-        lines = re.findall(r"^qcore (\w+) \S+ (.*)", (DOCS / page).read_text("utf-8"), re.MULTILINE)
+        lines = re.findall(r"^qcore (quantize|search|verify) \S+ (.*)", (DOCS / page).read_text("utf-8"), re.MULTILINE)
         return [[command, str(zoo.folder(model)), *shlex.split(rest)] for command, rest in lines]
 
     return read

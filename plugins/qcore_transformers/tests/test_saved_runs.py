@@ -13,7 +13,7 @@ import torch
 
 import qcore
 from qcore import InputError
-from qcore_transformers import compressed, origin
+from qcore_transformers import compressed, origin, shards
 from qcore_transformers.folder import OnnxFolder
 from qcore_transformers.pretrained import Pretrained
 
@@ -148,7 +148,7 @@ def test_a_released_run_refuses_a_folder_that_no_longer_fits(released, tmp_path,
     ("name", "backend"), [("llama", "compressed-tensors"), ("llama", "onnx-folder"), ("t5", "onnx-folder")]
 )
 def test_a_folders_files_are_known_before_they_are_written(zoo, tmp_path, monkeypatch, name, backend):
-    monkeypatch.setattr(compressed, "_SHARD_BYTES", 300_000)
+    monkeypatch.setattr(shards, "_SHARD_BYTES", 300_000)
     monkeypatch.setattr("qcore.graph.writing.INLINE_BYTES", 0)
     writer = OnnxFolder() if backend == "onnx-folder" else compressed.CompressedTensors()
     declared = writer.side_files(graph := zoo.graph(name), tmp_path)

@@ -19,7 +19,8 @@ def texts(job):
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_each_token_is_drawn_from_what_transformers_predicts(zoo, name, monkeypatch):
     monkeypatch.setattr(self_calibration, "_LENGTH", 12)
-    monkeypatch.setattr(self_calibration, "_CACHE_BYTES", 1)
+    for bound in ("_LEAST_CACHE", "_MOST_CACHE"):
+        monkeypatch.setattr(self_calibration, bound, 1)
     monkeypatch.setattr(torch, "rand", lambda *shape, generator: torch.full(shape, 0.5))
     written = texts(started(zoo, name, share=0.1))
     with torch.no_grad():
