@@ -225,7 +225,8 @@ class Evaluator:
             values = executor.run(feed, [*kept, *others], watch=observe)
             values = self._as_original(feed, {name: values[name] for name in kept})
         sizes = [value.untyped_storage().nbytes() if isinstance(value, Tensor) else _ROOM for value in values.values()]
-        if kept and sum(sizes) < self._room:
+        is_untouched = any(batch is other for other in self._job.untouched.batches)  # a share of all, and run once
+        if kept and not is_untouched and sum(sizes) < self._room:
             self._float_values[id(batch)] = batch, values
             self._room -= sum(sizes)
         return values

@@ -107,7 +107,7 @@ def test_memory_does_not_grow_with_the_samples(tmp_path):
     script = "import sys, qcore.cli; assert not qcore.cli.main(sys.argv[1:]); print(open('/proc/self/status').read())"
     (tmp_path / "static.toml").write_text('extends = "int8"\nactivations = { bits = 8, observer = "percentile" }')
     peaks = []
-    for count in (256, 1024):  # 67 and 268 MB; with fewer, fewer than 32 would be set apart and measured
+    for count in (256, 1024):  # 67 and 268 MB; fewer would leave the bounded buffers part empty
         np.savez("data.npz", x=net.random(count, 16, 64, 64))
         command = [sys.executable, "-c", script, *COMMAND, "--recipe", "static.toml"]
         status = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ).stdout
