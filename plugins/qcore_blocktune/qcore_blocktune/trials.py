@@ -24,11 +24,14 @@ _MILD, _HARSH = torch.linspace(0.8, 1.15, 16), torch.linspace(0.4, 1.1, 16)
 #: The same for 6 and 7 bits.
 _FINE = torch.linspace(0.92, 1.12, 16)
 #: The same where weights are coded as vectors. Each trial is then a search through a table.
-_NEAR = torch.linspace(0.8, 1.25, 5)
+_VECTORS = torch.linspace(0.8, 1.25, 5)
+_TWO_BIT_VECTORS = torch.linspace(0.75, 1.05, 4)
 #: The same for each end of a grid that has a whole zero point.
 _ENDS = torch.linspace(0, 1, 4)
 #: In steps of the grid: how far each end moves outwards where the offset can be any number.
 _FREE_ENDS = torch.linspace(-0.9, 0.45, 5)
+#: With only four levels, a step is a third of the range, and the best ends lie closer together.
+_TWO_BIT_FREE_ENDS = torch.linspace(-0.6, 0.1, 5)
 #: The most channels that are tried together. All the trials of a head's would take gigabytes.
 _PIECE = 2048
 #: So many weights stay in the processor's cache while they are rounded on all the grids.
@@ -148,7 +151,8 @@ def _ranges(weight: Tensor, spec: QuantSpec) -> tuple[Tensor, Tensor]:
 def _shares(spec: QuantSpec) -> tuple[Tensor, Tensor]:
     """Of the low end and of the high end, for each trial."""
     if spec.format.vector > 1:
-        return _NEAR, _NEAR
+        shares = _TWO_BIT_VECTORS if spec.bits == 2 else _VECTORS
+        return shares, shares
     shares = _MILD if spec.bits >= 4 else _HARSH
     if spec.symmetric:
         shares = _FINE if spec.bits in (6, 7) else shares
@@ -156,6 +160,7 @@ def _shares(spec: QuantSpec) -> tuple[Tensor, Tensor]:
     if spec.format.uniform:
         ends = shares[0] + _ENDS * (1 - shares[0])
     else:
-        ends = 1 + _FREE_ENDS / ((spec.highest - spec.lowest) / 2)
+        steps = _TWO_BIT_FREE_ENDS if spec.bits == 2 else _FREE_ENDS
+        ends = 1 + steps / ((spec.highest - spec.lowest) / 2)
     below, above = torch.cartesian_prod(ends, ends).unbind(1)
     return below, above

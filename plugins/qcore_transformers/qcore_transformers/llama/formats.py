@@ -18,6 +18,8 @@ from qcore import QuantSpec
 
 SUPERBLOCK = 256
 _SMALLEST_HALF, _LARGEST_HALF = 2.0**-24, 65504.0
+#: A superblock's widest block has no choice of scale. At two bits, this share of its range rounds it best.
+_TWO_BIT_SHARE = 0.85
 
 
 def blocks_of(size: int, *, bits: int, signed: bool = True, symmetric: bool = True) -> dict[str, Any]:
@@ -106,12 +108,14 @@ class BlockFormat(qcore.NumberFormat):
     def fit_block(
         self, spec: QuantSpec, low: Tensor, high: Tensor, weight: Tensor, block: int
     ) -> tuple[Tensor, Tensor]:
-        """A superblock's steps follow from the whole range of its weights, and each block takes multiples of them."""
+        """A superblock's steps follow from the range of its weights, and each block takes multiples of them."""
         if self.multiples is None:
             return self.fit(spec, low, high)
         superblock, index = divmod(block, SUPERBLOCK // spec.block)
         blocks = weight.narrow(0, superblock * SUPERBLOCK, SUPERBLOCK).unflatten(0, (-1, spec.block))
-        scales, offsets = self.spanning(spec, blocks.amin(1).T.clamp(max=0), blocks.amax(1).T.clamp(min=0))
+        share = _TWO_BIT_SHARE if spec.bits == 2 else 1.0
+        lows, highs = blocks.amin(1).T.clamp(max=0), blocks.amax(1).T.clamp(min=0)
+        scales, offsets = self.spanning(spec, share * lows, share * highs)
         scale, offset = self.spanning(spec, low, high)
         scale = self.multiples.in_place_of(_nonzero(scales), index, _nonzero(scale), nonzero=True)
         return scale, offset if spec.symmetric else self.multiples.in_place_of(offsets, index, offset, nonzero=False)
