@@ -18,7 +18,7 @@ import torch
 import qcore
 from qcore import Block, InputError
 from qcore.accuracy import Sqnr, Trial
-from qcore.execute import Frontier, GraphBlock, ProcessGroup, Store, put_aside
+from qcore.execute import Frontier, GraphBlock, ProcessGroup, Store
 from qcore.graph import release_freed
 from qcore_blocktune import state
 from qcore_blocktune.blocks import split_into_blocks
@@ -147,7 +147,6 @@ class Sweep:
         if not blocks:
             self.job.notes.append(f"{self.name} found no quantized layer to tune.")
             return
-        _keep_nearest_vectors(blocks)
         with self.job.trial() as trial:
             for record, changed in self.finished():
                 self._apply(changed)
@@ -241,13 +240,6 @@ class Sweep:
                 total[name].merge(sqnr)
         shares = [sqnr.share if sqnr.signal else sqnr.noise for sqnr in total.values()]
         return statistics.fmean(shares) if shares else 0.0
-
-
-def _keep_nearest_vectors(blocks: Sequence[Block]) -> None:
-    """A search through a table is too slow to repeat for each feed that the untuned model is measured on."""
-    for layer in (layer for block in blocks for layer in block.layers):
-        if (quantizer := layer.quantizer) and quantizer.spec.format.vector > 1 and quantizer.codes is None:
-            quantizer.codes = put_aside(quantizer.encode(layer.weight))
 
 
 def float_outputs(block: Block, inputs: BlockInputs, index: int, known: Store) -> dict[str, Any]:

@@ -56,19 +56,15 @@ class Calibrate:
 
     def run(self, job: Job) -> None:
         graph, watched, inputs = job.graph, {}, {}
-        for quantizer, ports in job.config.quantizers().items():
-            if quantizer.calibrated:
-                continue
+        waiting = {quantizer: ports for quantizer, ports in job.config.quantizers().items() if not quantizer.calibrated}
+        for quantizer, ports in job.progress(waiting.items(), "weights"):
             name, *others = {port.value(graph) for port in ports}
             if name in graph.inputs and not others and job.data:
                 inputs[quantizer] = name
             if quantizer.fixed_range:
                 quantizer.set_range(*quantizer.fixed_range)
             elif len(ports) == 1 and (weight := graph.constants.get(ports[0].value(graph))) is not None:
-                _fit_weight(job, quantizer, weight)
-                paging.release(weight)
-                if isinstance(weight, Deferred):
-                    quantizer.scale, quantizer.zero_point = map(put_aside, (quantizer.scale, quantizer.zero_point))
+                _calibrate_weight(job, quantizer, weight)
             elif quantizer.observed:
                 quantizer.set_range(*quantizer.observed.range(quantizer.spec))
             else:
@@ -82,6 +78,16 @@ class Calibrate:
 
     def repeat(self, job: Job, operations: set[Operation]) -> None:
         self.run(job)
+
+
+def _calibrate_weight(job: Job, quantizer: Quantizer, weight: torch.Tensor) -> None:
+    _fit_weight(job, quantizer, weight)
+    if quantizer.spec.format.vector > 1:  # a search through a table is too slow to repeat for each feed
+        quantizer.codes = quantizer.encode(weight)
+    paging.release(weight)
+    if isinstance(weight, Deferred):
+        parts = quantizer.scale, quantizer.zero_point, quantizer.codes
+        quantizer.scale, quantizer.zero_point, quantizer.codes = map(put_aside, parts)
 
 
 def _fit_weight(job: Job, quantizer: Quantizer, weight: torch.Tensor) -> None:
