@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,7 +37,7 @@ class _Error(NamedTuple):
 def output_noise(
     executor: Executor,
     configs: Sequence[QuantConfig],
-    feeds: Sequence[Mapping[str, Any]],
+    feeds: Collection[Mapping[str, Any]],
     evaluation: Evaluation,
 ) -> list[dict[Port, float]]:
     """For each config and port, the noise that its quantizer alone adds to the outputs, as a share of their signal.

@@ -275,3 +275,11 @@ def test_a_search_avoids_a_type_that_is_too_slow_and_says_when_it_cannot(zoo, sa
     assert len(changed) > 4
     assert is_said
     assert searched(time=1e4) == (["model.embed_tokens"], False)  # looking a row up takes no time
+
+
+def test_a_search_for_a_size_gives_up_no_accuracy_for_speed(zoo, saved, monkeypatch):
+    search, speeds = pytest.importorskip("qcore_search").search, "qcore_transformers.llama.speeds._ARITHMETIC"
+    monkeypatch.setattr(speeds, {"Q5_0": 1e4, "Q8_0": 1e4, "Q4_0": 1})
+    settings = {"recipe": "gguf-quick", "backend": "gguf:type=Q5_0", "samples": 2, "ending": ".gguf"}
+    result = search(saved("mixtral"), zoo.text, max_size="10MB", formats="Q4_0", **settings)
+    assert not result.job.details["search"]["changed"]

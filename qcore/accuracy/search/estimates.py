@@ -47,7 +47,7 @@ class Estimates:
         self._per_time, self._per_byte = of_time / (time or 1), of_size / (self.size or 1)
         #: Estimates are rough, so a change must be worth at least the calls of the two conversions around it.
         self._change = 2 * job.target.costs.conversion(0) * self._per_time + 1e-9
-        # Where only bytes are bounded, a mix that is 1% slower must have 1% less noise.
+        # Where only bytes are bounded, a mix that is 1% slower must have 1% less noise. A faster one earns nothing.
         weights_time = self.weights_time(config) if objective == "bytes" else 0
         self._noise_per_time = sum(noise.present.values()) / weights_time if weights_time else 0.0
 
@@ -102,8 +102,7 @@ class Estimates:
 
     def _options(self, unit: list[Operation]) -> Iterator[Option]:
         job, first = self._job, unit[0]
-        noise = sum(map(self._noise.own, unit)) + self._noise_per_time * self.weights_time(job.config, unit)
-        yield Option(KEEP, first in self._static, self._cost(unit, job.config), noise)
+        yield Option(KEEP, first in self._static, self._cost(unit, job.config), sum(map(self._noise.own, unit)))
         if not self._fixed.isdisjoint(unit):
             return
         seen = {self._signature(unit, job.config)}
@@ -112,7 +111,8 @@ class Estimates:
                 seen.add(self._signature(unit, plan))
                 inside = plan.mode(job.graph, first) == "integer" and not _widens(self._steps[name])
                 noise = sum(self._noise.own(operation, name) for operation in unit)
-                noise += self._noise_per_time * self.weights_time(plan, unit)
+                slowdown = self.weights_time(plan, unit) - self.weights_time(job.config, unit)
+                noise += self._noise_per_time * max(slowdown, 0)
                 yield Option(name, inside, self._cost(unit, plan) + self._change, noise)
 
     def _takes(self, operation: Operation, step: Rule, plan: QuantConfig) -> bool:
