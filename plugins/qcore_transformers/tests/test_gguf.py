@@ -104,6 +104,15 @@ def test_the_search_fills_a_size_with_types_that_fit_their_rows(zoo, tmp_path, c
     assert {name: formats[name] for name in report["changed"]} == report["changed"]
 
 
+@pytest.mark.parametrize(("kind", "shown"), [(None, "Q4_0"), ("Q8_0", "Q8_0"), ("Q5_1", "Q5_1")])
+def test_a_file_is_labelled_by_the_type_that_its_rules_gave_most_weights(zoo, tmp_path, kind, shown):
+    rules = [{"name": "*mlp*_proj", "weights": {"kind": kind}}] if kind else []
+    recipe = {"extends": "gguf-quick", "rules": rules}
+    qcore.quantize(zoo.graph("llama"), recipe=recipe, backend="gguf:type=Q4_0").export(file := tmp_path / "m.gguf")
+    label = gguf.GGUFReader(file).fields["general.file_type"].contents()
+    assert gguf.LlamaFileType(label).name == f"MOSTLY_{shown}"
+
+
 def test_a_coarse_tied_head_is_tuned_and_still_stored_once(zoo, tmp_path, monkeypatch):
     pytest.importorskip("qcore_blocktune")
     monkeypatch.setattr("qcore_blocktune.trials._PIECE", 100)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import re
+from collections import Counter
+from collections.abc import Mapping
 
 from qcore_transformers.llama.container import key
 from qcore_transformers.llama.description import HEAD, Description, block_of, role
@@ -104,6 +106,18 @@ class Mix:
         elif self.name == "IQ3_XS" and kind.startswith(("ffn_gate", "ffn_up")):
             exception = "IQ3_XXS" if _is_inner(block_of(tensor), self._blocks) else None
         return exception or _OWN_TYPES.get(self.name, {}).get(kind, main_type(self.name))
+
+    def name_for(self, types: Mapping[str, str]) -> str:
+        """The name that the Hub and LM Studio show for tensors of these types. Rules may have overruled the mix."""
+        planned, found = Counter[str | None](), Counter[str]()
+        for name, tensor in self._tensors.items():
+            if is_quantized(name, tensor.shape) and name.startswith("blk."):
+                planned[fitting(self.type_of(name), tensor.shape[-1])] += math.prod(tensor.shape)
+                found[types[name]] += math.prod(tensor.shape)
+        commonest = max(found, key=found.__getitem__, default="")
+        if commonest not in TYPES or planned[commonest] == max(planned.values()):
+            return self.name
+        return next((name for name, main in _MAIN.items() if main == commonest and name.endswith("_M")), commonest)
 
     def _for_head(self, length: int) -> str:
         if self.name == "Q8_0" or length % SUPERBLOCK:

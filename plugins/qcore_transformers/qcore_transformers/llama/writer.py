@@ -40,7 +40,8 @@ def write_gguf(source: Source, config: QuantConfig, description: Description, pa
             tensors[name] = _rounded(tensor.shape, type, rows)
         else:
             tensors[name] = _of_model(source, config, name, tensor, mix) if isinstance(tensor, Matrix) else tensor
-    file_type = gguf.LlamaFileType["ALL_F32" if mix_name == "F32" else f"MOSTLY_{mix_name}"]
+    shown = mix.name_for({name: tensor.type for name, tensor in tensors.items()})
+    file_type = gguf.LlamaFileType["ALL_F32" if shown == "F32" else f"MOSTLY_{shown}"]
     keys = description.keys | {
         "general.file_type": GGUFValue(file_type, GGUFValueType.UINT32),
         "general.quantization_version": GGUFValue(gguf.GGML_QUANT_VERSION, GGUFValueType.UINT32),
