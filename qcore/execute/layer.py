@@ -254,13 +254,6 @@ class Layer:
         return float(self.operation.attributes.get("alpha", 1)) if self.is_linear else 1.0
 
     @property
-    def is_padded(self) -> bool:
-        """Whether it is a convolution that may read zeros beyond its input's edges."""
-        if not self.kernel:
-            return False
-        return max(self.kernel) > 1 if self._window.auto_pad.startswith("SAME") else any(self._window.pads)
-
-    @property
     def rows_key(self) -> Hashable:
         """Equal for layers that get the same rows, and can therefore share statistics."""
         window = self._window if self.kernel else None

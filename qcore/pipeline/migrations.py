@@ -1,11 +1,15 @@
-"""Bringing the manifest of a saved run from any earlier format to the present one."""
+"""Bringing what an earlier release stored, a saved run's manifest or a recipe, to the present format."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from qcore.pipeline.records import name_stamp
+from qcore.plugin.entries import PassEntry
+from qcore.plugin.registry import Registry
 
+#: Each of these rewrote the float model and kept its function, so a recipe is complete without them.
+_RETIRED_PASSES = ("absorb-bias", "awq", "rotate")
 #: For keys of the metadata in format 2, their field of `Annotations`.
 _ANNOTATIONS = {
     "origins": "origins",
@@ -16,6 +20,11 @@ _ANNOTATIONS = {
     "always-zero": "always_zero",
     "borders": "borders",
 }
+
+
+def is_retired(name: str, registry: Registry) -> bool:
+    """Whether only an earlier release has this pass. A plugin may bring one of the same name."""
+    return name in _RETIRED_PASSES and not registry.find(PassEntry, name)
 
 
 def migrate(manifest: dict[str, Any]) -> None:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from qcore.errors import InputError, suggest
 from qcore.files import read_toml
+from qcore.pipeline.migrations import is_retired
 from qcore.plugin import options
 from qcore.plugin.entries import ObserverEntry, PassEntry, RecipeEntry
 from qcore.plugin.registry import Registry
@@ -187,13 +188,16 @@ class _Parser:
             passes = dict(options.parse(str(text)) for text in passes)
         for name, value in _table("passes", passes).items():
             settings = {} if isinstance(value, bool) else _table(name, value)
-            if self.registry and (not self.lenient or self.registry.find(PassEntry, name)):
+            if self.registry and not self._may_lack(name, self.registry):
                 entry = self.registry.get(PassEntry, name)
                 options.checked(entry.load(), settings, f'the pass "{name}"')
                 if entry.holds_limits:
                     recipe = replace(recipe, lossy=value is False)
             recipe = recipe.with_pass(name, None if value is False else settings)
         return recipe
+
+    def _may_lack(self, name: str, registry: Registry) -> bool:
+        return is_retired(name, registry) or (self.lenient and not registry.find(PassEntry, name))
 
     def format(self, role: str, value: Any) -> Format:
         if isinstance(value, str) and value.casefold() == "float":

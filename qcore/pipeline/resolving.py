@@ -11,6 +11,7 @@ from typing import Any
 from qcore.errors import InputError
 from qcore.pipeline import saved
 from qcore.pipeline.backend import Backend, backend_entry, choose_backend, load_writer
+from qcore.pipeline.migrations import is_retired
 from qcore.pipeline.recipe import Recipe, load_default_recipe, load_recipe
 from qcore.pipeline.request import PassChoice, Request
 from qcore.pipeline.result import Result, load_result
@@ -73,6 +74,9 @@ def resolve(request: Request) -> Resolved:
         recipe = inherited
     else:
         recipe, missing = load_default_recipe(target.recipe or backend_entry(backend, registry).recipe, registry)
+    retired = [name for name in recipe.passes if is_retired(name, registry)]
+    for name in retired:
+        recipe = recipe.with_pass(name, None)
     recipe = _with_request(_for_target(recipe, target, registry), request, asked, registry)
 
     implied = _implied_passes(request, recipe, target, registry, asked)
@@ -92,6 +96,8 @@ def resolve(request: Request) -> Resolved:
     _check_recipe(recipe, target)
     passes = _ordered(names, registry)
     notes = [_note_on_missing(missing)] if missing else []
+    if retired and not earlier:  # a saved run's model has their changes already
+        notes.append(f"The recipe ran without {' and '.join(retired)}, which qcore no longer has.")
     return Resolved(registry, backend, writer, recipe, new_rules, load_passes, passes, earlier, continues, notes)
 
 

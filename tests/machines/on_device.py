@@ -38,12 +38,12 @@ CASES = {
     "step-back": (attention, {"min_sqnr": 45}),
     "dynamic": (attention, {"recipe": "int8-dynamic"}),
     "fp8": (convolutions, {"recipe": "fp8"}),
-    "equalize": (convolutions, {"recipe": PINNED, "passes": ["equalize:include_activations", "absorb-bias"]}),
+    "equalize": (convolutions, {"recipe": PINNED, "passes": ["equalize:include_activations"]}),
     "smooth": (attention, {"recipe": PINNED, "passes": ["smooth"]}),
-    "gptq": (attention, {"recipe": "w4", "passes": ["awq"]}),
+    "gptq": (attention, {"recipe": "w4"}),
     "blocktune": (convolutions, {"recipe": "w4a4", "passes": ["blocktune:iterations=12,drop=0.5"]}),
     "distil": (attention, {"recipe": "w4", "passes": ["distil:memory=100000"]}),
-    "rotate": (attention, {"recipe": PINNED, "passes": ["rotate", "distil:epochs=1"]}),
+    "distil-ranges": (attention, {"recipe": PINNED, "passes": ["distil:epochs=1"]}),
     "adaround": (attention, {"recipe": "w4", "passes": ["blocktune:iterations=8,rounding=adaround"]}),
 }
 

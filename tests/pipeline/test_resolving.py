@@ -62,7 +62,7 @@ def test_a_recipe_can_bring_its_own_placement(graph):
     [
         ({"backend": "gguf"}, "qcore-transformers"),
         ({"backend": "mnn"}, "qcore-targets"),
-        ({"passes": ["rotate"]}, "qcore-equalize"),
+        ({"passes": ["smooth"]}, "qcore-equalize"),
         ({"recipe": "w4"}, "qcore-blocktune"),
         ({"plan": qcore.FilePlan("m.rknn")}, "qcore-targets"),
         ({"model": torch.nn.ReLU()}, "qcore-fxfront"),

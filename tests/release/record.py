@@ -50,6 +50,15 @@ activations = { dynamic = false, input_range = [-4, 4], output_range = [0, 6] }
 bias-correction = { samples = 8 }
 step-back = false
 """
+#: The passes that later releases lack.
+RETIRED = """\
+extends = "int8"
+
+[passes]
+absorb-bias = { deviations = 2 }
+awq = { strength = 0.5 }
+rotate = true
+"""
 TABLE = """\
 name = "my-npu"
 bias = "int32"
@@ -109,6 +118,7 @@ def record_0893d07(folder):
 def record_90d58c5(folder):
     """On the model and the data of 0893d07. The file that each run exported is kept too."""
     model, data = folder.with_name("0893d07") / "model.onnx", folder.with_name("0893d07") / "data.npz"
+    (recipe := folder / "retired.toml").write_text(RETIRED, "utf-8")
     proto = onnx.load(model)
     hidden = next(node.output[0] for node in proto.graph.node if node.name == "hidden")
     results = {
@@ -116,11 +126,12 @@ def record_90d58c5(folder):
         "w4": qcore.quantize(model, data, "w4"),
         "float16": qcore.quantize(in_float16(proto), data, "int8"),
         "litert": qcore.quantize(model, data, backend="litert:integer_io=true"),
+        "retired": qcore.quantize(model, data, recipe),
     }
     record_runs(folder, results, np.load(data)["x"])
     (folder / "files").mkdir()
-    for name, result in results.items():
-        result.export(folder / "files" / f"{name}.{'tflite' if name == 'litert' else 'onnx'}")
+    for name in ("outputs", "w4", "float16", "litert"):
+        results[name].export(folder / "files" / f"{name}.{'tflite' if name == 'litert' else 'onnx'}")
     record_checkpoint(folder, model, data)
 
 

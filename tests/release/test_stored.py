@@ -83,6 +83,21 @@ def test_a_run_of_90d58c5_exports_the_tflite_model_that_it_did(tmp_path):
     assert behaviour(tmp_path / "model.tflite") == behaviour(LATER / "files" / "litert.tflite")
 
 
+def test_a_run_with_retired_passes_opens_and_goes_on(tmp_path):
+    feed, run = dict(np.load(DATA)), LATER / "runs" / "retired.qcore"
+    (expected,) = reopened("retired", feed).run(feed).values()
+    for settings in ({}, {"data": DATA, "min_sqnr": 45}, {"data": DATA, "passes": ["step-back"]}):
+        qcore.quantize(run, **settings).export(tmp_path / "model.onnx")
+        assert sqnr(expected, *run_in_runtime(tmp_path / "model.onnx", feed, optimize=False).values()) > 25
+
+
+def test_a_recipe_runs_without_its_retired_passes_and_says_so():
+    assert load_recipe(LATER / "retired.toml").passes == manifest("retired", LATER)["recipe"]["passes"]
+    result = qcore.quantize(MODEL, DATA, LATER / "retired.toml")
+    assert result.report["outputs"] == qcore.quantize(MODEL, DATA, "int8").report["outputs"]
+    assert "without absorb-bias and awq and rotate" in str(result)
+
+
 def test_the_steps_back_of_a_saved_run_are_decided_afresh():
     result = qcore.quantize(RELEASE / "runs" / "stepped-back.qcore", DATA, min_sqnr=5)
     assert any("stepped back" in layer["reason"] for layer in manifest("stepped-back")["report"]["layers"])

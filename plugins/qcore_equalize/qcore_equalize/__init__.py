@@ -8,19 +8,16 @@ import qcore
 @qcore.hookimpl
 def qcore_passes() -> list[qcore.PassEntry]:
     # Equalization would undo a smoothing, and the others work on what it leaves.
-    later = ["absorb-bias", "split-channels", "smooth", "awq"]
+    later = ["split-channels", "smooth"]
     return [
-        qcore.PassEntry("rotate", "qcore_equalize.rotate:Rotate", before=["equalize", *later, "scale-channels"]),
         qcore.PassEntry("equalize", "qcore_equalize.equalize:Equalize", before=later),
         qcore.PassEntry(
             "equalize-activations",
             "qcore_equalize.activations:EqualizeActivations",
-            after=["rotate", "equalize", *later, "scale-channels", "hard-activations"],
+            after=["equalize", *later, "scale-channels", "hard-activations"],
         ),
-        qcore.PassEntry("absorb-bias", "qcore_equalize.absorb:AbsorbBias"),
         qcore.PassEntry("split-channels", "qcore_equalize.split:SplitChannels"),
         qcore.PassEntry("smooth", "qcore_equalize.smooth:Smooth", before=["scale-channels"]),
-        qcore.PassEntry("awq", "qcore_equalize.smooth:Awq"),
     ]
 
 

@@ -1,13 +1,11 @@
-"""SmoothQuant (Xiao et al. 2023) and AWQ (Lin et al. 2023): one search, for two kinds of error."""
+"""The pass `smooth`: SmoothQuant (Xiao et al. 2023), with a strength that is searched for each input."""
 
 from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +22,8 @@ log = logging.getLogger(__name__)
 #: The formats of a layer's weight and of its input; None is float.
 Formats = tuple[QuantSpec | None, QuantSpec | None]
 
+#: What stands in under a recipe that quantizes nothing.
+_EIGHT_BITS: Formats = QuantSpec(granularity="channel"), QuantSpec(signed=False, symmetric=False)
 _STRENGTHS = [step / 10 for step in range(1, 11)]
 #: A smaller gain in dB is within the error of its estimate.
 _LEAST_GAIN = 0.05
@@ -51,11 +51,6 @@ def smoothing_factors(activation: Tensor, weight: Tensor, strength: float) -> Te
     return _centred(activation.pow(strength) / weight.pow(1 - strength), (activation > 0) & (weight > 0))
 
 
-def salience_factors(power: Tensor, strength: float) -> Tensor:
-    """From the size of the input alone (Lin et al. 2023, eq. 5)."""
-    return _centred(power.pow(strength / 2), power > 0)
-
-
 def _centred(factors: Tensor, alive: Tensor) -> Tensor:
     """Only the ratios matter, so the median is made 1, as is the factor of a channel that is all zeros."""
     if not alive.any():
@@ -64,7 +59,18 @@ def _centred(factors: Tensor, alive: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _Migration:
+class Smooth:
+    """Move the outliers of linear layers' inputs into their weights, without changing the float function.
+
+    An input is divided by a factor for each channel, and the weights are multiplied by it (Xiao et al. 2023). The
+    strength is searched for the formats that the layers will get, or under the recipe `float` for 8 bits. Quiet
+    channels are not enlarged fully, because on other data they could become the worst outliers.
+
+    Factors fold into the norm or layer before. If something else reads that value, or that layer has a single scale,
+    they need a Mul, which must gain `min_gain`. Static ranges are then observed with `minmax` unless a rule says
+    otherwise, because no outliers are left to clip.
+    """
+
     #: From 0 to 1: how much of an input's unevenness goes into the weights. Without it, each input's is searched.
     strength: float | None = None
     #: The gain in dB at its layers' outputs that a factor must bring where it needs a Mul of its own.
@@ -76,25 +82,14 @@ class _Migration:
     #: Name patterns of the layers whose inputs are scaled.
     layers: tuple[str, ...] = ()
 
-    name: ClassVar[str]
-    #: What stands in under a recipe that quantizes nothing.
-    assumed: ClassVar[Formats]
-
     def __post_init__(self) -> None:
         require_at_least(self, samples=1, rows=1)
         require_share(strength=self.strength)
 
-    def helps(self, formats: Formats) -> bool:
-        raise NotImplementedError
-
-    def family(self, site: Site, moments: ChannelMoments) -> Callable[[float], Tensor]:
-        """The factors as a function of the strength, for the moments of all of a site's rows or of half."""
-        raise NotImplementedError
-
     def run(self, job: Job) -> None:
         plan, layers, wanted = job.plan(), editable_layers(job), chosen_layers(job, self.layers)
-        formats = {op: _planned(plan, op) if job.recipe.quantizes else self.assumed for op in layers}
-        sites = find_sites(job, layers, [op for op in layers if op in wanted and self.helps(formats[op])], plan)
+        formats = {op: _planned(plan, op) if job.recipe.quantizes else _EIGHT_BITS for op in layers}
+        sites = find_sites(job, layers, [op for op in layers if op in wanted and formats[op][1] is not None], plan)
         log.info("found %d inputs of linear layers, %d that need a Mul", len(sites), sum(not s.group for s in sites))
         observers = {site.input.layers[0].operation: site.input.observe for site in sites}
         observe_inputs(job, self._feeds(job, sites), observers)
@@ -104,7 +99,19 @@ class _Migration:
             if record := self._migrate(site, [formats[layer.operation] for layer in site.input.layers], corrected):
                 done.append(record)
         job.graph.prune()
-        job.details[self.name] = done
+        job.details["smooth"] = done
+        self._stop_clipping(job)
+
+    def _stop_clipping(self, job: Job) -> None:
+        """The outliers now end where the other channels do, so to clip even a little would cut into them."""
+        if job.recipe.activations.observer != "mse":
+            return
+        plan, linear = job.plan(), (op for op in job.layers(self.layers) if op.kind in ("Gemm", "MatMul"))
+        specs = {operation.name: quantizer.spec for operation in linear if (quantizer := plan.input(operation))}
+        static = tuple(name for name, spec in specs.items() if not spec.dynamic and spec.bits >= 8)
+        rule = Rule(static, activations=Format(observer="minmax"), optional=True)
+        if static and rule not in job.recipe.rules:  # it goes first, so that the user's rules override it
+            job.recipe = replace(job.recipe, rules=(rule, *job.recipe.rules))
 
     def _feeds(self, job: Job, sites: list[Site]) -> Samples:
         """As many as give a typical site its `rows`."""
@@ -117,76 +124,25 @@ class _Migration:
     def _migrate(self, site: Site, formats: list[Formats], corrected: bool) -> dict[str, Any] | None:
         # Factors from half of the rows are judged on all of them, so a strength that fits only what it saw loses.
         strengths = _STRENGTHS if self.strength is None else [self.strength]
-        candidates = list(map(self.family(site, site.input.half), strengths))
+        candidates = _factors(site, site.input.half, strengths)
         index, gain = site.input.best(candidates, formats, centred=corrected)
         free = _LEAST_GAIN if self.strength is None else -math.inf
         if not gain >= (free if site.group else self.min_gain):
             return None
-        site.divide(self.family(site, site.input.whole)(strengths[index]))
+        site.divide(*_factors(site, site.input.whole, [strengths[index]]))
         names = [layer.name for layer in site.input.layers]
         return {"layers": names, "strength": strengths[index], "gain_db": round(gain, 2), "folded": bool(site.group)}
+
+
+def _factors(site: Site, moments: ChannelMoments, strengths: list[float]) -> list[Tensor]:
+    """For each strength, from the moments of all of a site's rows or of half."""
+    found = site.input
+    weights = torch.stack([layer.matrix[0].abs().amax(1) for layer in found.layers]).amax(0).cpu().float()
+    peaks = moments.peak.clamp(min=ordinary_peak(found.half.peak, found.whole.peak)).float()
+    peaks, weights = site.shared(peaks, "amax"), site.shared(weights, "amax")
+    return [smoothing_factors(peaks, weights, strength) for strength in strengths]
 
 
 def _planned(plan: QuantConfig, layer: Operation) -> Formats:
     weight, data = plan.input(layer, 1), plan.input(layer, 0)
     return weight.spec if weight else None, data.spec if data else None
-
-
-@dataclass(frozen=True)
-class Smooth(_Migration):
-    """Move the outliers of linear layers' inputs into their weights, without changing the float function.
-
-    An input is divided by a factor for each channel, and the weights are multiplied by it (Xiao et al. 2023). The
-    strength is searched for the formats that the layers will get, or under the recipe `float` for 8 bits. Quiet
-    channels are not enlarged fully, because on other data they could become the worst outliers.
-
-    Factors fold into the norm or layer before. If something else reads that value, or that layer has a single scale,
-    they need a Mul, which must gain `min_gain`. Static ranges are then observed with `minmax` unless a rule says
-    otherwise, because no outliers are left to clip.
-    """
-
-    name = "smooth"
-    assumed = QuantSpec(granularity="channel"), QuantSpec(signed=False, symmetric=False)
-
-    def run(self, job: Job) -> None:
-        """The outliers now end where the other channels do, so to clip even a little would cut into them."""
-        super().run(job)
-        if job.recipe.activations.observer != "mse":
-            return
-        plan, linear = job.plan(), (op for op in job.layers(self.layers) if op.kind in ("Gemm", "MatMul"))
-        specs = {operation.name: quantizer.spec for operation in linear if (quantizer := plan.input(operation))}
-        static = tuple(name for name, spec in specs.items() if not spec.dynamic and spec.bits >= 8)
-        rule = Rule(static, activations=Format(observer="minmax"), optional=True)
-        if static and rule not in job.recipe.rules:  # it goes first, so that the user's rules override it
-            job.recipe = replace(job.recipe, rules=(rule, *job.recipe.rules))
-
-    def helps(self, formats: Formats) -> bool:
-        return formats[1] is not None
-
-    def family(self, site: Site, moments: ChannelMoments) -> Callable[[float], Tensor]:
-        found = site.input
-        weights = torch.stack([layer.matrix[0].abs().amax(1) for layer in found.layers]).amax(0).cpu().float()
-        peaks = moments.peak.clamp(min=ordinary_peak(found.half.peak, found.whole.peak)).float()
-        return partial(smoothing_factors, site.shared(peaks, "amax"), site.shared(weights, "amax"))
-
-
-@dataclass(frozen=True)
-class Awq(_Migration):
-    """Enlarge the weights that meet large inputs, so that rounding hurts them less. The float function stays.
-
-    It follows Lin et al. 2023, and places its factors as `smooth` does. Under the recipe `float`, the strength is
-    searched for 4-bit blocks of 64.
-    """
-
-    #: The gain in dB that a Mul must bring. It is lower than for `smooth`:
-    #: at 4 bits every layer's error counts, and a Mul costs little beside float arithmetic.
-    min_gain: float = 0.5
-
-    name = "awq"
-    assumed = QuantSpec(bits=4, granularity="block"), None
-
-    def helps(self, formats: Formats) -> bool:
-        return formats[0] is not None
-
-    def family(self, site: Site, moments: ChannelMoments) -> Callable[[float], Tensor]:
-        return partial(salience_factors, site.shared(moments.mean_square.float(), "sum"))

@@ -9,7 +9,7 @@ import qcore
 from qcore.graph import Body
 from qcore.testing import GraphBuilder, assert_keeps_function, run_pass
 
-PASSES = ["equalize", "absorb-bias", "split-channels", "smooth", "awq"]
+PASSES = ["equalize", "split-channels", "smooth"]
 every_pass = pytest.mark.parametrize("name", PASSES)
 
 
@@ -29,7 +29,7 @@ def provoking(net, *outputs):
 
 
 def check(graph, name, net, **settings):
-    return assert_keeps_function(graph, name, net.samples(6), min_sqnr=40 if name == "absorb-bias" else 80, **settings)
+    return assert_keeps_function(graph, name, net.samples(6), min_sqnr=80, **settings)
 
 
 def head(net, x, width):
@@ -165,7 +165,7 @@ def test_a_pattern_that_matches_no_layer_is_refused(name, pattern, message):
         run_pass(graph, f"{name}:layers=first,{pattern}", net.samples(1))
 
 
-@pytest.mark.parametrize("choice", ["equalize:include_activations", "absorb-bias", "smooth", "awq"])
+@pytest.mark.parametrize("choice", ["equalize:include_activations", "smooth"])
 def test_a_pass_that_needs_samples_says_so(choice):
     with pytest.raises(qcore.InputError, match="needs samples"):
         run_pass(two_uses_of_one_weight()[1], choice)
@@ -175,7 +175,7 @@ def test_a_pass_that_needs_samples_says_so(choice):
     "choice",
     [
         *("equalize:iterations=0", "equalize:threshold=-1", "equalize:bias_multiplier=inf", "split-channels:growth=-1"),
-        *("split-channels:ratio=0.5", "absorb-bias:deviations=-1", "smooth:strength=1.5", "awq:rows=0"),
+        *("split-channels:ratio=0.5", "smooth:strength=1.5", "smooth:rows=0"),
     ],
 )
 def test_an_option_out_of_range_is_named(choice):

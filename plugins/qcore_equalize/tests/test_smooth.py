@@ -7,8 +7,6 @@ from qcore.testing import GraphBuilder, assert_keeps_function, assert_matches_ru
 WIDTH = 128
 #: A few channels are forty times the rest.
 OUTLIERS = 1 + 39.0 * (torch.arange(WIDTH) % 50 == 7)
-FOUR_BITS = {"weights": {"bits": 4, "block": 64}}
-both = pytest.mark.parametrize("name", ["smooth", "awq"])
 
 
 def tokens(net):
@@ -63,42 +61,39 @@ FOLDABLE = {
 }
 
 
-def record(job, name, layer="reader"):
-    return next((found for found in job.details[name] if layer in found["layers"]), None)
+def record(job, layer="reader"):
+    return next((found for found in job.details["smooth"] if layer in found["layers"]), None)
 
 
-@both
 @pytest.mark.parametrize("before", FOLDABLE)
-def test_factors_fold_into_what_comes_before(name, before):
+def test_factors_fold_into_what_comes_before(before):
     pytest.importorskip("onnxruntime", minversion="1.23")  # for opset 23
     net = GraphBuilder(opset=23)
     x = FOLDABLE[before](net, tokens(net))
     graph = net.build(reader(net, x), reader(net, x, "sibling"))
-    job = assert_keeps_function(graph, f"{name}:layers=reader,sibling", net.samples(2, size=8), min_sqnr=100)
-    assert (record(job, name)["layers"], record(job, name)["folded"]) == (["reader", "sibling"], True)
+    job = assert_keeps_function(graph, "smooth:layers=reader,sibling", net.samples(2, size=8), min_sqnr=100)
+    assert (record(job)["layers"], record(job)["folded"]) == (["reader", "sibling"], True)
     assert len(job.graph.operations) == len(graph.operations)
 
 
-@both
 @pytest.mark.parametrize("other", ["residual", "output", "float layer"])
-def test_a_value_that_something_else_reads_gets_a_mul(name, other):
+def test_a_value_that_something_else_reads_gets_a_mul(other):
     net = GraphBuilder()
     x = rms_norm(net, tokens(net))
     second = x if other == "output" else net.op("Tanh", x) if other == "residual" else reader(net, x, "kept")
     graph, keep = net.build(reader(net, x), second), ["kept"] * (other == "float layer")
-    job = assert_keeps_function(graph, name, net.samples(2, size=8), min_sqnr=100, keep_float=keep)
+    job = assert_keeps_function(graph, "smooth", net.samples(2, size=8), min_sqnr=100, keep_float=keep)
     assert job.graph.producer(job.graph["reader"].inputs[0]).inputs[0] == x
     assert len(job.graph.operations) == len(graph.operations) + 1
 
 
-@both
-def test_no_mul_is_spent_on_a_small_gain(name):
+def test_no_mul_is_spent_on_a_small_gain():
     net = GraphBuilder()
     even, uneven = net.build(net.linear(tokens(net), 32)).copy(), net.build(reader(net, net.op("Elu", loud(net, "x"))))
     feeds = net.samples(4, size=8)
-    assert not run_pass(even, name, feeds).details[name]
-    assert record(run_pass(uneven, name, feeds), name)
-    assert not run_pass(uneven, f"{name}:min_gain=60", feeds).details[name]
+    assert not run_pass(even, "smooth", feeds).details["smooth"]
+    assert record(run_pass(uneven, "smooth", feeds))
+    assert not run_pass(uneven, "smooth:min_gain=60", feeds).details["smooth"]
 
 
 def quality(graph, feeds, **settings):
@@ -108,24 +103,17 @@ def quality(graph, feeds, **settings):
     return sqnr(*([value for feed in feeds[-2:] for value in run(feed).values()] for run in runs))
 
 
-@pytest.mark.parametrize(
-    ("name", "recipe", "gain"),
-    [
-        ("smooth", "int8-dynamic", 6),
-        ("smooth", {"weights": {"bits": 8}, "activations": {"dynamic": False}}, 6),
-        ("awq", FOUR_BITS, 3),
-    ],
-)
-def test_the_quantized_model_is_better_on_unseen_samples(name, recipe, gain):
+@pytest.mark.parametrize("recipe", ["int8-dynamic", {"weights": {"bits": 8}, "activations": {"dynamic": False}}])
+def test_the_quantized_model_is_better_on_unseen_samples(recipe):
     net = GraphBuilder()
     graph, feeds = net.build(reader(net, rms_norm(net, tokens(net)), outputs=300)), net.samples(10, size=8)
-    assert quality(graph, feeds, recipe=recipe, passes=[name]) > quality(graph, feeds, recipe=recipe) + gain
+    assert quality(graph, feeds, recipe=recipe, passes=["smooth"]) > quality(graph, feeds, recipe=recipe) + 6
 
 
 def test_the_strength_follows_the_formats_unless_it_is_given():
     def strength(choice, bits):
         recipe = {"weights": {"bits": bits}, "activations": {"dynamic": True}}
-        return record(run_pass(graph, choice, feeds, recipe=recipe), "smooth")["strength"]
+        return record(run_pass(graph, choice, feeds, recipe=recipe))["strength"]
 
     net = GraphBuilder()
     graph, feeds = net.build(reader(net, rms_norm(net, tokens(net)))), net.samples(4, size=8)
@@ -142,17 +130,16 @@ def test_smoothing_leaves_a_layer_with_a_float_input_alone():
 def test_factors_do_not_fold_into_a_weight_with_one_scale():
     net = GraphBuilder()
     graph = net.build(reader(net, loud(net, tokens(net))))
-    job = run_pass(graph, "awq", net.samples(4, size=8), recipe={"weights": {"bits": 4, "granularity": "tensor"}})
-    assert not record(job, "awq")["folded"]
+    recipe = {"weights": {"bits": 8, "granularity": "tensor"}, "activations": {"dynamic": True}}
+    assert not record(run_pass(graph, "smooth", net.samples(4, size=8), recipe=recipe))["folded"]
 
 
-@both
-def test_no_more_samples_are_run_than_give_the_rows(name, monkeypatch):
+def test_no_more_samples_are_run_than_give_the_rows(monkeypatch):
     net = GraphBuilder()
     job = qcore.start(net.build(reader(net, tokens(net))), net.samples(40, size=4), recipe="float")
     runs, run = [], qcore.Executor.run
     monkeypatch.setattr(qcore.Executor, "run", lambda *given, **more: runs.append(1) or run(*given, **more))
-    job.run_pass(name, rows=64)
+    job.run_pass("smooth", rows=64)
     assert len(runs) == 64 // (4 * 4)
 
 

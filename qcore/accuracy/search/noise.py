@@ -43,7 +43,8 @@ class Noise:
         configs = [job.config.copy(), *others.values()]
         for config in configs:  # the sweep only asks which layers have one
             config.corrections = dict.fromkeys(corrected, torch.zeros(()))
-        present, *rest = job.team.agree(output_noise(executor, configs, samples, evaluation))
+        feeds = job.progress(samples, "ranking the layers")
+        present, *rest = job.team.agree(output_noise(executor, configs, feeds, evaluation))
         self.present: dict[Port, float] = defaultdict(float, present)
         self._measured = {
             (port, quantizer.spec): noise.get(port, 0.0)
@@ -60,7 +61,8 @@ class Noise:
                 if wanted and self._derived(port, quantizer) is None and (port, quantizer.spec) not in seen:
                     seen.add((port, quantizer.spec))
                     found[name].set(port, quantizer)
-        calibrating = [name for name in job.history if job.registry.get(PassEntry, name).stage == "calibrate"]
+        entries = (job.registry.find(PassEntry, name) for name in job.history)
+        calibrating = [entry.name for entry in entries if entry and entry.stage == "calibrate"]
         for config in found.values():
             alternative = replace(job, config=config, history=[], notes=[], details={})
             repeat_passes(alternative, calibrating, {job.graph[port.operation] for port, _ in config.items()})

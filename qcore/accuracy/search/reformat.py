@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable
 from qcore.graph.discrete import downstream
 from qcore.graph.operation import Operation
 from qcore.pipeline.job import Job
+from qcore.pipeline.migrations import is_retired
 from qcore.pipeline.passes import Repeatable
 from qcore.quant.config import Port, QuantConfig
 from qcore.quant.inheriting import inherit_ranges
@@ -66,5 +67,7 @@ def drop_stale_corrections(job: Job, changed: set[Operation]) -> set[Operation]:
 def repeat_passes(job: Job, names: Iterable[str], operations: set[Operation]) -> None:
     """Let each `Repeatable` pass do its work for these operations."""
     for name in dict.fromkeys(names):
+        if is_retired(name, job.registry):
+            continue
         if operations and isinstance(step := job.build_pass(name), Repeatable):
             step.repeat(job, operations)

@@ -34,8 +34,8 @@ def outlier_factors(peaks: Tensor) -> list[Tensor]:
 class ScaleChannels:
     """Put one cheap Mul before MatMul and Gemm layers whose input has outlying channels, and undo it in the weights.
 
-    `smooth` and `awq` share its statistics (`ChannelMoments`), and its model of the noise, its search and its Mul
-    (`InputScaling`). The three differ in their candidates, and in where a factor may go.
+    `smooth` shares its statistics (`ChannelMoments`), and its model of the noise, its search and its Mul
+    (`InputScaling`). The two differ in their candidates, and in where a factor may go.
     """
 
     #: Name patterns; none means those with 8-bit weights that round a float input.
