@@ -54,14 +54,14 @@ def llama_quantize(model, folder, options):
 
 
 def auto_round(model, folder, options):
-    """It has no IQ types, and calls its nearest to Q2_K by the name Q2_K_S."""
+    """It has no IQ types. Its nearest to Q2_K is Q2_K_MIXED, which for a dense model it turns into Q2_K_S."""
     text = (folder / "calibration.txt").read_text(encoding="utf-8")
     pieces = (text[start : start + CHARACTERS] for start in range(0, len(text), CHARACTERS))
     (folder / "calibration.jsonl").write_text("".join(json.dumps({"text": piece}) + "\n" for piece in pieces), "ascii")
     flags = f"--dataset ./calibration.jsonl --nsamples {options.samples} --seqlen {WINDOW} --batch_size 1 "
     flags += f"--iters {options.auto_round_steps} --enable_alg_ext "
     flags += "--device_map cpu --disable_torch_compile --disable_amp --model_dtype fp32"
-    for kind in ("Q2_K_S" if kind == "Q2_K" else kind for kind in options.types if not kind.startswith("IQ")):
+    for kind in ("Q2_K_MIXED" if kind == "Q2_K" else kind for kind in options.types if not kind.startswith("IQ")):
         output, scratch = folder / f"auto-round-{kind}.gguf", folder / "auto-round"
         shutil.rmtree(scratch, ignore_errors=True)
         scheme = ["--scheme", f"GGUF:{kind}", "--format", f"gguf:{kind.lower()}", "--output_dir", scratch]

@@ -39,6 +39,18 @@ def test_llama_cpp_computes_what_was_simulated_after_tuning(zoo, tmp_path, famil
     assert sqnr(simulated, programs.logits(file, TEXT, len(tokens))) > max(of_float + 10, 28)
 
 
+@pytest.mark.usefixtures("llama_cpp")
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_what_distil_learned_reaches_the_file(zoo, tmp_path, family):
+    tuned = qcore.quantize(zoo.folder(family), zoo.text, backend="gguf:type=Q2_K", samples=16)
+    best = qcore.quantize(zoo.folder(family), zoo.text, "gguf-best", "gguf:type=Q2_K", samples=16)
+    assert best.report["details"]["distil"]["outcome"] == "kept"
+    best.export(file := tmp_path / "m.gguf", measure=False)
+    tokens = programs.tokenize(file, TEXT)
+    found, feed = programs.logits(file, TEXT, len(tokens)), feed_for(best.graph, {"input_ids": torch.tensor([tokens])})
+    assert sqnr(best.run(feed)["logits"][0], found) > sqnr(tuned.run(feed)["logits"][0], found) + 1
+
+
 def test_tuning_beats_rounding_in_a_file_of_the_same_size(zoo, tmp_path):
     graph, samples = zoo.graph("llama"), zoo.samples("llama", 16)
     tuned, quick = (qcore.quantize(graph, samples, name, "gguf:type=Q4_0") for name in ("gguf", "gguf-quick"))
