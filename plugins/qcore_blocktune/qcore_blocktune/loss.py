@@ -24,8 +24,35 @@ def tempering(rows: Tensor) -> Tensor | None:
     A few tokens of a language model hold values a thousand times the rest. The next norm divides their errors too, but
     a plain sum of squares would see nothing else.
     """
-    powers = rows.square().sum(-1, keepdim=True)
-    limit = _MASSIVE * powers.flatten().kthvalue(powers.numel() - powers.numel() // 10).values
+    powers = _powers(rows)
+    return _factors(powers, _limit(powers))
+
+
+class Tempering:
+    """`tempering` for the values of one feed after another, in the float and the quantized stream."""
+
+    def __init__(self) -> None:
+        self._limits: dict[str, Tensor] = {}
+        #: Whether the limits of the last feed still hold. A feed of first tokens has no ordinary row to tell them by.
+        self.keeps_limits = False
+
+    def factors(self, name: str, exact: Tensor, noisy: Tensor) -> Tensor | None:
+        """A row counts as massive if it is so in either stream, as rounding can also make it so."""
+        powers = _powers(exact)
+        if not (self.keeps_limits and name in self._limits):
+            self._limits[name] = _limit(powers)
+        return _factors(powers.maximum(_powers(noisy)), self._limits[name])
+
+
+def _powers(rows: Tensor) -> Tensor:
+    return rows.square().sum(-1, keepdim=True)
+
+
+def _limit(powers: Tensor) -> Tensor:
+    return _MASSIVE * powers.flatten().kthvalue(powers.numel() - powers.numel() // 10).values
+
+
+def _factors(powers: Tensor, limit: Tensor) -> Tensor | None:
     return (limit / powers).clamp_(max=1).sqrt_() if 0 < limit < powers.max() else None
 
 

@@ -14,7 +14,7 @@ from qcore import Layer
 from qcore.data import real_rows
 from qcore.execute import ProcessGroup
 from qcore_blocktune.experts import split_experts
-from qcore_blocktune.loss import tempering
+from qcore_blocktune.loss import Tempering
 from qcore_blocktune.moments import Moments
 from qcore_blocktune.repair import Regression
 from qcore_blocktune.sweep import BlockTask
@@ -46,6 +46,7 @@ def gather_statistics(fits: Sequence[LayerFit], task: BlockTask, rows: int) -> l
     for fit in (fit for fit in fits if not fit.layer.routing):
         owner = fit.layer if fit.shortcut else None  # a shortcut's error is one layer's to take back
         alike[fit.layer.rows_key, fit.centred, owner].append(fit)
+    tempering = Tempering()
     found: list[Statistics | ExpertStatistics] = [Statistics(group, rows, task.feeds) for group in alike.values()]
     found += [ExpertStatistics(fit, rows, task.feeds) for fit in routed]
     needed = (name for fit in fits for name in (fit.layer.input, fit.shortcut, *fit.layer.routing))
@@ -53,11 +54,13 @@ def gather_statistics(fits: Sequence[LayerFit], task: BlockTask, rows: int) -> l
     for index in range(len(inputs)):
         exact = block.run(inputs.feed("float", index, block.inputs), names, quantized=False)
         noisy = block.run(inputs.feed("quantized", index, block.inputs), names, quantized=True)
-        unseen = (index * processes.size + processes.rank) % _UNSEEN_EVERY == min(3, task.feeds - 1)
+        number = index * processes.size + processes.rank
+        unseen = number % _UNSEEN_EVERY == min(3, task.feeds - 1)
+        tempering.keeps_limits = number >= task.feeds - task.synthetic
         masks = inputs.masks(index)
         for statistics in found:
             real = real_rows(masks, noisy[statistics.layers[0].input])
-            statistics.add(exact, noisy, real, task.generator, unseen=unseen)
+            statistics.add(exact, noisy, real, task.generator, tempering, unseen=unseen)
     for statistics in found:
         statistics.merge(processes)
     return found
@@ -87,6 +90,7 @@ class Statistics(Regression):
         noisy: dict[str, Tensor],
         real: Tensor | None,
         generator: torch.Generator,
+        tempering: Tempering,
         *,
         unseen: bool,
     ) -> None:
@@ -100,11 +104,11 @@ class Statistics(Regression):
         features = layer.rows(layer.quantize_input(given), chosen)
         exact_features = layer.rows(exact[layer.input], chosen)
         targets, lacking = exact_features - features, None
-        if not layer.kernel and (factors := tempering(exact_features)) is not None:
+        if not layer.kernel and (factors := tempering.factors(layer.input, exact_features, features)) is not None:
             features, targets = features * factors, targets * factors
         if self.shortcut:
-            lacking = _lacking(*(layer.output_rows(values[self.shortcut], chosen) for values in (exact, noisy)))
-            lacking /= self._gain
+            wanted, carried = (layer.output_rows(values[self.shortcut], chosen) for values in (exact, noisy))
+            lacking = _lacking(self.shortcut, wanted, carried, tempering) / self._gain
         self.add_rows(features, targets, lacking, unseen=unseen)
 
     def add_rows(self, features: Tensor, targets: Tensor, lacking: Tensor | None = None, *, unseen: bool) -> None:
@@ -147,6 +151,7 @@ class ExpertStatistics:
         noisy: dict[str, Tensor],
         real: Tensor | None,
         generator: torch.Generator,
+        tempering: Tempering,
         *,
         unseen: bool,
     ) -> None:
@@ -158,13 +163,13 @@ class ExpertStatistics:
             same = choices[:, :, None] == exact[layer.routing[0]].to(given.device)[:, None]
             wanted = (same.to(wanted) @ wanted).where(same.any(2, keepdim=True), given)
         errors, factors = wanted - given, shares[..., None] / shares.mean()
-        if (tempered := tempering(wanted)) is not None:
+        if (tempered := tempering.factors(layer.input, wanted, given)) is not None:
             given, errors = given * tempered, errors * tempered
         if is_shared:
             tokens = slice(None) if real is None else real[:, 0]
             given, choices, factors = given[tokens], choices[tokens], factors[tokens]
             self._common.add_moments(given[None], errors[tokens][None], unseen=unseen)
-        lacking = self._shortcut_error(exact, noisy, shares)
+        lacking = self._shortcut_error(exact, noisy, shares, tempering)
         for number, statistics in enumerate(self.experts):
             token, choice = (choices == number).nonzero().unbind(1)
             if not len(token):
@@ -178,12 +183,14 @@ class ExpertStatistics:
                 features, targets = given[token, choice] * factor, errors[token, choice] * factor
                 statistics.add_rows(features, targets, own, unseen=unseen)
 
-    def _shortcut_error(self, exact: dict[str, Tensor], noisy: dict[str, Tensor], shares: Tensor) -> Tensor | None:
+    def _shortcut_error(
+        self, exact: dict[str, Tensor], noisy: dict[str, Tensor], shares: Tensor, tempering: Tempering
+    ) -> Tensor | None:
         """What each of a token's experts must add to its output, so that their mix makes up for the shortcut."""
         if not self._fit.shortcut:
             return None
         wanted, carried = (values[self._fit.shortcut].flatten(0, -2) for values in (exact, noisy))
-        return _lacking(wanted, carried) / (self._fit.gain * shares.sum(1, keepdim=True))
+        return _lacking(self._fit.shortcut, wanted, carried, tempering) / (self._fit.gain * shares.sum(1, keepdim=True))
 
     def merge(self, processes: ProcessGroup) -> None:
         for statistics in (self._common, *self.experts):
@@ -206,7 +213,7 @@ class ExpertStatistics:
         return total if self._common.moments else torch.eye(total.shape[1]).to(total)[None] * total[0].diagonal().mean()
 
 
-def _lacking(wanted: Tensor, carried: Tensor) -> Tensor:
-    """A shortcut's error, with its massive rows tempered."""
-    factors = tempering(wanted)
-    return wanted - carried if factors is None else (wanted - carried) * factors
+def _lacking(name: str, wanted: Tensor, carried: Tensor, tempering: Tempering) -> Tensor:
+    """A shortcut's error, without that of its massive rows: the next norm divides it away, and no layer can fit it."""
+    factors = tempering.factors(name, wanted, carried)
+    return wanted - carried if factors is None else (wanted - carried) * (factors == 1)

@@ -102,6 +102,8 @@ class BlockTask:
     seconds: float
     #: Call it after each unit of effort, with the loss.
     tick: Callable[[float], None]
+    #: How many of the feeds, at the end, are synthetic.
+    synthetic: int = 0
 
 
 #: Changes the config for one block. What it returns joins the block's entry in the report.
@@ -177,7 +179,8 @@ class Sweep:
 
     def _walk(self, blocks: Sequence[Block], efforts: Sequence[int], tune: Tune) -> None:
         done = len(self.records)
-        left = sum(efforts[done:])
+        left, feeds = sum(efforts[done:]), len(self.training)
+        synthetic = feeds - len(self.training.without(self.job.synthetic))
         with (
             self.frontier(self.training, 5 / 8) as training,
             self.frontier(self.held, 1 / 8) as held,
@@ -202,7 +205,7 @@ class Sweep:
                 effort, ticks = efforts[index], bar.n
                 seconds = (self.deadline - time.monotonic()) * max(effort, 1) / max(left, 1)
                 generator = self.generator(index)
-                task = BlockTask(block, training, self.job.team, len(self.training), generator, effort, seconds, tick)
+                task = BlockTask(block, training, self.job.team, feeds, generator, effort, seconds, tick, synthetic)
                 self._tune_block(index, record, task, held, tune)
                 bar.set_postfix_str(f"loss {self.records[-1]['after'] or math.nan:.3g}", refresh=False)
                 bar.update(ticks + effort - bar.n)

@@ -30,7 +30,8 @@ def verdict(before: float, after: float, doubt: float = 0.0) -> dict[str, Any]:
 
 def sentence(name: str, before: float, after: float, *, kept: bool, held_back: int) -> str:
     """What a pass did. It gives no output's figure, which later passes move and the summary alone states."""
-    samples = f"{held_back} held-back samples" if held_back else "the one batch that it was fitted on"
+    noun = "sample" if held_back == 1 else "samples"
+    samples = f"{held_back} held-back {noun}" if held_back else "the one batch that it was fitted on"
     if not kept:
         return f"{name} was rolled back, as it made the outputs worse on {samples}"
     if not (before and after and math.isfinite(before)):

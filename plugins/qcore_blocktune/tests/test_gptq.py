@@ -110,3 +110,19 @@ def test_without_clip_the_calibrated_scales_stay(resnet):
     nearest, tuned = (qcore.quantize(*resnet(), W4, passes=passes) for passes in ([], ["gptq:clip=false"]))
     assert torch.equal(tuned.config.input("unit0.a", 1).scale, nearest.config.input("unit0.a", 1).scale)
     assert tuned.config.input("unit0.a", 1).codes is not None
+
+
+def test_synthetic_feeds_of_only_massive_rows_do_not_spoil_the_repair_of_the_others():
+    net = GraphBuilder()
+    rough = net.linear(net.input("batch", 8), 32, bias=False, name="rough")
+    fine = net.linear(net.op("LayerNormalization", rough, torch.ones(32)), 32, name="fine")
+    recipe = {"weights": {"bits": 8}, "rules": [{"name": "rough", "weights": {"bits": 3}}]}
+    graph, feeds = net.build(net.op("Add", fine, rough)), net.samples(36, 16)
+
+    def tuned(synthetic):
+        job = qcore.start(graph.copy(), feeds[4:], recipe=recipe, passes=["gptq:layers=fine"])
+        job.synthetic = synthetic
+        return quality(qcore.finish(job), feeds[:4])
+
+    massive = qcore.read_samples([{"x": 1000 * feed["x"]} for feed in feeds[4:6]], graph)
+    assert tuned(massive) > tuned(qcore.Samples()) - 1.5

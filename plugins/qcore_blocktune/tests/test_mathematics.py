@@ -5,7 +5,7 @@ import qcore
 from qcore_blocktune.clipping import searched_grid
 from qcore_blocktune.feedback import FactoredHessian, round_with_feedback
 from qcore_blocktune.learned import LearnedWeight
-from qcore_blocktune.loss import block_loss
+from qcore_blocktune.loss import Tempering, block_loss
 from qcore_blocktune.moments import Moments
 from qcore_blocktune.repair import repair
 from qcore_blocktune.training import share_out
@@ -104,6 +104,22 @@ def test_a_few_massive_tokens_do_not_hide_the_error_of_the_others():
     found = target * 1.1
     found[0, 0] = 1000
     assert float(block_loss({}, {"x": target}, {"x": found})) > 0.7 * 0.1**2
+
+
+def test_a_row_that_only_rounding_made_massive_is_tempered_too():
+    exact, noisy = torch.ones(100, 1), torch.ones(100, 1)
+    noisy[7] = 1000
+    tempered = noisy * Tempering().factors("x", exact, noisy)
+    assert float(tempered[7]) == pytest.approx(30**0.5)
+    assert tempered[8:].eq(1).all()
+
+
+def test_a_feed_of_only_massive_rows_is_tempered_by_the_feed_before_it():
+    tempering, ordinary, massive = Tempering(), torch.ones(100, 1), torch.full((100, 1), 1000.0)
+    assert tempering.factors("x", massive, massive) is None
+    assert tempering.factors("x", ordinary, ordinary) is None
+    tempering.keeps_limits = True
+    assert torch.allclose(massive * tempering.factors("x", massive, massive), ordinary * 30**0.5)
 
 
 def test_iterations_are_shared_by_error_and_add_up():

@@ -23,11 +23,15 @@ _PIECE = 1 << 20
 _RESIDENT_SHARE = 0.6
 #: What transformers calls the cache, now and earlier.
 _CACHES = ("cache", "cache_params", PAST)
+#: Among a config's `layer_types`.
+_RECURRENT = frozenset({"linear_attention", "mamba", "hybrid", "hybrid_sliding"})
 
 
 class Decoder(Protocol):
     #: What the cache takes for one token.
     cache_bytes: int
+    #: Whether some layers keep a state in place of keys and values.
+    is_recurrent: bool
 
     def step(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
         """The logits that follow the tokens, and the new cache. Any `cache` is that of all but the last token."""
@@ -40,6 +44,8 @@ def decoder_of(job: qcore.Job) -> Decoder | None:
 
 
 class _Traced:
+    is_recurrent = False
+
     def __init__(self, job: qcore.Job) -> None:
         self._graph, self._executor = job.graph, job.executor(quantized=False)
         shapes = (kind.shape or () for name, kind in job.graph.inputs.items() if name.startswith(PAST))
@@ -68,6 +74,7 @@ class _Module(Runner):
         heads = getattr(config, "num_attention_heads", 1)
         share = (getattr(config.per_layer_config[0], "num_key_value_heads", None) or heads) / heads
         self.cache_bytes = int(2 * 4 * config.num_hidden_layers * config.hidden_size * share)
+        self.is_recurrent = not _RECURRENT.isdisjoint(getattr(config, "layer_types", None) or ())
 
     def step(self, tokens: Tensor, cache: Any) -> tuple[Tensor, Any]:
         with self._hollow.run_by(self, self._device) as module:

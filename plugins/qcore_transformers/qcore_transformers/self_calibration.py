@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -26,6 +26,8 @@ _LENGTH = 128
 #: tuning needs too, within these bounds. Each further group of texts reads all weights again for every token.
 _LEAST_CACHE, _MOST_CACHE, _WEIGHTS_IN_CACHE = 256 << 20, 1 << 30, 4
 _TOKENS_IN_A_FEED = 512
+#: Tuning gets one opening for so many tokens of the samples.
+_TOKENS_PER_OPENING = 8
 #: Writing a token and then tuning on it takes as long as this many float passes.
 _PASSES = 8
 
@@ -37,6 +39,10 @@ class SelfCalibrate:
     Error feedback moves a weight's error to where the calibration text has no signal, and other kinds of text may have
     it there. The model's own texts are as varied as what it was trained on. Nothing is judged on them. An encoder of
     text writes none, and is tuned on the samples alone.
+
+    It also adds *openings*: texts of a single token. A decoder turns a text's first token into an attention sink, which
+    all later tokens read. With one first token in each window, tuning would lose the sink for some texts, and with it
+    all their accuracy. A model that begins every text with the same token needs none, and a recurrent one gets none.
     """
 
     #: How many tokens it writes for each token of the samples.
@@ -62,20 +68,32 @@ class SelfCalibrate:
         if not job.synthetic:  # the job of another file from the same run may have written them
             texts = job.team.agree(self._texts(job) if job.team.leads else None)
             assert texts is not None
-            parts = texts.split(_TOKENS_IN_A_FEED // texts.shape[1])
+            parts = [*texts.split(_TOKENS_IN_A_FEED // texts.shape[1]), *self._openings(job, texts)]
             feeds = [feed_for(job.graph, {"input_ids": part}) for part in parts]
             job.synthetic = qcore.read_samples(feeds, job.graph, registry=job.registry)
-        count = sum(feed["input_ids"].numel() for feed in job.synthetic)
+        count = sum(feed["input_ids"].numel() for feed in job.synthetic if feed["input_ids"].shape[1] > 1)
         job.notes.append(f"Tuning also fitted on {count:,} tokens that the model wrote itself.")
 
+    def _openings(self, job: qcore.Job, texts: Tensor) -> Sequence[Tensor]:
+        """Different tokens of the samples and the texts, in feeds of the shape [count, 1]."""
+        given, decoder = _rows(job), decoder_of(job)
+        assert decoder is not None
+        # transformers pads each text to a whole chunk of the recurrence, so an opening would cost as much as 64 tokens.
+        if _begin_alike(given) or decoder.is_recurrent:
+            return ()
+        tokens = torch.cat([*given, texts.flatten()]).unique()
+        order = torch.randperm(len(tokens), generator=torch.Generator().manual_seed(self.seed))
+        count = math.ceil(sum(map(len, given)) / _TOKENS_PER_OPENING)
+        return tokens[order[:count], None].split(_TOKENS_IN_A_FEED)
+
     def _texts(self, job: qcore.Job) -> Tensor:
-        given = [row for feed in job.samples for row in feed["input_ids"]]
+        given = _rows(job)
         length = min(_LENGTH, max(map(len, given)))
         count = math.ceil(self.share * sum(map(len, given)) / length)
         generator = torch.Generator().manual_seed(self.seed)
         vocabulary = job.value_info()["logits"].shape[-1]
         starts = torch.randint(vocabulary, (count, 1), generator=generator)
-        if len(given) > 1 and len({int(row[0]) for row in given}) == 1:  # the token with which the model begins a text
+        if _begin_alike(given):
             starts = torch.cat([given[0][:1].expand(count, 1), starts], 1)
         file = job.checkpoints.folder(*graph_parts(job.graph), starts, length, self.seed) / "texts.npy"
         if file.exists():
@@ -93,6 +111,15 @@ class SelfCalibrate:
         parts = starts.tensor_split(math.ceil(count / together))
         with job.progress(range(len(parts) * (length - starts.shape[1])), "writing text") as bar, quick_products():
             return torch.cat([_write(decoder, part, length, generator, bar.update) for part in parts])
+
+
+def _rows(job: qcore.Job) -> list[Tensor]:
+    return [row for feed in job.samples for row in feed["input_ids"]]
+
+
+def _begin_alike(rows: Sequence[Tensor]) -> bool:
+    """Whether the model has a token with which it begins every text."""
+    return len(rows) > 1 and len({int(row[0]) for row in rows}) == 1
 
 
 def _only_reads(job: qcore.Job) -> bool:

@@ -176,10 +176,18 @@ def test_its_own_text_is_drawn_from_what_transformers_predicts(zoo, saved, monke
     monkeypatch.setattr(torch, "rand", lambda *shape, generator: torch.full(shape, 0.5))
     job = qcore.start(saved(family), zoo.text, recipe="w8", backend="compressed-tensors", samples=4)
     job.run_pass("self-calibrate")
-    written = torch.cat([feed["input_ids"] for feed in job.synthetic])
+    written = torch.cat([feed["input_ids"] for feed in job.synthetic if feed["input_ids"].shape[1] > 1])
     bounds = zoo.module(family, saved(family))(written).logits[:, :-1].softmax(-1).cumsum(-1)
     below, above = (bounds.gather(2, written[:, 1:, None] + step) for step in (-1, 0))
     assert below.max() < 0.5001 < above.min() + 0.0002
+
+
+@pytest.mark.parametrize(("family", "has_openings"), [("mixtral", True), ("qwen3_5_text", False)])
+def test_a_recurrent_model_gets_no_texts_of_one_token(zoo, saved, monkeypatch, family, has_openings):
+    monkeypatch.setattr(self_calibration, "_LENGTH", 4)
+    job = qcore.start(saved(family), zoo.text, recipe="w8", backend="compressed-tensors", samples=4)
+    job.run_pass("self-calibrate")
+    assert any(feed["input_ids"].shape[1] == 1 for feed in job.synthetic) == has_openings
 
 
 def test_a_stopped_run_goes_on_unasked_to_the_same_bytes(zoo, saved, tmp_path, monkeypatch):

@@ -4,6 +4,7 @@ import torch
 import qcore
 from qcore import InputError
 from qcore_transformers import self_calibration
+from qcore_transformers.capture import feed_for
 
 
 def started(zoo, name="llama", **options):
@@ -13,7 +14,12 @@ def started(zoo, name="llama", **options):
 
 def texts(job):
     job.run_pass("self-calibrate")
-    return torch.cat([feed["input_ids"] for feed in job.synthetic])
+    return torch.cat([feed["input_ids"] for feed in job.synthetic if feed["input_ids"].shape[1] > 1])
+
+
+def openings(job):
+    job.run_pass("self-calibrate")
+    return [int(token) for feed in job.synthetic for token, *rest in feed["input_ids"] if not rest]
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
@@ -37,8 +43,28 @@ def test_tuning_fits_on_the_texts_but_judges_only_on_the_samples(zoo):
     assert written.numel() == sum(feed["input_ids"].numel() for feed in job.samples)
     assert written.equal(texts(job))
     training, held = verdict.hold_back(job, None)
-    assert training.size + held.size == job.samples.size + len(written)
+    assert training.size + held.size == job.samples.size + len(written) + len(openings(job))
     assert not held.without(job.samples)
+
+
+def beginning_with(zoo, first_tokens):
+    graph = zoo.graph("llama")
+    rows = [torch.tensor([[first, *range(10 + first, 41 + first)]]) for first in first_tokens]
+    feeds = [feed_for(graph, {"input_ids": row}) for row in rows]
+    return qcore.start(graph, feeds, recipe="gguf-quick", backend="gguf", passes=["self-calibrate"])
+
+
+def test_tuning_sees_many_different_first_tokens(zoo):
+    job = beginning_with(zoo, range(8))
+    found, written = openings(job), texts(job)
+    assert len(set(found)) == len(found) == job.samples.size * 32 // 8
+    assert set(found) <= {*range(48), *written.flatten().tolist()}
+
+
+def test_a_model_whose_texts_all_begin_alike_needs_no_openings(zoo):
+    job = beginning_with(zoo, [1] * 8)
+    assert not openings(job)
+    assert set(texts(job)[:, 0].tolist()) == {1}
 
 
 def test_a_model_of_images_or_a_share_of_nothing_is_refused(zoo):
