@@ -305,7 +305,7 @@ def choose_backend(output: str | os.PathLike[str] | None, asked: str | None, usu
     missing = f'no installed backend writes the format of "{output}"'
     for package, endings in catalog.endings().items():
         if _ends_with(output, endings):
-            raise InputError(f"{missing}; install {package}")
+            raise InputError(f"{missing}; install {package}: {catalog.install_hint(package)}")
     for foreign, instead in _FOREIGN_ENDINGS.items():
         if _ends_with(output, foreign):
             raise InputError(f"{missing}; {instead}")

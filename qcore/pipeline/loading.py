@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
@@ -14,9 +16,14 @@ from qcore.graph.graph import Graph
 from qcore.pipeline import saved
 from qcore.pipeline.request import Request
 from qcore.pipeline.result import Result, load_result
-from qcore.plugin import options
+from qcore.plugin import catalog, options
 from qcore.plugin.entries import FrontendEntry
-from qcore.plugin.registry import Registry, surest
+from qcore.plugin.registry import Registry, confidence, surest
+
+#: `owner/name`, with an optional `@revision`.
+_HUB_NAME = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(?P<revision>@[\w./-]+)?")
+#: A frontend that is no surer than this takes a path only to say what is wrong with it.
+_LAST_RESORT = 0.1
 
 
 class Frontend(Protocol):
@@ -76,6 +83,8 @@ def load_graph(
 def _build_frontend(model: Any, choice: str | None, settings: dict[str, Any], registry: Registry) -> Frontend:
     name, written = options.parse(choice or "")
     entry = registry.get(FrontendEntry, name) if name else surest(registry.entries(FrontendEntry), model)
+    if not name and not (entry and confidence(entry, model) > _LAST_RESORT):
+        _refuse_hub_name(model, registry)
     if entry is None:
         others = [f'"{name}" needs {package}' for name, package in registry.not_installed(FrontendEntry).items()]
         hint = f"; of the others, {' and '.join(others)}" if others else ""
@@ -84,6 +93,16 @@ def _build_frontend(model: Any, choice: str | None, settings: dict[str, Any], re
     _check_keywords(settings, [item.name for item in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else [])
     built: Frontend = options.build(cls, written | settings, f'the frontend "{entry.name}"')
     return built
+
+
+def _refuse_hub_name(model: Any, registry: Registry) -> None:
+    package = registry.not_installed(FrontendEntry).get("transformers")
+    found = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
+    if package and found and not os.path.lexists(model if found["revision"] else found["owner"]):
+        raise InputError(
+            f'the model "{model}" does not exist here, and a name on the Hugging Face Hub needs the package {package}; '
+            f"{catalog.install_hint(package)}"
+        )
 
 
 def _check_keywords(given: Iterable[str], of_frontend: list[str]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qcore.errors import InputError
+from qcore.errors import InputError, listing
 from qcore.pipeline import saved
 from qcore.pipeline.backend import Backend, backend_entry, choose_backend, load_writer
 from qcore.pipeline.migrations import is_retired
@@ -97,7 +97,7 @@ def resolve(request: Request) -> Resolved:
     passes = _ordered(names, registry)
     notes = [_note_on_missing(missing)] if missing else []
     if retired and not earlier:  # a saved run's model has their changes already
-        notes.append(f"The recipe ran without {' and '.join(retired)}, which qcore no longer has.")
+        notes.append(f"The recipe ran without what was removed from qcore: {listing(retired)}.")
     return Resolved(registry, backend, writer, recipe, new_rules, load_passes, passes, earlier, continues, notes)
 
 
@@ -144,6 +144,8 @@ def _asked_passes(passes: Iterable[PassChoice], registry: Registry) -> Choices:
             if registry.get(PassEntry, named.name) != named:
                 raise InputError(f'a built-in pass is called "{named.name}" already; choose another name')
         name, written = (named.name, {}) if isinstance(named, PassEntry) else options.parse(named)
+        if is_retired(name, registry):
+            raise InputError(f'the pass "{name}" was removed from qcore; leave it out')
         registry.get(PassEntry, name)
         asked[name] = None if settings is None else {**(asked.get(name) or {}), **written, **settings}
     return asked

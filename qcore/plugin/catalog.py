@@ -10,6 +10,8 @@ from functools import cache
 from pathlib import Path
 
 TABLE = Path(__file__).with_suffix(".json")
+#: The other plugins that one needs. pip finds them only if it is given their folders too.
+_NEEDS = {"qcore-transformers": ("qcore-blocktune", "qcore-fxfront")}
 
 
 @cache
@@ -26,3 +28,10 @@ def offered(kind: str) -> dict[str, str]:
 def endings() -> dict[str, list[str]]:
     """For each package, the endings of the outputs that only its backends write."""
     return {package: kinds["ending"] for package, kinds in _packages().items() if "ending" in kinds}
+
+
+def install_hint(*packages: str) -> str:
+    """How to get these plugins, which are not on PyPI."""
+    needed = dict.fromkeys(name for package in packages for name in (package, *_NEEDS.get(package, ())))
+    folders = " ".join(f"./plugins/{name.replace('-', '_')}" for name in needed)
+    return f'in a clone, "pip install {folders}"'

@@ -113,7 +113,10 @@ class Registry:
         if entry := self.find(kind, name):
             return entry
         if package := self.not_installed(kind).get(name):
-            raise InputError(f'the {kind.kind} "{name}" comes from the package {package}, which is not installed')
+            raise InputError(
+                f'the {kind.kind} "{name}" comes from the package {package}, which is not installed; '
+                f"{catalog.install_hint(package)}"
+            )
         failed = "".join(f" (the plugin {p.package} failed to load: {p.failure})" for p in self.plugins if p.failure)
         raise InputError(f'there is no {kind.kind} "{name}"{failed}{suggest(name, self.names(kind))}')
 

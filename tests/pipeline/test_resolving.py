@@ -73,6 +73,24 @@ def test_what_is_missing_names_its_package(graph, settings, package):
         qcore.start(**{"model": graph, "recipe": "w8"} | settings, registry=qcore.Registry(discover=False))
 
 
+@pytest.mark.parametrize(
+    ("model", "is_name"),
+    [("timm/resnet18.a1_in1k", True), ("here/net@main", True), ("here/net", False), ("away/net.onnx", False)],
+)
+def test_only_a_name_on_the_hub_asks_for_the_plugin_that_reads_it(tmp_path, monkeypatch, model, is_name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    with pytest.raises(qcore.InputError, match="does not exist") as refusal:
+        qcore.load(model, registry=qcore.Registry(discover=False))
+    assert ("Hub needs the package qcore-transformers" in str(refusal.value)) == is_name
+
+
+@pytest.mark.parametrize("name", ["absorb-bias", "awq", "rotate"])
+def test_a_retired_pass_is_said_to_be_removed(graph, name):
+    with pytest.raises(qcore.InputError, match=f'^the pass "{name}" was removed from qcore; leave it out$'):
+        qcore.start(graph, recipe="w8", passes=[name])
+
+
 def test_a_default_recipe_does_without_plugins_and_names_them(graph, monkeypatch):
     registry, feeds = qcore.Registry(discover=False), [{"x": torch.ones(2, 64)}]
     target = qcore.start(graph, feeds, registry=registry).target

@@ -1,7 +1,10 @@
 """Plugins as pip leaves them: a module and a .dist-info folder on the path."""
 
 import json
+import re
 import sys
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +12,7 @@ import pytest
 import qcore
 from qcore.cli import main
 from qcore.onnx import write_onnx
+from qcore.plugin import catalog
 from qcore.plugin.hookspecs import HOOKS
 from qcore.testing import GraphBuilder, run_pass
 
@@ -123,8 +127,20 @@ def test_discovery_can_be_turned_off(install):
 
 
 def test_a_missing_first_party_name_says_what_to_install():
-    with pytest.raises(qcore.InputError, match="package qcore-equalize, which is not installed"):
+    with pytest.raises(qcore.InputError, match=r'not installed; in a clone, "pip install \./plugins/qcore_equalize"'):
         qcore.Registry(discover=False).get(qcore.PassEntry, "equalize")
+
+
+def test_the_install_command_names_the_folder_of_each_plugin_that_is_needed():
+    root = Path(__file__).parents[2]
+    projects = {
+        f"./plugins/{file.parent.name}": tomllib.loads(file.read_text("utf-8"))["project"]
+        for file in root.glob("plugins/*/pyproject.toml")
+    }
+    for project in projects.values():
+        needed = {project["name"], *re.findall(r"qcore-\w+", " ".join(project["dependencies"]))}
+        folders = {folder for folder, other in projects.items() if other["name"] in needed}
+        assert set(re.findall(r"\./[\w/]+", catalog.install_hint(project["name"]))) == folders
 
 
 def test_registries_share_nothing():

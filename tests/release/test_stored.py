@@ -95,7 +95,7 @@ def test_a_recipe_runs_without_its_retired_passes_and_says_so():
     assert load_recipe(LATER / "retired.toml").passes == manifest("retired", LATER)["recipe"]["passes"]
     result = qcore.quantize(MODEL, DATA, LATER / "retired.toml")
     assert result.report["outputs"] == qcore.quantize(MODEL, DATA, "int8").report["outputs"]
-    assert "without absorb-bias and awq and rotate" in str(result)
+    assert "without what was removed from qcore: absorb-bias, awq, rotate." in str(result)
 
 
 def test_the_steps_back_of_a_saved_run_are_decided_afresh():
