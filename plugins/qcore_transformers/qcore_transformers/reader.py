@@ -14,7 +14,19 @@ import torch
 from torch import Tensor
 
 from qcore import Graph, InputError, ReadRequest
-from qcore.data import AUDIO, IMAGES, TEXT, audio_length, count_files, list_files, read_audio, read_images
+from qcore.data import (
+    AUDIO,
+    CSV,
+    IMAGES,
+    TEXT,
+    CsvLayout,
+    audio_length,
+    count_files,
+    list_files,
+    read_audio,
+    read_images,
+)
+from qcore.errors import listing
 from qcore_transformers import origin, text
 from qcore_transformers.capture import feed_for
 from qcore_transformers.pretrained import Medium, Pretrained, has_two_towers, quiet
@@ -23,7 +35,7 @@ Inputs = Mapping[str, Tensor]
 
 _FILES = {"text": TEXT, "audio": AUDIO, "images": IMAGES}
 _IMAGES_AND_TEXT = re.compile(f"{IMAGES.pattern}|{TEXT.pattern}", re.IGNORECASE)
-_EXAMPLES = {"text": ".txt, .jsonl", "audio": "such as .wav", "images": "such as .jpg"}
+_EXAMPLES = {"text": ".txt, .jsonl, .csv", "audio": "such as .wav", "images": "such as .jpg"}
 #: How many samples are taken unless a number is asked for.
 _SAMPLES = {"decoder": 64, "encoder": 256, "encoder-decoder": 64}
 #: Of those, a decoder takes only enough for this many tokens for each of its hidden features, and for this many in all.
@@ -43,21 +55,35 @@ def is_raw(medium: Medium, source: object) -> float:
     if not isinstance(source, str | os.PathLike):
         return 0.0
     kinds = [_FILES[medium]] if Path(source).expanduser().is_dir() else _FILES.values()
-    return 0.8 if any(count_files(source, kind) for kind in kinds) else 0.0
+    if any(count_files(source, kind) for kind in kinds):
+        return 0.8
+    # Just surer than the reader of numbers: a table beside other files is more likely to hold their labels.
+    return 0.15 if medium == "text" and count_files(source, CSV) else 0.0
 
 
 @dataclass(frozen=True)
-class ProcessorReader:
+class ProcessorReader(CsvLayout):
     """Text, chats, audio or images for a model from transformers, through its own tokenizer or processor.
 
     Of a long text, a seeded sample of 8 million characters is kept, so memory does not grow with the file. One `.jsonl`
     line may have 32 million characters. The summary warns of a text that is a few lines over and over.
+
+    Of a .csv or .tsv file, the column `text` is read, with `text_pair` if there is one. In a folder, tables are read
+    only if it has no other text.
     """
 
-    #: The most tokens in a sample. A decoder's text is cut into windows of this length.
+    #: The most tokens in a sample. A decoder's text is cut into windows of this length, or shorter to make 8.
     length: int = 512
+    #: The column of a table that holds the text, or the two of a pair.
+    columns: tuple[str, ...] = ()
+
+    name = "processor"
+    layout_advice = "if need be, give --reader processor: with skip=LINES for a title, or delimiter=CHARACTER"
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.columns) > 2:
+            raise InputError(f"a text has one column, and a pair two; not {listing(self.columns)}")
         if self.length < 2:
             raise InputError(f"the length must be at least 2 tokens, not {self.length}")
 
@@ -65,13 +91,17 @@ class ProcessorReader:
         return origin.model_of(graph, "text as data")
 
     def check(self, model: Pretrained, path: Path) -> None:
-        """Refuse data that cannot serve, without the model's weights."""
-        list(self._inputs(model, self._files(model, path, []), 1, ReadRequest(Graph())))
+        """Refuse data that cannot serve, without the model's weights. A table may need options, which come later."""
+        files = self._files(model, path, [])
+        if not CSV.fullmatch(files[0].name):
+            list(self._inputs(model, files, 1, ReadRequest(Graph())))
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> list[dict[str, Tensor]]:
         model = self.model(request.graph)
         if request.images:
-            raise InputError(f'"{model}" has a processor of its own, so the options for images do not apply')
+            raise InputError(
+                f'"{model}" has a processor of its own, so leave out the options for images, such as --mean and --std'
+            )
         request.sources += (files := self._files(model, Path(source).expanduser(), request.notes))
         inputs = self._inputs(model, files, request.limit or self._usual_count(model, request.weight_bits), request)
         if model.task == "encoder-decoder":
@@ -94,6 +124,8 @@ class ProcessorReader:
                     f'one caption on each line, in place of "{path}"'
                 )
             return list_files(path, _IMAGES_AND_TEXT, notes)
+        if model.medium == "text" and count_files(path, CSV) and not count_files(path, TEXT):
+            return list_files(path, CSV, notes)
         if path.exists() and not count_files(path, _FILES[model.medium]):
             raise InputError(f'"{model}" takes {model.medium} ({_EXAMPLES[model.medium]}); "{path}" has none')
         return list_files(path, _FILES[model.medium], notes)
@@ -122,8 +154,21 @@ class ProcessorReader:
         for tokens, image in zip(texts, _images(model, pictures, len(texts), request.notes), strict=False):
             yield {**tokens, **image}
 
+    def _table_texts(self, file: Path) -> Iterator[text.Document]:
+        names, rows = self.table(file)
+        columns = self.columns or (("text", "text_pair") if "text_pair" in names else ("text",))
+        if names and (absent := [column for column in columns if column not in names]):
+            raise InputError(
+                f'"{file}" has no column "{absent[0]}", only {listing(names, 12)}; '
+                "name the one with the text, as in --reader processor:columns=NAME"
+            )
+        for _, cells in rows:
+            first, *second = (cells[names.index(column)] for column in columns)
+            yield (first, second[0]) if any(second) else first
+
     def _texts(self, model: Pretrained, files: list[Path], count: int, warnings: list[str]) -> Iterator[Inputs]:
-        documents, tokenizer = text.read_documents(files, by_line=model.task != "decoder"), model.tokenizer
+        documents = text.read_documents(files, by_line=model.task != "decoder", rows=self._table_texts)
+        tokenizer = model.tokenizer
         if not documents:
             raise InputError(f'the text "{files[0]}" is empty')
         enough = documents if model.task == "decoder" else documents[: text.FEWEST_TOKENS]
@@ -149,6 +194,7 @@ class ProcessorReader:
 
 
 def _images(model: Pretrained, files: list[Path], count: int, notes: list[str]) -> Iterator[Inputs]:
+    notes.append("images: prepared by the model's own processor")
     for _, image in read_images(files, count, notes):
         yield model.processor(image.convert("RGB"), return_tensors="pt")
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import heapq
 import json
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from qcore import InputError
-from qcore.data import spread
+from qcore.data import CSV, spread
 from qcore.errors import first_line
 from qcore.files import read_lines
 
@@ -18,6 +18,8 @@ T = TypeVar("T")
 Chat = list[dict[str, Any]]
 #: Plain text, a pair of texts, or the messages of a chat.
 Document = str | tuple[str, str] | Chat
+#: What gives the documents of a table.
+RowReader = Callable[[Path], Iterable[Document]]
 
 #: More than the tokens of any calibration. Of a longer text, stretches from all over are kept, up to this size.
 _MOST_CHARACTERS, _STRETCH = 8_000_000, 32_000
@@ -37,19 +39,21 @@ def evenly(items: Sequence[T], count: int) -> list[T]:
     return [items[index] for index in spread(len(items), count)]
 
 
-def read_documents(files: Sequence[Path], *, by_line: bool) -> list[Document]:
-    """Each line of a .jsonl file is a document, and each .txt file or, with `by_line`, each of its lines.
+def read_documents(files: Sequence[Path], *, by_line: bool, rows: RowReader | None = None) -> list[Document]:
+    """Each .jsonl line and table row is a document, and each .txt file or, with `by_line`, each of its lines.
 
     The files are read to their end, so that a fault anywhere is found, but only a bounded part is kept.
     """
     is_long = sum(file.stat().st_size for file in files) > _MOST_CHARACTERS
     longest = _STRETCH if is_long or by_line else _MOST_CHARACTERS
-    documents = (document for file in files for document in _documents(file, longest, by_line))
+    documents = (document for file in files for document in _documents(file, longest, by_line, rows))
     return _sample(document for document in documents if (document.strip() if isinstance(document, str) else document))
 
 
-def _documents(file: Path, longest: int, by_line: bool) -> Iterator[Document]:
-    if file.suffix.casefold() == ".jsonl":
+def _documents(file: Path, longest: int, by_line: bool, rows: RowReader | None) -> Iterator[Document]:
+    if rows and CSV.fullmatch(file.name):
+        yield from (part for row in rows(file) for part in _cut(row, longest))
+    elif file.suffix.casefold() == ".jsonl":
         for number, line in read_lines(file, "text", _LONGEST_RECORD):
             if not line.isspace():
                 yield from _cut(_parse(line, f'line {number} of "{file}"'), longest)

@@ -12,6 +12,7 @@ from PIL import Image
 import qcore
 from qcore import InputError
 from qcore_transformers import text as texts
+from qcore_transformers.frontend import TransformersFrontend
 
 
 def test_a_decoder_gets_windows_that_begin_as_its_texts_do(zoo):
@@ -52,6 +53,9 @@ def test_pictures_and_recordings_go_through_the_processor(zoo):
     expected = processor(Image.open(zoo.data("vit") / "0.png"), return_tensors="pt")["pixel_values"]
     pictures = qcore.read_samples(zoo.data("vit"), qcore.load(zoo.folder("vit")))
     assert torch.equal(pictures[0]["pixel_values"], expected)
+    assert pictures.notes == ["images: prepared by the model's own processor"]
+    with pytest.raises(InputError, match="so leave out the options for images"):
+        qcore.read_samples(zoo.data("vit"), zoo.graph("vit"), reader="processor", images=qcore.ImageOptions(bgr=True))
 
     clips = qcore.read_samples(zoo.data("whisper"), zoo.graph("whisper"), reader="processor")
     assert clips.size == 4
@@ -71,7 +75,7 @@ def test_pictures_and_recordings_go_through_the_processor(zoo):
         ("a.jsonl", '{"text": "a"}\n{"text": "cut \\ud83d"}', r"line 2 of .*a\.jsonl.* lone surrogate"),
         ("a.jsonl", '{"messages": [{"role": "user", "content": "\\udc00"}]}', "line 1 of .* lone surrogate"),
         ("a.jsonl", '{"text": "a", "text_pair": 1}', "must both be strings"),
-        ("a.wav", "", r"takes text \(\.txt, \.jsonl\)"),
+        ("a.wav", "", r"takes text \(\.txt, \.jsonl, \.csv\)"),
         ("missing.txt", None, "does not exist"),
     ],
 )
@@ -92,6 +96,51 @@ def test_a_pair_is_tokenized_as_one(zoo, tmp_path):
     (file := tmp_path / "pairs.jsonl").write_text('{"text": "a small model", "text_pair": "reads rows"}\n' * 40)
     feed = qcore.read_samples(file, zoo.graph("bert"))[0]
     assert feed["input_ids"].tolist() == [zoo.tokenizer("bert")("a small model", "reads rows")["input_ids"]]
+
+
+@pytest.fixture(scope="module")
+def bert(zoo):
+    """With its own reader, which a saved graph lacks."""
+    return qcore.load(zoo.folder("bert"))
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "row", "reader", "expected"),
+    [
+        ("a.csv", "\ufeffid,text,label\n", '1,"a small, model",0\n2,,0\n', None, ["a small, model"]),
+        ("a.tsv", "text_pair\ttext\n", "reads rows\ta model\n", None, ["a model", "reads rows"]),
+        ("a.csv", "", "1;the river, Paris\n", "processor:delimiter=;,header=no,columns=2", ["the river, Paris"]),
+    ],
+)
+def test_a_tables_text_is_tokenized_row_by_row(zoo, bert, tmp_path, name, head, row, reader, expected):
+    (file := tmp_path / name).write_text(head + row * 64, "utf-8")
+    TransformersFrontend()._model(zoo.folder("bert"), file)  # its early check knows none of the options
+    samples = qcore.read_samples(file, bert, reader=reader, batch_size=1)
+    assert [feed["input_ids"].tolist() for feed in samples] == [[zoo.tokenizer("bert")(*expected)["input_ids"]]] * 64
+
+
+@pytest.mark.parametrize(
+    ("content", "reader", "message"),
+    [
+        ("id,body\n1,a\n", None, 'no column "text", only id, body; .* --reader processor:columns=NAME'),
+        ("id;text\n1;a\n", None, "give --reader 'processor:delimiter=;'"),
+        ("id,text\n1,a,b\n", None, "line 2: it has 3 cells, .* --reader processor: with"),
+        ("", None, "is empty"),
+        ("id,text\n1,a\n", "csv:columns=text", "to tokenize the text .* --reader processor"),
+    ],
+)
+def test_a_table_that_gives_no_text_says_what_to_do(bert, tmp_path, content, reader, message):
+    (file := tmp_path / "a.csv").write_text(content)
+    with pytest.raises(InputError, match=message):
+        qcore.read_samples(file, bert, reader=reader)
+
+
+def test_a_table_beside_other_samples_is_taken_for_their_labels(zoo, bert, tmp_path):
+    (tmp_path / "labels.csv").write_text("id,label\n1,0\n")
+    np.savez(arrays := tmp_path / "a.npz", **zoo.samples("bert")[0])
+    assert qcore.read_samples(tmp_path, bert).sources == (arrays,)
+    shutil.copy(zoo.text, tmp_path)
+    assert qcore.read_samples(tmp_path, bert, limit=2).sources == (tmp_path / "text.txt",)
 
 
 def test_hidden_folders_and_environments_are_no_data(zoo, tmp_path):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import math
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -19,24 +18,23 @@ from qcore.damage import reading, require
 from qcore.data.arrays import in_memory
 from qcore.data.chunks import Origin
 from qcore.data.conversion import is_text
+from qcore.data.delimited import CsvLayout, Row
 from qcore.data.intake import Intake
 from qcore.data.naming import Key
 from qcore.data.shapes import Dims, lacks_batch
 from qcore.errors import InputError, listing, suggest
 from qcore.execute.reading import ReadRequest
 from qcore.execute.samples import Samples
-from qcore.files import read_lines
 from qcore.folders import CSV, PARQUET
 from qcore.graph.operation import ValueType
 
 _ROWS = 256
 _DIALECT = "if need be, give --reader csv: with skip=LINES for a title, delimiter=CHARACTER, or decimal=,"
+_NO_TOKENIZER = "; to tokenize the text of a CSV file, give a model from transformers and --reader processor"
 #: A number whose point may as well group thousands, where cells are separated as in locales with a decimal comma.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}\.\d{3}")
 #: Without these, pyarrow loads a whole row group, which may be the whole file.
 _STREAMING = {"buffer_size": 1 << 20, "pre_buffer": False}
-#: The number of a row's line, and its cells.
-Row = tuple[int, list[str]]
 #: The columns that make up each input.
 Choice = dict[str, list[str]]
 
@@ -63,7 +61,8 @@ class _TableReader:
         (first, kind), *others = intake.inputs.items()
         if others or (first in kept and (first in lists or _width(intake, first) == 1)):
             if lacking := next((name for name in intake.inputs if name not in kept), None):
-                raise InputError(f'"{file}" has no column for the input "{lacking}"{suggest(lacking, kept)}')
+                hint = _NO_TOKENIZER if lacking == "input_ids" else ""
+                raise InputError(f'"{file}" has no column for the input "{lacking}"{hint or suggest(lacking, kept)}')
             choice = {name: [name] for name in intake.inputs}
         elif vectors := [name for name in kept if name in lists]:
             choice = {first: kept if self.columns else vectors}
@@ -83,40 +82,25 @@ class _TableReader:
 
 
 @dataclass(frozen=True)
-class CsvReader(_TableReader):
+class CsvReader(CsvLayout, _TableReader):
     """A .csv or .tsv file, or a folder of them, with a sample in each row.
 
     An input takes the column of its name. Failing that, a model's only input takes all columns in order, or those in
     `columns`. Nothing about the file is guessed: describe it as in `--reader 'csv:delimiter=;,decimal=,,skip=1'`.
     """
 
-    #: What separates cells: one character, or `tab`. By default a comma, or a tab in a .tsv file.
-    delimiter: str | None = None
     #: The decimal mark. By default a point, but between semicolons a number such as 1.234 is then refused.
     decimal: Literal[".", ","] | None = None
-    #: Lines to pass over at the start, such as a title.
-    skip: int = 0
-    #: Whether the first row names the columns. It must be given if that row holds a number.
-    header: bool | None = None
 
     name = "csv"
-    too_few = _DIALECT
-
-    def __post_init__(self) -> None:
-        if self.delimiter not in (None, "tab") and len(self.delimiter or "") != 1:
-            raise InputError(f'the delimiter must be one character or "tab", not "{self.delimiter}"')
-        if self.skip < 0:
-            raise InputError("the lines to skip cannot be fewer than 0")
+    too_few = layout_advice = _DIALECT
 
     def read(self, source: str | os.PathLike[str], request: ReadRequest) -> Samples:
         intake, choice = Intake(request), Choice()
         for file in intake.files(source, CSV):
-            rows = self._rows(file)
-            if (top := next(rows, None)) is None:
+            names, rows = self.table(file)
+            if not names:
                 continue
-            names = self._names(file, *top)
-            if self.header is False:
-                rows = itertools.chain([top], rows)
             choice = _in_first_order(choice, file, self._choose(intake, file, names))
             first, totals = 0, _Totals()
             while chunk := list(itertools.islice(rows, _ROWS)):
@@ -127,35 +111,6 @@ class CsvReader(_TableReader):
             if first > 2 and totals.are_last_row():
                 intake.notes.append(f'the last row of "{file}" is the sum of the others; remove it if it is no sample')
         return intake.samples(f'"{source}" has no samples')
-
-    def _rows(self, file: Path) -> Iterator[Row]:
-        """The rows that are not blank, all of one length."""
-        delimiter = self.delimiter or ("tab" if file.suffix.casefold() == ".tsv" else ",")
-        lines = (line for number, line in read_lines(file, "table") if number > self.skip)
-        table = csv.reader(lines, delimiter=delimiter.replace("tab", "\t"), skipinitialspace=True, strict=True)
-        width = None
-        try:
-            for cells in table:
-                if not any(cells := [cell.strip() for cell in cells]):
-                    continue
-                if len(cells) != (width := width or len(cells)):
-                    raise csv.Error(f"it has {len(cells)} cells, and the first row has {width}")
-                yield self.skip + table.line_num, cells
-        except csv.Error as error:
-            raise InputError(f'"{file}", line {self.skip + table.line_num}: {error}; {_DIALECT}') from error
-
-    def _names(self, file: Path, line: int, cells: list[str]) -> list[str]:
-        """The names of the columns, from the first row."""
-        place = f'"{file}", line {line}'
-        if len(cells) == 1 and not self.delimiter and (found := re.search(r"[;|\t]", cells[0])):
-            mark = found[0].replace("\t", "tab")
-            raise InputError(f"{place}: it is one cell, with {found[0]!r} in it; give --reader 'csv:delimiter={mark}'")
-        if self.header is None and any(map(_is_number, cells)):
-            raise InputError(
-                f"{place}: the first row holds a number; give --reader csv:header=no if it is a sample, "
-                "header=yes if it names the columns, or skip=LINES if it is a title"
-            )
-        return [str(number) for number in range(1, len(cells) + 1)] if self.header is False else cells
 
     def _values(self, file: Path, rows: list[Row], names: list[str], columns: list[str], kind: ValueType) -> Any:
         places = {name: place for place, name in enumerate(names)}
@@ -183,15 +138,6 @@ class CsvReader(_TableReader):
                 f'"{cell[:40]}" is no number; write it plainly, as in -1234.5, or drop=COLUMN; {_DIALECT}'
             ) from None
         return int(cell) if cell.lstrip("+-").isdecimal() and abs(number) < 2**63 else number  # ids need all 64 bits
-
-
-def _is_number(cell: str) -> bool:
-    """With either decimal mark."""
-    try:
-        float(cell.replace(",", "."))
-    except ValueError:
-        return False
-    return True
 
 
 @dataclass(frozen=True)
