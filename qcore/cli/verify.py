@@ -121,19 +121,28 @@ class Verify:
         settings |= data_settings(arguments) | labels_setting(arguments)
         with redirect_stdout(sys.stderr):  # what the user's own code prints is no part of the report
             report = verify(arguments.model, arguments.quantized, arguments.data, registry=registry, **settings)
-        print(json.dumps(report, indent=2) if arguments.json else "\n".join(_summarize(report, arguments.verbose)))
+        print(json.dumps(report, indent=2) if arguments.json else "\n".join(_summarize(report, arguments)))
         return 0 if report["passed"] else 1
 
 
-def _summarize(report: Mapping[str, Any], verbose: bool) -> Iterator[str]:
+def _summarize(report: Mapping[str, Any], arguments: argparse.Namespace) -> Iterator[str]:
     from qcore.builtin.verify.dumps import describe_dumps
-    from qcore.pipeline.summary import TOO_FEW, describe_outputs, describe_reasons, describe_sizes, describe_speed
+    from qcore.pipeline.summary import (
+        describe_outputs,
+        describe_reasons,
+        describe_sizes,
+        describe_speed,
+        describe_too_few,
+    )
 
     noun = "sample" if report["samples"] == 1 else "samples"
     where = f" on {report['samples']} {noun} in {report['runtime']}" if report["measured_on"] else ""
-    yield f"{report['verdict'].capitalize()}{where}." + (f" {TOO_FEW}" if report["too_few"] else "")
+    doubt = f" {describe_too_few(report['samples'])}" if report["too_few"] else ""
+    yield f"{report['verdict'].capitalize()}{where}.{doubt}"
     yield from describe_reasons(report["failures"], most=len(report["failures"]))
-    yield from describe_outputs(report["outputs"], verbose=verbose)
+    yield from describe_outputs(report["outputs"], verbose=arguments.verbose)
+    if report["outputs"] and arguments.min_sqnr is None:
+        yield "verify looks for broken files, so its default limits are wider than those of quantize."
     if "labels" in report:
         yield f"Labels: {report['labels']['text']}"
     yield f"Size: {describe_sizes(report)}"

@@ -15,8 +15,8 @@ from qcore.execute.screening import Piece
 
 #: Of fewer different samples than this, none can be spared.
 _FEWEST_TO_SPARE = 16
-#: A quarter is set apart until that makes the usual number, and an eighth of a large set, up to the most.
-_USUAL_UNTOUCHED, _MOST_UNTOUCHED = 32, 128
+#: One in four is set apart until that makes the usual number, and an eighth of a large set, up to the most.
+ONE_IN, _USUAL_UNTOUCHED, _MOST_UNTOUCHED = 4, 32, 128
 #: Samples share a feed only within a stretch of about this many, so that the first feeds are a fair choice.
 _STRETCH = 32
 #: The most odd samples that are held out on purpose.
@@ -27,7 +27,7 @@ def count_to_spare(distinct: int) -> int:
     """How many of so many different samples to set apart."""
     if distinct < _FEWEST_TO_SPARE:
         return 0
-    return min(distinct // 4, max(_USUAL_UNTOUCHED, distinct // 8), _MOST_UNTOUCHED)
+    return min(distinct // ONE_IN, max(_USUAL_UNTOUCHED, distinct // 8), _MOST_UNTOUCHED)
 
 
 def choose_untouched(pieces: Sequence[Piece], enough: Callable[[int], int]) -> set[bytes]:

@@ -68,10 +68,11 @@ def announce(job: Job, passes: Iterable[str], subject: str = "") -> None:
     if not job.recipe.quantizes or (seconds := products / _products_per_second(job.device)) < _WORTH_SAYING:
         return
     scratch, kept = sum(effort.scratch for effort in efforts), sum(effort.checkpoints for effort in efforts)
-    disk = f"{scratch / 1e9:.1f} GB in {tempfile.gettempdir()}"
-    disk += f" and {kept / 1e9:.1f} GB of checkpoints in {cache_folder()}" if kept else ""
+    places = {f"in {tempfile.gettempdir()}": scratch / 1e9, f"of checkpoints in {cache_folder()}": kept / 1e9}
+    needs = " and ".join(f"{gigabytes:.1f} GB {place}" for place, gigabytes in places.items() if round(gigabytes, 1))
+    disk = f", and beside the output {needs}" if needs else ""
     subject = subject or f"{size.weights / 1e6:,.0f} million weights"
-    progress.announce(f"{subject}: about {progress.duration(seconds)}, and beside the output {disk}")
+    progress.announce(f"{subject}: about {progress.duration(seconds)}{disk}")
 
 
 def _size_of(job: Job) -> ModelSize:

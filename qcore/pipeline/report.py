@@ -64,7 +64,7 @@ def of_another_file(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _figures(job: Job, proof: Proof) -> dict[str, Any]:
-    untouched = bool(job.untouched) or not job.recipe.quantizes
+    untouched = bool(job.untouched) or _fits_nothing(job)
     is_flattered = not untouched and proof.verdict.outcome == "passed"
     return {
         "verdict": proof.verdict.outcome,
@@ -82,6 +82,12 @@ def _figures(job: Job, proof: Proof) -> dict[str, Any]:
         **proof.speed,
         **({"labels": proof.labels} if proof.labels else {}),
     }
+
+
+def _fits_nothing(job: Job) -> bool:
+    """Whether at most each weight is rounded by itself. A rule may have been chosen on the samples."""
+    recipe = job.recipe
+    return not recipe.quantizes or (job.target.weight_only and not recipe.passes and not recipe.rules)
 
 
 def _output_rows(job: Job, proof: Proof) -> list[dict[str, Any]]:

@@ -239,7 +239,9 @@ class Requirement:
 
     def failure(self) -> str | None:
         """How it fails on these samples, in words."""
-        reason = self._missed_limit() or (self._ruin() if self.ruined else None)
+        reason = self._missed_limit()
+        if self.ruined:
+            reason = f"{reason}, and is unusable{self._ruin_limit()}" if reason else self._ruin()
         if reason and self.other_shapes:
             expected, given = self.other_shapes
             reason = f'"{self.name}" has the shape {given} for a sample, where the float model has {expected}'
@@ -260,6 +262,12 @@ class Requirement:
         if (limit := self.limit) is not None and metric.mean > limit:
             return f"{name} has {self._task_figure()}, past the limit of {metric.show(limit)}"
         return None
+
+    def _ruin_limit(self) -> str:
+        """Where ruin begins, if it is the task's metric that shows it."""
+        if not (self._metric_tells and self.metric.mean > (limit := self.metric.chance * _RUIN)):
+            return ""
+        return f": past {self.metric.show(limit)} it is hardly better than a constant"
 
     def _ruin(self) -> str:
         if self.sqnr.is_stuck:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from qcore.errors import listing
+from qcore.execute.splitting import ONE_IN
+from qcore.pipeline.requirement import FEWEST_CHECKED
 
 Report = Mapping[str, Any]
 
@@ -18,7 +20,6 @@ _MODES = {
     "float": "float",
 }
 _MOST_OUTPUTS, _MOST_REASONS = 4, 3
-TOO_FEW = "That is too few to tell; give more."
 
 
 def summarize(report: Report, path: Path | None = None, *, verbose: bool = False) -> list[str]:
@@ -69,10 +70,15 @@ def _measured(report: Report) -> str:
     if report["untouched"]:
         line = f"{where} on {count} untouched {noun} of {report['samples']}."
     else:
-        line = f"{where} on {count} {noun} that the model was also fitted to, as none could be spared."
+        line = f"{where} on {count} {noun} that the model was also fitted to, which flatters it; none could be spared."
     if report["too_few"]:
-        line += f" {TOO_FEW}"
+        line += f" {describe_too_few(report['samples'], FEWEST_CHECKED * ONE_IN)}"
     return line + (f" The file was not measured: {report['not_run'].rstrip('.')}." if report["not_run"] else "")
+
+
+def describe_too_few(given: int, fewest: int = FEWEST_CHECKED) -> str:
+    """Fewer than `fewest` samples never tell. Past that, it depends on how near the limit is."""
+    return f"That is too few to tell; give {f'at least {fewest}' if given < fewest else 'more'}."
 
 
 def _layers(layers: Sequence[Report], verbose: bool) -> Iterator[str]:
@@ -96,7 +102,7 @@ def describe_outputs(outputs: Sequence[Report], *, verbose: bool = False) -> lis
     lines = []
     for output in judged:
         if output in shown:
-            metric = "" if output.get("metric", "sqnr") == "sqnr" else f" ({output['metric']})"
+            metric = "" if output.get("metric", "sqnr") in ("sqnr", output["name"]) else f" ({output['metric']})"
             lines.append(f"Output {output['name']}{metric}: {output.get('text') or _plain_text(output)}")
             if verbose and "detail" in output:
                 lines.append(f"  {output['detail']}")

@@ -394,8 +394,17 @@ def test_one_sample_is_too_few_and_a_floor_must_be_finite(files, capsys):
     graph = net.build(net.linear(net.input("batch", 16), 8))
     files.write(graph, graph, net.samples(1, size=1))
     assert files.command() == 0
-    assert capsys.readouterr().out.startswith("Passed on 1 sample in onnxruntime. That is too few to tell")
+    assert "Passed on 1 sample in onnxruntime. That is too few to tell; give at least 8." in capsys.readouterr().out
     assert files.command("--min-sqnr", "inf", "--json") == 2
+
+
+def test_the_default_limits_are_said_to_be_wider_than_those_of_quantize(files, capsys):
+    net = GraphBuilder()
+    graph = net.build(net.linear(net.input("batch", 16), 8))
+    files.write(graph, graph, net.samples(1))
+    for flags in ([], ["--min-sqnr", "30"]):
+        assert files.command(*flags) == 0
+        assert ("wider than those of quantize" in capsys.readouterr().out) == (not flags)
 
 
 def test_a_saved_run_is_not_taken_for_a_damaged_file(tmp_path):

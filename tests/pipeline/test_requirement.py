@@ -1,5 +1,7 @@
 """What each output is held to, and what a requirement says of its figures."""
 
+import re
+
 import pytest
 import torch
 
@@ -109,8 +111,17 @@ def test_no_metric_that_is_asked_for_passes_a_constant(metric):
 def test_a_language_model_of_two_bits_is_not_ruined():
     found = Task("language model").with_noise(5)
     assert found.rows()[0]["error"] > 0.4
-    assert found.failures()
+    assert found.failures()[0].endswith("past the limit of 0.04")
     assert not found.ruined
+
+
+def test_an_output_that_is_unusable_says_so_and_from_where_on():
+    task = Task("language model")
+    (failure,) = task.measure(DAMAGES["constant"]).failures()
+    rows = task.values.flatten(0, -2).softmax(-1)
+    of_best_constant = float((rows * (rows / rows.mean(0)).log()).sum(-1).mean())
+    start = re.search(r"past the limit of 0.04, and is unusable: past (\S+) it is hardly better than a", failure)[1]
+    assert float(start) == pytest.approx(0.6 * of_best_constant, rel=0.01)
 
 
 def test_only_a_metric_that_is_certain_or_asked_for_replaces_the_floor():

@@ -1,4 +1,5 @@
 import json
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -180,9 +181,12 @@ def test_without_samples_there_is_no_verdict():
     assert "not measured" in str(export)
 
 
-def test_a_handful_of_samples_is_said_to_be_too_few():
-    chain(samples=6)
-    assert "too few to tell" in str(qcore.quantize("model.onnx", "data.npz").export("out.onnx"))
+@pytest.mark.parametrize(("count", "is_enough"), [(6, False), (31, False), (32, True)])
+def test_a_handful_of_samples_is_said_to_be_too_few_with_the_number_that_tells(count, is_enough):
+    chain(samples=count)
+    summary = str(qcore.quantize("model.onnx", "data.npz").export("out.onnx"))
+    assert re.findall("too few to tell; (.*)", summary) == ([] if is_enough else ["give at least 32."])
+    assert ("also fitted to, which flatters it" in summary) == (count == 6)
 
 
 def test_a_result_that_was_edited_shows_no_stale_figures():
