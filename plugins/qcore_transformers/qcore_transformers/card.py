@@ -19,6 +19,8 @@ from qcore_transformers.reader import ProcessorReader
 _COLUMNS = ("File", "MB", "Verdict", "KL divergence", "Same top choice", "Perplexity (float's)", "Measured")
 #: The start of a table's row about a GGUF file.
 _GGUF_ROW = re.compile(r"\| `([\w.-]+\.gguf)` \|")
+#: A file's cells, by column.
+_Cells = dict[str, str]
 
 
 def model_card(result: qcore.Result, exports: Sequence[Export], earlier: str, library: str) -> str:
@@ -31,13 +33,12 @@ def model_card(result: qcore.Result, exports: Sequence[Export], earlier: str, li
     kept = list(_rows_left(earlier, exports)) if heading in earlier else []  # not those of another model
     commands = [line for line in earlier.splitlines() if kept and line.startswith("qcore quantize ")]
     command = shlex.join(_command(result, credit))
-    rows = [_row(_COLUMNS), _row(["---"] * len(_COLUMNS)), *(_row(_cells(export)) for export in exports), *kept]
+    files = [*(dict(zip(_COLUMNS, _cells(export), strict=True)) for export in exports), *kept]
     paragraphs = [
         f"---\n{_header(credit, library)}\n---",
         heading.rstrip(),
         "\n".join(["```sh", *(line for line in commands if line != command), command, "```"]),
-        "\n".join(rows),
-        "The figures compare each file with the float model, on samples of the kind that it was tuned on.",
+        *_table(files),
         *_other_outputs(exports),
     ]
     return "\n\n".join(paragraphs) + "\n"
@@ -112,12 +113,22 @@ def _spelt(name: str, settings: Mapping[str, Any]) -> str:
     return ":".join(filter(None, [name, ",".join(f"{key}={value}" for key, value in shown.items())]))
 
 
-def _rows_left(earlier: str, exports: Sequence[Export]) -> Iterator[str]:
+def _table(files: Sequence[_Cells]) -> Iterator[str]:
+    """Without the columns that are empty for all files."""
+    columns = [column for column in _COLUMNS if any(cells.get(column) for cells in files)]
+    rows = [columns, ["---"] * len(columns), *([cells.get(column, "") for column in columns] for cells in files)]
+    yield "\n".join(map(_row, rows))
+    if "Verdict" in columns:
+        yield "The figures compare each file with the float model, on samples from the `--data` of its command."
+
+
+def _rows_left(earlier: str, exports: Sequence[Export]) -> Iterator[_Cells]:
     """Those of the files that earlier runs have left in the folder."""
-    paths = [export.path for export in exports]
-    for line in earlier.splitlines():
+    paths, lines = [export.path for export in exports], earlier.splitlines()
+    columns = next((_split(line) for line in lines if line.startswith(_row(_COLUMNS[:1]))), [])
+    for line in lines:
         if (found := _GGUF_ROW.match(line)) and (file := paths[0].parent / found[1]).is_file() and file not in paths:
-            yield line
+            yield dict(zip(columns, _split(line), strict=False))
 
 
 def _cells(export: Export) -> list[str]:
@@ -152,6 +163,10 @@ def _other_outputs(exports: Sequence[Export]) -> Iterator[str]:
 
 def _row(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |"
+
+
+def _split(row: str) -> list[str]:
+    return [cell.strip() for cell in row.split("|")[1:-1]]
 
 
 def _text(words: str) -> str:

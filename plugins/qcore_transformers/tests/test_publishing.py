@@ -104,6 +104,42 @@ def commands_in(folder):
     return re.findall("^qcore (.*)", (folder / "README.md").read_text(), re.MULTILINE)
 
 
+def test_a_card_has_only_the_columns_that_some_file_fills(zoo, tmp_path):
+    def card_after(type, **settings):
+        quick(zoo.folder("qwen3"), type, **settings).export(tmp_path)
+        card = (tmp_path / "README.md").read_text()
+        return card, [line[2:-2].split(" | ") for line in card.splitlines() if line.startswith("|")]
+
+    card, (head, _, (name, size, measured)) = card_after("Q8_0")
+    assert (head, measured) == (["File", "MB", "Measured"], "No")
+    assert "The figures compare" not in card
+    card, (head, _, _, earlier) = card_after("Q5_0", data=zoo.text, samples=2)
+    assert head[2:5] == ["Verdict", "KL divergence", "Same top choice"]
+    assert earlier == [name, size, *[""] * (len(head) - 3), "No"]
+    assert "The figures compare" in card
+
+
+def test_only_a_tuned_file_is_said_to_be_fitted_to_its_few_samples(zoo):
+    rounded, tuned = (
+        str(quick(zoo.folder("qwen3"), data=zoo.text, samples=4, passes=passes)) for passes in ([], ["gptq"])
+    )
+    assert ["fitted to" in summary for summary in (rounded, tuned)] == [False, True]
+    assert "Output logits: top-1" in rounded
+
+
+@pytest.mark.parametrize(
+    ("model", "type", "substitute"), [("qwen3", "Q2_K", "IQ4_NL"), ("qwen3", "Q4_0", None), ("llama", "Q4_K_M", None)]
+)
+def test_a_note_says_if_most_weights_take_a_substitute_type(zoo, tmp_path, model, type, substitute):
+    """256 divides none of qwen3's rows, and all of llama's but those of one matrix in each block."""
+    export = quick(zoo.folder(model), type).export(tmp_path / "a.gguf")
+    matrices = [tensor for tensor in gguf.GGUFReader(export.path).tensors if len(tensor.shape) == 2]
+    widened = sum(tensor.n_elements for tensor in matrices if tensor.tensor_type.name == substitute)
+    share = f"{widened / sum(tensor.n_elements for tensor in matrices):.0%}"
+    said = re.findall(r"(\d+%) of the weights have rows that 256 does not divide.* mostly (\w+)", str(export))
+    assert said == ([(share, substitute)] if substitute else [])
+
+
 def test_the_cards_command_gives_the_same_file(zoo, tmp_path):
     options = "--skip self-calibrate --skip gptq --keep-float '*down*' --min-sqnr 3 --judge '*=logits'"
     given = f"{zoo.folder('llama')} --data {zoo.text} --reader processor:length=16 --samples 4 {options}"
@@ -139,7 +175,7 @@ def test_a_run_that_is_stopped_between_two_files_tunes_neither_again(zoo, tmp_pa
     def write(source, config, description, path, mix, write=backend.write_gguf):
         if mix == "Q5_0":
             raise KeyboardInterrupt
-        write(source, config, description, path, mix)
+        return write(source, config, description, path, mix)
 
     monkeypatch.setattr(checkpoints, "_LONG_SECONDS", 0)
     monkeypatch.setattr(forecast, "_WORTH_SAYING", 0)
@@ -149,7 +185,7 @@ def test_a_run_that_is_stopped_between_two_files_tunes_neither_again(zoo, tmp_pa
     with monkeypatch.context() as patch:
         patch.setattr(backend, "write_gguf", write)
         assert main(command) == 130
-    assert "Next, gguf:type=Q5_0: about" in capsys.readouterr().err
+    assert re.search(r"Next, gguf:type=Q5_0: about [^,]*$", capsys.readouterr().err, re.MULTILINE)  # and no "0.0 GB"
     monkeypatch.setattr(gptq, "gather_statistics", None)
     monkeypatch.setattr(self_calibration, "_write", None)
     assert main(command) == 0

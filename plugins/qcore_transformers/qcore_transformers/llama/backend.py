@@ -33,8 +33,9 @@ class Gguf:
     """A language model for llama.cpp, with its tokenizer and chat template.
 
     Each tensor gets the type that `llama-quantize` gives it, so a file is no larger than that tool's. As there, rows
-    that 256 does not divide get a wider type in place of a K or IQ type. Routers, norms and the kernels of convolutions
-    stay in float. Experts that were published in MXFP4 keep their values and that type, whatever `type` says.
+    that 256 does not divide get a wider type in place of a K or IQ type; the summary says so if most do. Routers, norms
+    and the kernels of convolutions stay in float. Experts that were published in MXFP4 keep their values and that type,
+    whatever `type` says.
 
     The file also has the model's stop tokens, the sampling settings of `generation_config.json`, and the licence,
     languages and tags from the header of its card. An embedding model pools as `modules.json` says: by the mean, the
@@ -58,8 +59,8 @@ class Gguf:
     - It has no normalizers but BERT's, and with SentencePiece puts a space after each chat marker or after none. So the
       tokens of your text, markers included, and of a short chat are compared, and the summary shows the first
       difference.
-    - It drops the white space after markers only if the model's name has "Phi-3". The name has that just if the
-      tokenizer does so.
+    - It drops the white space after markers only if the model's name has "Phi-3". So qcore puts that in the name if
+      the model's tokenizer drops that space, and keeps it out otherwise.
     - A file names three stop tokens, beside those that llama.cpp knows by their text. A note names any others. An end
       token with no row in the embedding is refused.
     - It has no sliding window for Mistral, Qwen2 or Phi-3. A note says from which length on it computes something else.
@@ -159,9 +160,9 @@ class Gguf:
     def write(self, graph: Graph, config: QuantConfig, path: Path, registry: Registry) -> list[str]:
         source = Source(graph)
         description = self._describe(source)
-        write_gguf(source, config, description, path, self._mix)
+        on_types = write_gguf(source, config, description, path, self._mix)
         chats = [f"{sentence}." for sentence in tokens.differences_in_chats(path, source.model.tokenizer)]
-        notes = [*description.notes, *caveats(source.model), *chats]
+        notes = [*on_types, *description.notes, *caveats(source.model), *chats]
         if config.quantizers() and (rounded := untuned(source, description)):
             notes.append(f"These are no layers in transformers, so they are only rounded: {listing(rounded, 3)}.")
         return notes

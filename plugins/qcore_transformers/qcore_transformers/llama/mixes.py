@@ -119,6 +119,21 @@ class Mix:
             return self.name
         return next((name for name, main in _MAIN.items() if main == commonest and name.endswith("_M")), commonest)
 
+    def notes_on(self, types: Mapping[str, str]) -> list[str]:
+        """A sentence for the summary, if most weights have a substitute for the type that was asked for."""
+        shapes = {name: tensor.shape for name, tensor in self._tensors.items() if is_quantized(name, tensor.shape)}
+        widened = Counter[str]()
+        for name, shape in shapes.items():
+            if self.type_of(name) != types[name] == fitting(self.type_of(name), shape[-1]):
+                widened[types[name]] += math.prod(shape)
+        share = widened.total() / max(sum(map(math.prod, shapes.values())), 1)
+        if share <= 0.5:
+            return []
+        return [
+            f"{share:.0%} of the weights have rows that {SUPERBLOCK} does not divide, so they take a substitute type, "
+            f"mostly {widened.most_common(1)[0][0]}, and the file is larger than {self.name} suggests."
+        ]
+
     def _for_head(self, length: int) -> str:
         if self.name == "Q8_0" or length % SUPERBLOCK:
             return "Q8_0"

@@ -27,7 +27,8 @@ _SAME_DB = 30.0
 _SAME_DB_IF_MOVED = 15.0
 
 
-def write_gguf(source: Source, config: QuantConfig, description: Description, path: Path, mix_name: str) -> None:
+def write_gguf(source: Source, config: QuantConfig, description: Description, path: Path, mix_name: str) -> list[str]:
+    """It returns notes on the types."""
     origin.refuse_corrections(config, USER)
     if not config.quantizers() and mix_name not in mixes.FLOATS:
         mix_name = "F16"
@@ -40,13 +41,15 @@ def write_gguf(source: Source, config: QuantConfig, description: Description, pa
             tensors[name] = _rounded(tensor.shape, type, rows)
         else:
             tensors[name] = _of_model(source, config, name, tensor, mix) if isinstance(tensor, Matrix) else tensor
-    shown = mix.name_for({name: tensor.type for name, tensor in tensors.items()})
+    types = {name: tensor.type for name, tensor in tensors.items()}
+    shown = mix.name_for(types)
     file_type = gguf.LlamaFileType["ALL_F32" if shown == "F32" else f"MOSTLY_{shown}"]
     keys = description.keys | {
         "general.file_type": GGUFValue(file_type, GGUFValueType.UINT32),
         "general.quantization_version": GGUFValue(gguf.GGML_QUANT_VERSION, GGUFValueType.UINT32),
     }
     write_file(path, keys, tensors)
+    return mix.notes_on(types)
 
 
 def untuned(source: Source, description: Description) -> list[str]:
