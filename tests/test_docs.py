@@ -110,7 +110,7 @@ def assert_prints(page, words, phrases, capsys):
     ],
 )
 def test_a_task_pages_commands_run_and_so_does_its_advice(photos, capsys, page, phrases):
-    first, *others = commands(page)
+    first, *others = (words for words in commands(page) if Path(words[1]).exists())  # not those on the Hub
     assert_prints(page, first, phrases, capsys)
     for words in others:
         assert main(words) == 0, words
@@ -121,8 +121,17 @@ def test_a_task_pages_commands_run_and_so_does_its_advice(photos, capsys, page, 
         assert main([first[0], model, *rest, *flags]) == 0, flags
 
 
+def test_the_classifiers_page_runs_the_file_that_it_wrote(photos):
+    page = "docs/classifiers.md"
+    assert main(commands(page)[0]) == 0
+    feed = qcore.read_samples("photos", qcore.load("resnet18.onnx"))[0]
+    exec(blocks(page, "python")[0], names := {"pixels": feed["input"].numpy()})
+    (expected,) = run_in_runtime("resnet18.onnx", feed).values()
+    np.testing.assert_allclose(names["logits"], expected, atol=0.05 * float(expected.abs().max()))
+
+
 def test_the_readme_opens_with_the_run_of_the_classifiers_page():
-    assert commands("README.md") == commands("docs/classifiers.md")
+    assert commands("README.md") == commands("docs/classifiers.md")[:1]
     assert blocks("docs/classifiers.md", "text")[0].startswith(blocks("README.md", "text")[0])
 
 

@@ -4,11 +4,13 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
 import sys
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+import torch
 
 import qcore
 from qcore.cli import main
@@ -34,11 +36,23 @@ def commands(zoo, tmp_path, monkeypatch):
     return read
 
 
-def test_the_text_encoders_command_writes_a_folder(commands, zoo, capsys):
-    (quantize,) = commands("text-encoders.md", "bert")
+def test_the_text_encoders_command_writes_a_folder_that_its_script_runs(commands, zoo, capsys):
+    (quantize,) = commands("text-encoders.md", "bert_embedding")
     assert main(quantize) == 0
-    assert capsys.readouterr().out.startswith("Passed. Wrote minilm-int8/: ")
+    assert capsys.readouterr().out.startswith("Passed. Wrote minilm-int8/")
     assert {"model.onnx", "config.json", "tokenizer.json"} <= {file.name for file in Path("minilm-int8").iterdir()}
+    exec(re.search("```python(.*?)```", (DOCS / "text-encoders.md").read_text("utf-8"), re.DOTALL)[1], names := {})
+    tokens = zoo.tokenizer("bert_embedding")("My parcel never came.", return_tensors="pt")
+    expected = zoo.module("bert_embedding")(**tokens).last_hidden_state[0].mean(0)
+    assert torch.cosine_similarity(torch.tensor(names["embedding"]), expected, 0) > 0.99
+
+
+def test_the_classifiers_command_for_the_hub_says_how_the_photos_were_prepared(zoo, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(zoo.data("vit"), "photos")
+    (rest,) = re.findall(r"^qcore quantize \w+/\S+ (.*)", (DOCS / "classifiers.md").read_text("utf-8"), re.MULTILINE)
+    assert main(["quantize", str(zoo.folder("vit")), *shlex.split(rest)]) == 0
+    assert "\nimages: prepared by the model's own processor" in capsys.readouterr().out
 
 
 def test_the_language_models_commands_write_search_and_verify_a_file(commands, capsys):
@@ -54,6 +68,8 @@ def test_the_language_models_commands_write_search_and_verify_a_file(commands, c
     if not shutil.which("llama-results"):
         pytest.skip("llama.cpp's programs are not on PATH")
     assert main(verify) == 0
+    run = re.search("^llama-completion .*", (DOCS / "language-models.md").read_text("utf-8"), re.MULTILINE)[0]
+    assert subprocess.run(shlex.split(run), stdin=subprocess.DEVNULL, capture_output=True, check=True).stdout.strip()
 
 
 def test_the_browsers_command_writes_the_folder_that_its_script_loads(commands):
