@@ -156,14 +156,15 @@ class ProcessorReader(CsvLayout):
 
     def _table_texts(self, file: Path) -> Iterator[text.Document]:
         names, rows = self.table(file)
-        columns = self.columns or (("text", "text_pair") if "text_pair" in names else ("text",))
-        if names and (absent := [column for column in columns if column not in names]):
+        places = {name.casefold(): place for place, name in enumerate(names)}
+        columns = self.columns or (("text", "text_pair") if "text_pair" in places else ("text",))
+        if names and (absent := [column for column in columns if column.casefold() not in places]):
             raise InputError(
                 f'"{file}" has no column "{absent[0]}", only {listing(names, 12)}; '
-                "name the one with the text, as in --reader processor:columns=NAME"
+                "name the one with the text, as in --reader processor:columns=NAME, or give skip=LINES for a title"
             )
         for _, cells in rows:
-            first, *second = (cells[names.index(column)] for column in columns)
+            first, *second = (cells[places[column.casefold()]] for column in columns)
             yield (first, second[0]) if any(second) else first
 
     def _texts(self, model: Pretrained, files: list[Path], count: int, warnings: list[str]) -> Iterator[Inputs]:

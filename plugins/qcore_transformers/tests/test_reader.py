@@ -108,6 +108,7 @@ def bert(zoo):
     ("name", "head", "row", "reader", "expected"),
     [
         ("a.csv", "\ufeffid,text,label\n", '1,"a small, model",0\n2,,0\n', None, ["a small, model"]),
+        ("a.csv", "ID,Text\n", "1,a model\n", None, ["a model"]),
         ("a.tsv", "text_pair\ttext\n", "reads rows\ta model\n", None, ["a model", "reads rows"]),
         ("a.csv", "", "1;the river, Paris\n", "processor:delimiter=;,header=no,columns=2", ["the river, Paris"]),
     ],
