@@ -84,8 +84,7 @@ class SelfCalibrate:
         tokens = torch.cat([*given, texts.flatten()]).unique()
         order = torch.randperm(len(tokens), generator=torch.Generator().manual_seed(self.seed))
         count = math.ceil(sum(map(len, given)) / _TOKENS_PER_OPENING)
-        chosen: Tensor = tokens[order[:count], None]
-        return chosen.split(_TOKENS_IN_A_FEED)
+        return list(tokens[order[:count], None].split(_TOKENS_IN_A_FEED))
 
     def _texts(self, job: qcore.Job) -> Tensor:
         given = _rows(job)
