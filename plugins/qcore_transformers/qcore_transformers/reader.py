@@ -40,8 +40,8 @@ _EXAMPLES = {"text": ".txt, .jsonl, .csv", "audio": "such as .wav", "images": "s
 _SAMPLES = {"decoder": 64, "encoder": 256, "encoder-decoder": 64}
 #: Of those, a decoder takes only enough for this many tokens for each of its hidden features, and for this many in all.
 _TOKENS_PER_FEATURE, _FEWEST_TOKENS = 16, 16384
-#: By the weights' bits. Below 4, most of the gain comes from regressions, which need more rows than rounding does.
-_MORE_TEXT = {2: 2.0, 3: 1.5}
+#: There most of the gain comes from regressions, which need more rows than rounding does.
+_MORE_BELOW_4_BITS = 1.5
 #: The longest clip, for a processor that has no length of its own.
 _SECONDS = 10
 #: Little audio is cut into shorter clips, so that some are left to check on, but not into shorter ones than this.
@@ -114,7 +114,7 @@ class ProcessorReader(CsvLayout):
         if model.task != "decoder" or not width:
             return most
         count = min(math.ceil(max(_TOKENS_PER_FEATURE * int(width), _FEWEST_TOKENS) / self.length), most)
-        return math.ceil(count * _MORE_TEXT.get(bits, 1))
+        return count if bits >= 4 else math.ceil(count * _MORE_BELOW_4_BITS)
 
     def _files(self, model: Pretrained, path: Path, notes: list[str]) -> list[Path]:
         if has_two_towers(model.architecture):

@@ -209,9 +209,10 @@ def test_one_long_record_is_cut(tmp_path, record):
     assert 500 <= len(str(texts.read_documents([file], by_line=False))) <= 20_000
 
 
-def test_a_decoder_reads_more_text_the_fewer_bits_it_gets(zoo, tmp_path):
+def test_a_decoder_reads_half_as_much_again_below_four_bits(zoo, tmp_path):
     (text := tmp_path / "long.txt").write_text("".join(f"{n} is {n * n}. " for n in range(3000)))
     settings = {"reader": "processor:length=16", "recipe": "float"}
-    types = "Q4_0", "IQ3_XXS", "IQ2_M"
-    jobs = [qcore.start(zoo.folder("llama"), text, backend=f"gguf:type={type}", **settings) for type in types]
-    assert [job.given.size for job in jobs] == [64, 96, 128]
+    jobs = [
+        qcore.start(zoo.folder("llama"), text, backend=f"gguf:type={type}", **settings) for type in ("Q4_0", "Q2_K")
+    ]
+    assert [job.given.size for job in jobs] == [64, 96]
