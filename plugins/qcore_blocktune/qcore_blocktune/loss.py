@@ -18,42 +18,27 @@ _LARGEST_DATA = 1e18
 _MASSIVE = 30.0
 
 
-def tempering(rows: Tensor) -> Tensor | None:
-    """Factors that bring the massive rows, along the last axis, down to the largest ordinary size; None if none is.
+class Tempering:
+    """Brings the massive rows of values, along their last axis, down to the largest ordinary size.
 
     A few tokens of a language model hold values a thousand times the rest. The next norm divides their errors too, but
     a plain sum of squares would see nothing else.
     """
-    powers = _powers(rows)
-    return _factors(powers, _limit(powers))
-
-
-class Tempering:
-    """`tempering` for the values of one feed after another, in the float and the quantized stream."""
 
     def __init__(self) -> None:
         self._limits: dict[str, Tensor] = {}
         #: Whether the limits of the last feed still hold. A feed of first tokens has no ordinary row to tell them by.
         self.keeps_limits = False
 
-    def factors(self, name: str, exact: Tensor, noisy: Tensor) -> Tensor | None:
-        """A row counts as massive if it is so in either stream, as rounding can also make it so."""
-        powers = _powers(exact)
+    def factors(self, name: str, exact: Tensor, noisy: Tensor | None = None) -> Tensor | None:
+        """None if no row is massive. A row counts too if only rounding has made it so, in `noisy`."""
+        powers = exact.square().sum(-1, keepdim=True)
         if not (self.keeps_limits and name in self._limits):
-            self._limits[name] = _limit(powers)
-        return _factors(powers.maximum(_powers(noisy)), self._limits[name])
-
-
-def _powers(rows: Tensor) -> Tensor:
-    return rows.square().sum(-1, keepdim=True)
-
-
-def _limit(powers: Tensor) -> Tensor:
-    return _MASSIVE * powers.flatten().kthvalue(powers.numel() - powers.numel() // 10).values
-
-
-def _factors(powers: Tensor, limit: Tensor) -> Tensor | None:
-    return (limit / powers).clamp_(max=1).sqrt_() if 0 < limit < powers.max() else None
+            self._limits[name] = _MASSIVE * powers.flatten().kthvalue(powers.numel() - powers.numel() // 10).values
+        if noisy is not None:
+            powers = powers.maximum(noisy.square().sum(-1, keepdim=True))
+        limit = self._limits[name]
+        return (limit / powers).clamp_(max=1).sqrt_() if 0 < limit < powers.max() else None
 
 
 def comparable(feed: Values, targets: Values, found: Values) -> Iterator[tuple[str, Tensor, Tensor]]:
@@ -68,7 +53,7 @@ def comparable(feed: Values, targets: Values, found: Values) -> Iterator[tuple[s
         if not -_LARGEST_DATA < target.amin() <= target.amax() < _LARGEST_DATA:
             real = target.abs() < _LARGEST_DATA
             target, given = target.where(real, 0), given.where(real, 0)
-        if has_tokens and (factors := tempering(target)) is not None:
+        if has_tokens and (factors := Tempering().factors(name, target)) is not None:
             target, given = target * factors, given * factors
         yield name, target, given
 
