@@ -59,7 +59,7 @@ def tiny_resnet():
     net = GraphBuilder()
     features = net.op("Relu", net.conv(net.input("batch", 3, 8, 8, name="input"), 32))
     pooled = net.op("Flatten", net.op("GlobalAveragePool", net.op("Relu", net.conv(features, 32))))
-    return net.build(net.op("Gemm", pooled, net.random(32, 4, scale=0.1)))
+    return net.build(net.graph.add("Gemm", [pooled, net.random(32, 4, scale=0.1)], ["logits"]).outputs[0])
 
 
 def tiny_yolo():
@@ -104,7 +104,7 @@ def assert_prints(page, words, phrases, capsys):
 @pytest.mark.parametrize(
     ("page", "phrases"),
     [
-        ("docs/classifiers.md", ["Wrote int8.onnx", "(logits): top-1 agrees on", "Speed: ", "images: RGB, NCHW"]),
+        ("docs/classifiers.md", ["Wrote int8.onnx", "Output logits: top-1 agrees", "Speed: ", "images: RGB, NCHW"]),
         ("docs/detectors.md", ["Output output0 (boxes): ", "found again", "F1 over all thresholds"]),
         ("docs/phones.md", ["Wrote model.tflite", 'Input "input" is float32[1, ', "channels-last", "Operators: "]),
     ],
