@@ -89,11 +89,20 @@ def _dispatch(words: list[str]) -> int:
     parser.add_argument("-v", "--verbose", action="store_true", help="log each step to stderr")
     arguments, unknown = parser.parse_known_args(words[1:])
     if unknown:
-        flag = unknown[0].partition("=")[0]
-        hint = suggest(flag, parser._option_string_actions) if flag.startswith("-") else "; quote a pattern that has *"
-        raise InputError(f'{entry.name} does not take "{flag}"{hint}')
+        word, *values = [*unknown[0].split("=", 1), *unknown[1:]]
+        raise InputError(f'{entry.name} does not take "{word}"{_hint(word, values, parser, registry)}')
     logging.basicConfig(format="%(message)s", level=logging.INFO if arguments.verbose else logging.WARNING)
     keep_freed_memory()
     collect_seldom()
     with beating():
         return int(command.run(arguments, registry) or 0)
+
+
+def _hint(word: str, values: list[str], parser: argparse.ArgumentParser, registry: Registry) -> str:
+    """The end of a sentence about a word that a command does not take, and those after it."""
+    flags = parser._option_string_actions
+    if not word.startswith("-"):
+        return "; quote a name that has spaces, or a pattern that has *"
+    if values and "--backend" in flags and registry.find_backend(values[0]):
+        return f'; did you mean "--backend {values[0]}"?'
+    return suggest(word, flags)

@@ -63,16 +63,18 @@ class Quantize:
 
     def run(self, arguments: argparse.Namespace, registry: Registry) -> int:
         from qcore.pipeline import saved, stages
-        from qcore.pipeline.backend import backend_for
         from qcore.pipeline.plan import FilePlan
+        from qcore.pipeline.request import Request
+        from qcore.pipeline.resolving import resolve
         from qcore.pipeline.result import ONE_FILE_IN_A_RUN
 
-        if _under_torchrun():  # only the first process has a plan, and all must choose alike
-            arguments.backend = arguments.backend or backend_for(arguments.output, registry)
+        output, plan = arguments.output, FilePlan(arguments.output, force=arguments.force)
+        if _under_torchrun():  # only the first process runs with the plan, and all must choose alike
+            settings = self._settings(arguments, registry) | {"plan": plan}
+            arguments.backend = resolve(Request.of(settings.pop("model"), settings.pop("data"), settings)).backend
             if os.environ.get("RANK", "0") != "0":
                 stages.quantize(**self._settings(arguments, registry))
                 return 0
-        output, plan = arguments.output, FilePlan(arguments.output, force=arguments.force)
         if arguments.save and stages.variants_of(arguments.backend, registry):
             raise InputError(ONE_FILE_IN_A_RUN)
         if arguments.save and not (saved.is_run(arguments.model) and _is_same(arguments.save, arguments.model)):

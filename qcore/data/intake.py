@@ -58,7 +58,7 @@ class Intake:
         if len(self.inputs) != 1:
             raise InputError(
                 f"{what} feed a model with one input, but this takes {listing(self.inputs)}; "
-                "pass .npz files or FILE.py:function"
+                "give what it reads, such as text, or else .npz files or FILE.py:function"
             )
         return next(iter(self.inputs.items()))
 

@@ -15,7 +15,7 @@ from qcore.pipeline.recipe import Recipe
 from qcore.pipeline.runner import Findings, MissingRuntime, Runner, WrittenFile
 from qcore.plugin import catalog, options
 from qcore.plugin.entries import BackendEntry
-from qcore.plugin.registry import Registry, confidence
+from qcore.plugin.registry import Registry
 from qcore.quant.config import QuantConfig
 from qcore.quant.target import Target
 
@@ -212,8 +212,7 @@ def companions_among(files: Iterable[Path], backend: Backend) -> tuple[Path, ...
 def backend_entry(text: str | os.PathLike[str], registry: Registry) -> BackendEntry:
     """The entry of `NAME[:key=value,…]`."""
     name = options.parse(os.fspath(text))[0]
-    claimants = (entry for entry in registry.entries(BackendEntry) if confidence(entry, name))
-    entry = registry.find(BackendEntry, name) or next(claimants, None)
+    entry = registry.find_backend(name)
     if entry is None and name.casefold() in _NO_ROUTE:
         raise InputError(f'there is no backend "{name}"; {_NO_ROUTE[name.casefold()]}')
     return entry or registry.get(BackendEntry, name)

@@ -80,9 +80,15 @@ def load_graph(
     return graph
 
 
+def choose_frontend(model: Any, choice: str | None, registry: Registry) -> FrontendEntry | None:
+    """The one that `NAME[:key=value,…]` names, or else the one that is surest of the model."""
+    name = options.parse(choice or "")[0]
+    return registry.get(FrontendEntry, name) if name else surest(registry.entries(FrontendEntry), model)
+
+
 def _build_frontend(model: Any, choice: str | None, settings: dict[str, Any], registry: Registry) -> Frontend:
     name, written = options.parse(choice or "")
-    entry = registry.get(FrontendEntry, name) if name else surest(registry.entries(FrontendEntry), model)
+    entry = choose_frontend(model, choice, registry)
     if not name and not (entry and confidence(entry, model) > _LAST_RESORT):
         _refuse_hub_name(model, registry)
     if entry is None:

@@ -185,7 +185,8 @@ class FilePlan:
 def _check_writable(path: Path, real: Path, folder: bool) -> None:
     if os.path.lexists(real) and not (real.is_dir() if folder else real.is_file()):
         found = "a folder" if real.is_dir() else "a file" if real.is_file() else "no regular file"
-        raise InputError(f'the output "{path}" is {found}; give a {"folder" if folder else "file"} name')
+        wanted = "a folder" if folder else "a file"
+        raise InputError(f'the output "{path}" is {found}, and this run writes {wanted}; choose another name')
     if any(above.exists() and not above.is_dir() for above in real.parents):
         raise InputError(f'a file is in the way of the output "{path}"')
     if is_read_only(real):

@@ -102,6 +102,11 @@ def load_recipe(
     return with_formats(source, registry) if isinstance(source, Recipe) else _load(source, registry, Path(), ())
 
 
+def find_recipe(name: str, registry: Registry) -> RecipeEntry | None:
+    """The installed recipe of that name, in any letter case."""
+    return registry.find(RecipeEntry, name) or registry.find(RecipeEntry, name.strip().casefold())
+
+
 def load_default_recipe(name: str, registry: Registry) -> tuple[Recipe, list[str]]:
     """A recipe that the user did not name, without its passes that are not installed; and those."""
     recipe = _load(name, registry, Path(), (), lenient=True)
@@ -131,8 +136,10 @@ def _load(source: Any, registry: Registry, folder: Path, within: tuple[Path, ...
     """If `lenient`, a pass that is not installed is no error."""
     name = "custom"
     if isinstance(source, str) and not re.search(r"(?i)\.toml$|[/\\]", source):
-        name = source if registry.find(RecipeEntry, source) else source.strip().casefold()
-        source = registry.get(RecipeEntry, name).load()
+        if not (entry := find_recipe(source, registry)) and registry.find_backend(source):
+            raise InputError(f'there is no recipe "{source}"; did you mean "--backend {source}"?')
+        entry = entry or registry.get(RecipeEntry, source.strip().casefold())
+        name, source = entry.name, entry.load()
     data = source
     if not isinstance(source, Mapping):
         path = folder / Path(source).expanduser()

@@ -9,10 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from qcore.errors import InputError, listing
+from qcore.graph.graph import Graph
 from qcore.pipeline import saved
 from qcore.pipeline.backend import Backend, backend_entry, choose_backend, load_writer
+from qcore.pipeline.loading import choose_frontend
 from qcore.pipeline.migrations import is_retired
-from qcore.pipeline.recipe import Recipe, load_default_recipe, load_recipe
+from qcore.pipeline.recipe import Recipe, find_recipe, load_default_recipe, load_recipe
 from qcore.pipeline.request import PassChoice, Request
 from qcore.pipeline.result import Result, load_result
 from qcore.plugin import catalog, options
@@ -61,7 +63,8 @@ def resolve(request: Request) -> Resolved:
     source = load_result(request.model, registry=registry) if saved.is_run(request.model) else request.model
     earlier = source if isinstance(source, Result) else None
     output = request.plan.model if request.plan else None
-    backend = choose_backend(output, os.fspath(request.backend or ""), earlier.backend if earlier else "", registry)
+    usual = earlier.backend if earlier else _usual_backend(request, output, registry)
+    backend = choose_backend(output, os.fspath(request.backend or ""), usual, registry)
     writer = load_writer(backend, registry)
     target = writer.target
 
@@ -99,6 +102,17 @@ def resolve(request: Request) -> Resolved:
     if retired and not earlier:  # a saved run's model has their changes already
         notes.append(f"The recipe ran without what was removed from qcore: {listing(retired)}.")
     return Resolved(registry, backend, writer, recipe, new_rules, load_passes, passes, earlier, continues, notes)
+
+
+def _usual_backend(request: Request, output: str | os.PathLike[str] | None, registry: Registry) -> str:
+    """The one that the recipe is made for, or else that of the model's frontend. Empty if neither names one."""
+    recipe = find_recipe(request.recipe, registry) if isinstance(request.recipe, str) else None
+    if recipe and recipe.backend:
+        return recipe.backend
+    if output is None or request.backend or isinstance(request.model, Graph) or saved.is_run(request.model):
+        return ""
+    frontend = choose_frontend(request.model, request.frontend, registry)
+    return frontend.backend if frontend else ""
 
 
 def request_for(recipe: Recipe, target: Target, registry: Registry) -> Request | None:

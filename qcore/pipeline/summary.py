@@ -78,7 +78,9 @@ def _measured(report: Report) -> str:
 
 def describe_too_few(given: int, fewest: int = FEWEST_CHECKED) -> str:
     """Fewer than `fewest` samples never tell. Past that, it depends on how near the limit is."""
-    return f"That is too few to tell; give {f'at least {fewest}' if given < fewest else 'more'}."
+    if given < fewest:
+        return f"That is too few to tell; give at least {fewest}."
+    return "That is too few to tell, as the result is near its limit; give more."
 
 
 def _layers(layers: Sequence[Report], verbose: bool) -> Iterator[str]:

@@ -84,10 +84,12 @@ class FrontendEntry(Entry):
     """A dataclass whose fields are its options, which implements `qcore.Frontend`.
 
     `accepts(source)` says how sure it is that a path or object is its own, from 0 or False to 1 or True; the surest
-    frontend reads it.
+    frontend reads it. `backend` writes its models to an output whose ending chooses none.
     """
 
     accepts: Callable[[Any], float]
+    _: KW_ONLY
+    backend: str = ""
 
     kind = "frontend"
 
@@ -208,7 +210,13 @@ class OperatorEntry(Entry):
 
 @dataclass(frozen=True)
 class RecipeEntry(Entry):
-    """A recipe, as the `pathlib.Path` of its TOML file or as a dict of the same content."""
+    """A recipe, as the `pathlib.Path` of its TOML file or as a dict of the same content.
+
+    `backend` is the one that it is made for. That is used unless `--backend` or the output's ending chooses another.
+    """
+
+    _: KW_ONLY
+    backend: str = ""
 
     kind = "recipe"
 

@@ -108,6 +108,11 @@ class Registry:
         assert isinstance(entry, kind)
         return entry
 
+    def find_backend(self, name: str) -> BackendEntry | None:
+        """The backend of that name, or else one that accepts it."""
+        claimants = (entry for entry in self.entries(BackendEntry) if confidence(entry, name))
+        return self.find(BackendEntry, name) or next(claimants, None)
+
     def get(self, kind: type[E], name: str) -> E:
         """As `find`, but a missing name raises, with the likely cause."""
         if entry := self.find(kind, name):

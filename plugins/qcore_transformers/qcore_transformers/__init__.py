@@ -45,6 +45,11 @@ def is_model(source: object) -> float:
     return 0.3 if is_name else 0.0
 
 
+def is_mix(name: str) -> bool:
+    """Whether a backend's name looks like GGUF types, so that `Q4_0` stands for `gguf:type=Q4_0`."""
+    return re.fullmatch(r"I?Q\d_\w+(\+\w+)*", name, re.IGNORECASE) is not None
+
+
 def is_text(source: object) -> float:
     """Text files beside samples of another kind are more likely to be their labels."""
     from qcore.data import TEXT, count_files  # it imports torch, which listing the plugins must not
@@ -56,7 +61,8 @@ def is_text(source: object) -> float:
 
 @qcore.hookimpl
 def qcore_frontends() -> list[qcore.FrontendEntry]:
-    return [qcore.FrontendEntry("transformers", "qcore_transformers.frontend:TransformersFrontend", is_model)]
+    where = "qcore_transformers.frontend:TransformersFrontend"
+    return [qcore.FrontendEntry("transformers", where, is_model, backend="onnx-folder")]
 
 
 @qcore.hookimpl
@@ -89,7 +95,7 @@ def qcore_formats() -> list[qcore.FormatEntry]:
 @qcore.hookimpl
 def qcore_backends() -> list[qcore.BackendEntry]:
     return [
-        qcore.BackendEntry("gguf", "qcore_transformers.llama.backend:Gguf", endings=[".gguf"], recipe="gguf"),
+        qcore.BackendEntry("gguf", "qcore_transformers.llama.backend:Gguf", is_mix, endings=[".gguf"], recipe="gguf"),
         qcore.BackendEntry(
             "compressed-tensors", "qcore_transformers.compressed:CompressedTensors", folder=True, recipe="w4"
         ),
@@ -100,4 +106,6 @@ def qcore_backends() -> list[qcore.BackendEntry]:
 
 @qcore.hookimpl
 def qcore_recipes() -> list[qcore.RecipeEntry]:
-    return [qcore.RecipeEntry(path.stem, path) for path in sorted(Path(__file__).parent.glob("recipes/*.toml"))]
+    folder = Path(__file__).parent / "recipes"
+    backends = {"gguf": "gguf", "gguf-best": "gguf", "gguf-quick": "gguf", "mlx": "mlx"}
+    return [qcore.RecipeEntry(name, folder / f"{name}.toml", backend=backend) for name, backend in backends.items()]

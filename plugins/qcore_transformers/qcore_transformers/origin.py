@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -214,6 +216,11 @@ def model_of(source: Any, user: str) -> Pretrained:
     if isinstance(graph, Graph) and is_known(graph):
         return Captured(graph.name, graph=graph, attached=files(graph))
     if not is_model(source):
+        if isinstance(source, str | os.PathLike) and not Path(source).expanduser().exists():
+            raise InputError(
+                f'{user} needs a model from transformers, but "{source}" does not exist here; '
+                "a name on the Hugging Face Hub is written as owner/name, with no address or other slash"
+            )
         raise InputError(
             f"{user} needs a model from transformers; give its name on the Hugging Face Hub, or its folder"
         )

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 
 import qcore
 from qcore.cli import main
@@ -47,12 +48,17 @@ def test_the_text_encoders_command_writes_a_folder_that_its_script_runs(commands
     assert torch.cosine_similarity(torch.tensor(names["embedding"]), expected, 0) > 0.99
 
 
-def test_the_classifiers_command_for_the_hub_says_how_the_photos_were_prepared(zoo, tmp_path, monkeypatch, capsys):
+def test_the_classifiers_command_for_the_hub_writes_a_folder_that_its_script_runs(zoo, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(zoo.data("vit"), "photos")
-    (rest,) = re.findall(r"^qcore quantize \w+/\S+ (.*)", (DOCS / "classifiers.md").read_text("utf-8"), re.MULTILINE)
+    page = (DOCS / "classifiers.md").read_text("utf-8")
+    (rest,) = re.findall(r"^qcore quantize \w+/\S+ (.*)", page, re.MULTILINE)
     assert main(["quantize", str(zoo.folder("vit")), *shlex.split(rest)]) == 0
     assert "\nimages: prepared by the model's own processor" in capsys.readouterr().out
+    Image.open(min(Path("photos").iterdir())).save("cat.jpg")
+    exec(re.findall("```python(.*?)```", page, re.DOTALL)[-1], names := {})
+    expected = zoo.module("vit")(**names["processor"](Image.open("cat.jpg"), return_tensors="pt")).logits
+    assert torch.cosine_similarity(torch.tensor(names["logits"]), expected) > 0.99
 
 
 def test_the_language_models_commands_write_search_and_verify_a_file(commands, capsys):

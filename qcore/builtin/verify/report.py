@@ -92,6 +92,8 @@ def verify(
     - `dumps`, if they were given: a row for each of the `layers`, the `first_mismatch`, and the `unmatched` files.
     """
     registry, quantized = registry or Registry(), Path(quantized).expanduser()
+    if not quantized.exists():
+        raise InputError(f'the model "{quantized}" does not exist')
     if saved.is_run(quantized):
         raise InputError(f'"{quantized}" is a saved run, which no runtime opens; verify a file exported from it')
     _refuse_variants(quantized, backend, registry)
@@ -140,8 +142,6 @@ def _choose_backend(quantized: Path, asked: str | None, registry: Registry) -> t
     """The backend's name, which is empty for plain ONNX; and whether the file may be ONNX."""
     by_ending = backend_for(f"{quantized}/" if quantized.is_dir() else quantized, registry)
     name = asked or by_ending or ""
-    if name and not quantized.exists():
-        raise InputError(f'the model "{quantized}" does not exist')
     return name, not (by_ending or (name and quantized.is_dir()))
 
 
