@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 import language
+import mlx_folders
 import networks
 
 #: The format of each column that is a number.
@@ -61,11 +62,19 @@ def parse_arguments():
             about = "your own photos; for top-1, in folders named by ImageNet's class numbers or WordNet IDs"
             own.add_argument("--photos", type=Path, help=about)
 
-    own = add_suite("language-models", "GGUF files in llama.cpp", language.run, list(language.PEERS), 32)
-    own.add_argument("--model", default=language.MODEL, help="a name on the Hugging Face Hub, or a folder")
+    def add_language_suite(name, about, module):
+        own = add_suite(name, about, module.run, list(module.PEERS), 32)
+        own.add_argument("--model", default=module.MODEL, help="a name on the Hugging Face Hub, or a folder")
+        own.add_argument("--text", nargs=2, type=Path, metavar=("CALIBRATION", "EVALUATION"), help="your UTF-8 files")
+        return own
+
+    own = add_language_suite("language-models", "GGUF files in llama.cpp", language)
+    own.add_argument("--recipes", nargs="+", default=["gguf"], help="qcore's, such as gguf-quick and gguf-best")
     own.add_argument("--types", nargs="+", type=str.upper, default=language.TYPES, help="as llama-quantize names them")
-    own.add_argument("--text", nargs=2, type=Path, metavar=("CALIBRATION", "EVALUATION"), help="your own UTF-8 files")
     own.add_argument("--auto-round-steps", type=count, default=100, help="for each block, at a batch of 1")
+
+    own = add_language_suite("mlx", "folders for mlx-lm", mlx_folders)
+    own.add_argument("--bits", type=int, choices=[2, 3, 4, 5, 6, 8], default=4, help="of each weight")
     return parser.parse_args()
 
 

@@ -7,6 +7,8 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import meter
@@ -29,12 +31,16 @@ def llama(program, log, *arguments):
     return cost
 
 
-def qcore(model, folder, options):
+def qcore_command(model, folder, options):
+    data = ["--data", folder / "calibration.txt", "--samples", options.samples]
+    return [*QCORE, model, *data, "--reader", f"processor:length={WINDOW}"]
+
+
+def qcore(recipe, model, folder, options):
     """Like each peer, it yields every file's type, its path, and what it cost."""
     for kind in options.types:
-        output = folder / f"qcore-{kind}.gguf"
-        data = ["--data", folder / "calibration.txt", "--samples", options.samples]
-        words = [*QCORE, model, *data, "--reader", f"processor:length={WINDOW}", "--backend", f"gguf:type={kind}"]
+        output = folder / f"qcore-{recipe}-{kind}.gguf"
+        words = [*qcore_command(model, folder, options), "--recipe", recipe, "--backend", f"gguf:type={kind}"]
         yield kind, output, meter.quantize("qcore", [*words, "-o", output], output)
 
 
@@ -72,14 +78,21 @@ def auto_round(model, folder, options):
 PEERS = {"llama-quantize": llama_quantize, "auto-round": auto_round}
 
 
-def prepare(model, folder, options):
-    """Write both texts, the float file, and its logits. Returns the flags that compare another file with those."""
+def prepare_texts(options):
+    """Returns the model's name or whole path, and a folder for its files that has both texts."""
+    model = Path(options.model).resolve() if Path(options.model).exists() else options.model
+    (folder := options.folder / Path(model).name).mkdir(exist_ok=True)
     try:
         texts = [file.read_text(encoding="utf-8-sig") for file in options.text] if options.text else samples.texts()
     except (OSError, UnicodeDecodeError) as error:
         raise SystemExit(f"a file of --text cannot be read: {error}") from error
     for name, text in zip(("calibration.txt", "evaluation.txt"), texts, strict=True):
         (folder / name).write_text(text, encoding="utf-8")
+    return model, folder
+
+
+def prepare_logits(model, folder, options):
+    """Write the float file, and its logits. Returns the flags that compare another file with those."""
     source = folder / "float.gguf"
     meter.quantize("qcore", [*QCORE, model, "--recipe", "float", "--backend", "gguf:type=F16", "-o", source], source)
     if not source.exists():
@@ -103,7 +116,7 @@ def chart(rows, title, path):
 
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    for tool, marker in zip(dict.fromkeys(row["Tool"] for row in rows), "os^", strict=False):
+    for tool, marker in zip(dict.fromkeys(row["Tool"] for row in rows), cycle("os^vD"), strict=False):
         points = sorted((row["MB"], row["KL divergence"], row["Type"]) for row in rows if row["Tool"] == tool)
         sizes, divergences, _ = zip(*points, strict=True)
         axes.plot(sizes, divergences, marker=marker, label=tool)
@@ -122,10 +135,11 @@ def chart(rows, title, path):
 def run(options):
     if not all(shutil.which(f"llama-{program}") for program in ("perplexity", "imatrix", "quantize")):
         raise SystemExit('llama.cpp\'s programs are not on PATH: "conda install -c conda-forge llama.cpp"')
-    model = Path(options.model).resolve() if Path(options.model).exists() else options.model
-    (folder := options.folder / Path(model).name).mkdir(exist_ok=True)
-    flags, scored = prepare(model, folder, options), []
-    for tool, quantize in ({"qcore": qcore} | {name: PEERS[name] for name in options.peers}).items():
+    model, folder = prepare_texts(options)
+    flags, scored = prepare_logits(model, folder, options), []
+    tools = {f"qcore {recipe}": partial(qcore, recipe) for recipe in options.recipes}
+    tools |= {name: PEERS[name] for name in options.peers}
+    for tool, quantize in tools.items():
         for kind, file, cost in quantize(model, folder, options):
             row = {"Tool": tool, "Type": kind}
             if file.exists():
