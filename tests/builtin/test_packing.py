@@ -120,7 +120,7 @@ def test_the_summary_gives_the_figure_of_a_default_session(any_size, tmp_path, f
     graph, feeds = with_outliers(form)
     unfit = "blocktune", "distil", "self-calibrate"  # slow, or for language models only
     left_out = [(step, None) for step in load_recipe(name).passes if step in unfit]
-    job, (y,) = qcore.start(graph, feeds, recipe=name, passes=left_out), graph.outputs
+    job, (y,) = qcore.start(graph, feeds, recipe=name, backend="onnxruntime", passes=left_out), graph.outputs
     result = qcore.finish(job)
     result.export(path := tmp_path / "out.onnx")
     found = sqnr(*([run_in_runtime(model, feed)[y] for feed in job.untouched] for model in (graph, path)))
