@@ -97,7 +97,9 @@ def add_job_arguments(parser: argparse.ArgumentParser, *, needs_data: bool = Fal
         "--recipe", metavar="NAME|FILE.toml", help='default: int8, or the backend\'s own; "qcore plugins" lists them'
     )
     parser.add_argument(
-        "--backend", metavar="NAME[:key=value,…]", help="default: by the ending of the output, else onnxruntime"
+        "--backend",
+        metavar="NAME[:key=value,…]",
+        help="default: by the output's ending, else as the recipe or the model implies, else onnxruntime",
     )
     repeated: dict[str, Any] = {"action": "append", "default": []}
     parser.add_argument(
