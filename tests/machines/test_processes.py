@@ -115,7 +115,7 @@ def test_merged_hessians_give_the_codes_of_one_process():
 def test_two_processes_distil_in_half_the_steps():
     flags = ["--recipe", "w4a8", "--skip", "gptq", "--skip", "blocktune", "--pass", "distil:epochs=2"]
     details = torchrun("-o", "two.onnx", *flags)["details"]["distil"]
-    assert details["iterations"] == 14  # of the 16 batches, 2 are held back
+    assert details["iterations"] == 11  # of the 16 batches, 4 stay untouched and 1 is held back
     assert details["after"] < 0.95 * details["before"]
 
 

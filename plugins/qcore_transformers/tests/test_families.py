@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gguf
 import huggingface_hub
 import pytest
 import torch
@@ -58,7 +59,8 @@ def test_a_tuned_file_passes_in_llama_cpp_and_is_no_larger_than_its_own(zoo, tmp
     assert (export.verdict, export.report["measured_on"]) == ("passed", "file")
     floats, theirs = float_file(zoo.folder(name), tmp_path / "float.gguf", "F16"), tmp_path / "theirs.gguf"
     subprocess.run(["llama-quantize", floats, theirs, "Q8_0", "1"], check=True, capture_output=True)
-    assert export.size <= theirs.stat().st_size
+    # llama-quantize drops a shape's last 1, which llama.cpp's converter keeps. That may cost one step of alignment.
+    assert export.size <= theirs.stat().st_size + gguf.GGUF_DEFAULT_ALIGNMENT
 
 
 @pytest.fixture(scope="module")

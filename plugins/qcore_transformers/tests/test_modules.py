@@ -236,7 +236,7 @@ def test_a_checkpoint_that_changes_under_a_run_is_refused(zoo, saved, tmp_path):
 
 @pytest.mark.slow
 def test_onnx_refuses_experts_in_one_line_that_names_the_other_backends(saved):
-    with pytest.raises(InputError, match=r"\A.*cannot be traced.*gguf and compressed-tensors.*\Z"):
+    with pytest.raises(InputError, match=r"\A.*cannot be traced.*gguf, mlx and compressed-tensors.*\Z"):
         qcore.quantize(saved("qwen3_5_text"), recipe="w8", backend="onnx-folder")
 
 
