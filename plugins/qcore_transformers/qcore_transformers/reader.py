@@ -40,7 +40,7 @@ _EXAMPLES = {"text": ".txt, .jsonl, .csv", "audio": "such as .wav", "images": "s
 _SAMPLES = {"decoder": 64, "encoder": 256, "encoder-decoder": 64}
 #: Of those, a decoder takes only enough for this many tokens for each of its hidden features, and for this many in all.
 _TOKENS_PER_FEATURE, _FEWEST_TOKENS = 16, 16384
-#: There most of the gain comes from regressions, which need more rows than rounding does.
+#: Below 4 bits most of the gain comes from regressions, which need more rows than rounding does.
 _MORE_BELOW_4_BITS = 1.5
 #: The longest clip, for a processor that has no length of its own.
 _SECONDS = 10
